@@ -1,0 +1,1 @@
+"""What the bits mean: codecs, the block layout and the rounding noise."""

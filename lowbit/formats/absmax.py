@@ -1,0 +1,143 @@
+"""Codecs for signed values: fixed levels times a scale, which fits the largest level to the largest magnitude."""
+
+import math
+from abc import abstractmethod
+from dataclasses import dataclass
+
+from lowbit.formats.codec import Codec, Encoded, largest_finite
+from lowbit.formats.expr import (
+    Expr,
+    as_float,
+    equal,
+    fma,
+    is_finite,
+    magnitude_bits,
+    minimum,
+    round_to_int,
+    shortcut,
+    sign_extend,
+    sqrt,
+    to_float,
+    truncate,
+    where,
+    with_sign_of,
+)
+from lowbit.formats.floats import Minifloat, apply_sign_bit, with_sign_bit
+from lowbit.formats.noise import fraction_of
+
+_SMALLEST_NORMAL = 2.0**-126
+_ALMOST_LARGEST = 3.402823e38  # leaves room for decoding to round up
+
+
+@dataclass(eq=False, repr=False)
+class AbsmaxCodec(Codec):
+    name: str
+    bits: int
+
+    scale_count = 1
+    proportional_to_scales = True
+
+    @property
+    @abstractmethod
+    def nan_code(self) -> int:
+        """The code of every non-finite value."""
+
+    @property
+    @abstractmethod
+    def largest_level(self) -> float: ...
+
+    @abstractmethod
+    def code_of(self, scaled: Expr, dither: Expr | None) -> Expr:
+        """Round a value that lies within the range of the levels, give or take a last bit."""
+
+    @abstractmethod
+    def level_of(self, code: Expr) -> Expr: ...
+
+    def is_nan(self, code: Expr) -> Expr:
+        return equal(code, self.nan_code)
+
+    def encode(self, value: Expr, block_size: int, dither: Expr | None) -> Encoded:
+        largest_bits, all_finite = largest_finite(magnitude_bits(value), block_size)
+        # After a true division, the decoded maximum gives the same scale again: scales cannot creep.
+        scale = minimum(as_float(largest_bits), _ALMOST_LARGEST) / self.largest_level
+        # A subnormal has no finite reciprocal, so such a block becomes zeros.
+        vanishes = scale < _SMALLEST_NORMAL
+        code = self.code_of(value * where(vanishes, 0.0, 1.0 / scale), dither)
+        code = shortcut(all_finite, code, where(is_finite(value), code, self.nan_code))
+        return Encoded(code, (where(vanishes, 0.0, scale),), all_finite)
+
+    def read(self, stored_code: Expr, scales: tuple[Expr, ...]) -> Encoded:
+        return Encoded(stored_code, scales, ~self.is_nan(stored_code))
+
+    def decode(self, encoded: Encoded) -> Expr:
+        value = self.level_of(encoded.code) * encoded.scales[0]
+        return shortcut(encoded.ordinary, value, where(self.is_nan(encoded.code), math.nan, value))
+
+
+class IntegerCodec(AbsmaxCodec):
+    """Two's complement codes, whose most negative one is NaN."""
+
+    @property
+    def top(self) -> int:
+        return (1 << (self.bits - 1)) - 1
+
+    @property
+    def nan_code(self) -> int:
+        return -self.top - 1
+
+    def read(self, stored_code: Expr, scales: tuple[Expr, ...]) -> Encoded:
+        return super().read(sign_extend(stored_code, self.bits), scales)
+
+
+class SquareRootCodec(IntegerCodec):
+    """Levels at the squares of the integers: fine near zero, where most of a momentum lies."""
+
+    @property
+    def largest_level(self) -> float:
+        return float(self.top**2)
+
+    def code_of(self, scaled: Expr, dither: Expr | None) -> Expr:
+        square = abs(scaled)
+        if dither is None:
+            return round_to_int(with_sign_of(sqrt(square), scaled))
+        below = to_float(truncate(sqrt(square)))
+        threshold = fma(fma(below, 2.0, 1.0), fraction_of(dither), below * below)
+        root = where(without_dust(square, 1.0) > threshold, below + 1.0, below)
+        return truncate(with_sign_of(minimum(root, float(self.top)), scaled))
+
+    def level_of(self, code: Expr) -> Expr:
+        root = to_float(code)
+        return root * abs(root)
+
+
+@dataclass(eq=False, repr=False)
+class E4M3Codec(AbsmaxCodec):
+    """Codes are `torch.float8_e4m3fn` numbers."""
+
+    drops_dust: bool
+
+    _MAGNITUDES = Minifloat(mantissa_bits=3, smallest_normal=2.0**-6)
+    _SMALLEST_LEVEL = 2.0**-9
+    largest_level = 448.0
+    nan_code = 0x7F
+
+    def is_nan(self, code: Expr) -> Expr:
+        return equal(code & 0x7F, self.nan_code)
+
+    def code_of(self, scaled: Expr, dither: Expr | None) -> Expr:
+        magnitude = abs(scaled)
+        if dither is not None:
+            magnitude = minimum(magnitude, self.largest_level)
+            magnitude = without_dust(magnitude, self._SMALLEST_LEVEL) if self.drops_dust else magnitude
+        return with_sign_bit(self._MAGNITUDES.encode(magnitude, dither), scaled, self.bits)
+
+    def level_of(self, code: Expr) -> Expr:
+        return apply_sign_bit(self._MAGNITUDES.decode(code & 0x7F), code, self.bits)
+
+
+def without_dust(magnitude: Expr, first_level: float) -> Expr:
+    """Zero what is nearer to zero than to the first level.
+
+    Stochastic rounding could lift it by any factor, and an optimizer divides momentum by its true size.
+    """
+    return where(magnitude < first_level / 2, 0.0, magnitude)

@@ -1,0 +1,66 @@
+"""The formats that users name, and the codecs behind them."""
+
+from collections.abc import Collection
+from typing import NamedTuple
+
+from lowbit.formats.absmax import E4M3Codec, SquareRootCodec
+from lowbit.formats.codec import Codec, Encoding
+from lowbit.formats.layout import check_block_size
+from lowbit.formats.logarithmic import LogCodec
+
+# Raise it with any change to what stored bytes mean, and keep reading the older versions.
+FORMAT_VERSION = 1
+
+
+class StateFormat(NamedTuple):
+    signed: Codec
+    non_negative: Codec
+    block_size: int
+
+    @property
+    def codecs(self) -> tuple[Codec, ...]:
+        return self.signed, self.non_negative
+
+
+STATE_FORMATS = {
+    "8bit": StateFormat(
+        SquareRootCodec("sqrt8", bits=8),
+        LogCodec("log8", bits=8, top=254, fine_octaves=32, coarse_levels=128),
+        block_size=256,
+    ),
+    "fp8": StateFormat(
+        E4M3Codec("e4m3", bits=8, drops_dust=True),
+        LogCodec("log7", bits=8, top=126, fine_octaves=16, coarse_levels=64),
+        block_size=256,
+    ),
+    "4bit": StateFormat(
+        SquareRootCodec("sqrt4", bits=4),
+        LogCodec("log4", bits=4, top=14, fine_octaves=12, coarse_levels=8),
+        block_size=128,
+    ),
+}
+
+FORMAT_NAMES = {codec: name for name, format in STATE_FORMATS.items() for codec in format.codecs}
+CODECS = {codec.name: codec for codec in FORMAT_NAMES}
+
+
+def state_encoding(format: str, signed: bool, block_size: int | None = None) -> Encoding:
+    check_format(format, STATE_FORMATS)
+    chosen = STATE_FORMATS[format]
+    block_size = chosen.block_size if block_size is None else block_size
+    check_block_size(block_size)
+    return Encoding(chosen.signed if signed else chosen.non_negative, block_size)
+
+
+def check_format(format: object, known: Collection[str]) -> None:
+    if not isinstance(format, str) or format not in known:
+        raise ValueError(f"Unknown format {format!r}. Choose one of {', '.join(map(repr, known))}.")
+
+
+def check_version(version: object, subject: str) -> None:
+    if type(version) is not int or version < 1:
+        raise ValueError(f"{subject} is damaged: its format version is {version!r}. Restore it from another copy.")
+    if version > FORMAT_VERSION:
+        raise ValueError(
+            f"{subject} has format version {version}, but this lowbit reads up to {FORMAT_VERSION}. Upgrade lowbit."
+        )

@@ -1,0 +1,71 @@
+"""Narrow floating-point numbers, in integer arithmetic so that no hardware support is needed."""
+
+from typing import NamedTuple
+
+from lowbit.formats.expr import (
+    INFINITY_BITS,
+    SIGN_BIT,
+    Expr,
+    as_float,
+    as_int,
+    bits_of,
+    magnitude_bits,
+    maximum,
+    minimum,
+    shift_in_zeros,
+    where,
+)
+
+
+class Minifloat(NamedTuple):
+    """The magnitudes of a float type, subnormals included."""
+
+    mantissa_bits: int
+    smallest_normal: float
+
+    def encode(self, magnitude: Expr, dither: Expr | None) -> Expr:
+        # Doubling the normal range and shifting the subnormal one lines both up with FP32's bit patterns.
+        lifted = magnitude + maximum(magnitude, self.smallest_normal)
+        return drop_bits(as_int(lifted) - bits_of(self.smallest_normal), 23 - self.mantissa_bits, dither)
+
+    def decode(self, code: Expr) -> Expr:
+        lifted = as_float((code << (23 - self.mantissa_bits)) + bits_of(self.smallest_normal))
+        return minimum(lifted - self.smallest_normal, lifted * 0.5)
+
+
+_HALF = Minifloat(mantissa_bits=10, smallest_normal=2.0**-14)
+_HALF_INFINITY = 0x7C00
+_QUIET_NAN = 0x7FFF
+
+
+def drop_bits(x: Expr, count: int, dither: Expr | None) -> Expr:
+    """Shift right, rounding stochastically, or without a dither to nearest with ties to even."""
+    to_even = ((x >> count) & 1) + ((1 << (count - 1)) - 1)
+    return (x + (to_even if dither is None else shift_in_zeros(dither, 32 - count))) >> count
+
+
+def with_sign_bit(code: Expr, value: Expr, bits: int) -> Expr:
+    return code | ((as_int(value) >> (32 - bits)) & (1 << (bits - 1)))
+
+
+def apply_sign_bit(magnitude: Expr, code: Expr, bits: int) -> Expr:
+    return as_float(as_int(magnitude) | ((code << (32 - bits)) & SIGN_BIT))
+
+
+def encode_bfloat16(value: Expr, dither: Expr | None) -> Expr:
+    return where(magnitude_bits(value) > INFINITY_BITS, _QUIET_NAN, drop_bits(as_int(value), 16, dither))
+
+
+def decode_bfloat16(code: Expr) -> Expr:
+    return as_float(code << 16)
+
+
+def encode_float16(value: Expr, dither: Expr | None) -> Expr:
+    code = minimum(_HALF.encode(abs(value), dither), _HALF_INFINITY)
+    return with_sign_bit(where(magnitude_bits(value) > INFINITY_BITS, _QUIET_NAN, code), value, 16)
+
+
+def decode_float16(code: Expr) -> Expr:
+    unsigned = code & 0x7FFF
+    non_finite = as_float((unsigned << 13) | INFINITY_BITS)
+    return apply_sign_bit(where(unsigned < _HALF_INFINITY, _HALF.decode(unsigned), non_finite), code, 16)

@@ -1,0 +1,103 @@
+"""The codec for non-negative values, such as second moments.
+
+A float's bit pattern is close to its logarithm, so evenly spaced patterns bound the relative error.
+Levels run from the block's smallest positive value to its largest: nothing positive becomes zero.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from lowbit.formats.codec import Codec, Encoded, largest_finite
+from lowbit.formats.expr import (
+    INFINITY_BITS,
+    SIGN_BIT,
+    Expr,
+    as_float,
+    as_int,
+    block_max,
+    block_min,
+    equal,
+    fma,
+    magnitude_bits,
+    maximum,
+    minimum,
+    shortcut,
+    to_float,
+    truncate,
+    where,
+)
+from lowbit.formats.noise import one_to_two
+
+_OCTAVE = float(1 << 23)
+_RARE_SPAN = 32  # in octaves
+
+
+class _Spacing(NamedTuple):
+    """The level k steps above the lowest lies `min(k * coarse, k * fine + lead)` bit patterns above it."""
+
+    fine: Expr
+    coarse: Expr
+    lead: Expr
+
+
+@dataclass(eq=False, repr=False)
+class LogCodec(Codec):
+    """Code 0 is zero, 1 to `top` are the levels, and `top + 1` is infinity. The scales are both ends.
+
+    In a block that spans more than `fine_octaves`, the lowest `coarse_levels` stretch to take up the
+    excess. A few vanishing values then cost the others no precision, and are still followed.
+    """
+
+    name: str
+    bits: int
+    top: int
+    fine_octaves: int
+    coarse_levels: int
+
+    scale_count = 2
+    holds_negatives = False
+
+    def encode(self, value: Expr, block_size: int, dither: Expr | None) -> Encoded:
+        smallest = block_min(as_int(value), block_size)
+        positive = smallest > 0
+        bits = shortcut(positive, as_int(value), magnitude_bits(value))
+        high, all_finite = largest_finite(bits, block_size)
+        # Subtracting from the sign bit reverses the order of positive patterns, and leaves zero last.
+        smallest_nonzero = SIGN_BIT - block_max(SIGN_BIT - bits, block_size)
+        low = minimum(shortcut(positive, smallest, smallest_nonzero), high)
+        spacing = self._spacing(low, high)
+
+        height, offset = to_float(bits - low), 1.5 if dither is None else one_to_two(dither)
+        per_fine = 1.0 / spacing.fine
+        position = fma(height, 1.0 / spacing.coarse, offset)
+        either = maximum(position, fma(height - spacing.lead, per_fine, offset))
+        level = truncate(self._if_even(spacing, position, either))
+
+        ordinary = positive & all_finite
+        code = shortcut(ordinary, level, where(equal(bits, 0), 0, where(bits < INFINITY_BITS, level, self.top + 1)))
+        return Encoded(code, (as_float(low), as_float(high)), ordinary)
+
+    def read(self, stored_code: Expr, scales: tuple[Expr, ...]) -> Encoded:
+        return Encoded(stored_code, scales, (stored_code > 0) & (stored_code < self.top + 1))
+
+    def decode(self, encoded: Encoded) -> Expr:
+        code = encoded.code
+        low, high = (as_int(scale) for scale in encoded.scales)
+        spacing = self._spacing(low, high)
+        steps = to_float(code - 1)
+        height = fma(steps, spacing.coarse, 0.5)
+        either = minimum(height, fma(steps, spacing.fine, spacing.lead + 0.5))
+        level = as_float(low + minimum(truncate(self._if_even(spacing, height, either)), high - low))
+        return shortcut(encoded.ordinary, level, where(equal(code, 0), 0.0, where(code > self.top, math.inf, level)))
+
+    def _spacing(self, low: Expr, high: Expr) -> _Spacing:
+        # Rounded up, so that the top level reaches `high` whatever the arithmetic in floats loses.
+        span = to_float(maximum(high - low, 1)) * (1 + 2.0**-20)
+        fine_span = minimum(span, self.fine_octaves * _OCTAVE)
+        fine, lead = fine_span * (1 / (self.top - 1)), span - fine_span
+        return _Spacing(fine, fine + lead * (1 / self.coarse_levels), lead)
+
+    def _if_even(self, spacing: _Spacing, even: Expr, general: Expr) -> Expr:
+        # A shortcut pays only if its guard nearly always holds.
+        return shortcut(equal(spacing.lead, 0.0), even, general) if self.fine_octaves >= _RARE_SPAN else general

@@ -1,0 +1,1 @@
+"""Runs codecs and update rules over tensors: with plain PyTorch anywhere, and fused on CPUs."""

@@ -1,0 +1,111 @@
+"""LLVM vector instructions for each operation of an `Expr`."""
+
+from collections.abc import Sequence
+
+from llvmlite import ir
+from numba.core import cgutils
+
+from lowbit.formats.expr import Expr
+
+BYTE, INT32, INT64, FLOAT = ir.IntType(8), ir.IntType(32), ir.IntType(64), ir.FloatType()
+TYPES = {"float": FLOAT, "int": INT32, "bool": ir.IntType(1)}
+
+_INTEGER_OPERATIONS = {"and": "and_", "or": "or_", "shr": "ashr"}
+_COMPARISONS = {"less": "<", "equal": "=="}
+_CASTS = {"as_int": "bitcast", "as_float": "bitcast", "to_float": "sitofp", "truncate": "fptosi"}
+
+
+class Lanes:
+    """Emits operations on `count` values at once. No fast-math flag is set, so results are exact."""
+
+    def __init__(self, builder: ir.IRBuilder, count: int) -> None:
+        self.builder, self.count = builder, count
+
+    def type(self, element: ir.Type) -> ir.VectorType:
+        return ir.VectorType(element, self.count)
+
+    def constant(self, element: ir.Type, value: int) -> ir.Constant:
+        return self.type(element)([value] * self.count)
+
+    def splat(self, scalar: ir.Value) -> ir.Value:
+        single = self.builder.insert_element(ir.VectorType(scalar.type, 1)(None), scalar, INT32(0))
+        return self._shuffle(single, single, [0] * self.count)
+
+    def first(self, vector: ir.Value) -> ir.Value:
+        return self.builder.extract_element(vector, INT32(0))
+
+    def counting_from(self, start: ir.Value) -> ir.Value:
+        return self.builder.add(self.splat(start), self.type(INT32)(list(range(self.count))))
+
+    def apply(self, node: Expr, args: Sequence[ir.Value]) -> ir.Value:
+        builder, op = self.builder, node.op
+        if op == "where":
+            return builder.select(*args)
+        if op in ("sqrt", "fma"):
+            return self._call(f"llvm.{op}.v{self.count}f32", args[0].type, args)
+        if op in _CASTS:
+            return getattr(builder, _CASTS[op])(args[0], self.type(TYPES[node.kind]))
+        on_floats = node.args[0].kind == "float"
+        if op in _COMPARISONS:
+            return (builder.fcmp_ordered if on_floats else builder.icmp_signed)(_COMPARISONS[op], *args)
+        return getattr(builder, f"f{op}" if on_floats else _INTEGER_OPERATIONS.get(op, op))(*args)
+
+    def extreme(self, which: str, left: ir.Value, right: ir.Value) -> ir.Value:
+        """The "max" or "min" of two integers."""
+        return self.builder.select(self.builder.icmp_signed(">" if which == "max" else "<", left, right), left, right)
+
+    def reduce(self, how: str, vector: ir.Value) -> ir.Value:
+        element = vector.type.element
+        return self._call(f"llvm.vector.reduce.{how}.v{self.count}{element}", element, [vector])
+
+    def read(self, base: ir.Value, position: ir.Value, element: ir.Type) -> ir.Value:
+        return self.builder.load(self._pointer(base, position, element), align=1)
+
+    def write(self, base: ir.Value, position: ir.Value, vector: ir.Value) -> None:
+        self.builder.store(vector, self._pointer(base, position, vector.type.element), align=1)
+
+    def load(self, base: ir.Value, position: ir.Value, bits: int) -> ir.Value:
+        """Unsigned integers of `bits` bits, widened to 32."""
+        builder = self.builder
+        if bits != 4:
+            return builder.zext(self.read(base, position, ir.IntType(bits)), self.type(INT32))
+        pairs = Lanes(builder, max(self.count // 2, 1))
+        both = pairs.read(base, builder.lshr(position, INT64(1)), BYTE)
+        if self.count == 1:
+            codes = builder.lshr(both, self._nibble_shift(position))
+        else:
+            interleaved = [lane // 2 + lane % 2 * pairs.count for lane in range(self.count)]
+            codes = self._shuffle(both, builder.lshr(both, pairs.constant(BYTE, 4)), interleaved)
+        return builder.zext(builder.and_(codes, self.constant(BYTE, 15)), self.type(INT32))
+
+    def store(self, base: ir.Value, position: ir.Value, bits: int, vector: ir.Value) -> None:
+        """Store the low `bits` bits of each integer."""
+        builder = self.builder
+        if bits != 4:
+            self.write(base, position, builder.trunc(vector, self.type(ir.IntType(bits))))
+            return
+        pairs, byte = Lanes(builder, max(self.count // 2, 1)), builder.lshr(position, INT64(1))
+        codes = builder.trunc(builder.and_(vector, self.constant(INT32, 15)), self.type(BYTE))
+        if self.count == 1:
+            shift = self._nibble_shift(position)
+            low = builder.and_(self.read(base, byte, BYTE), builder.lshr(self.constant(BYTE, 0xF0), shift))
+            high = builder.shl(codes, shift)
+        else:
+            low, odd = (self._shuffle(codes, codes, range(first, self.count, 2)) for first in (0, 1))
+            high = builder.shl(odd, pairs.constant(BYTE, 4))
+        pairs.write(base, byte, builder.or_(low, high))
+
+    def _nibble_shift(self, position: ir.Value) -> ir.Value:
+        odd = self.builder.and_(self.builder.trunc(position, BYTE), BYTE(1))
+        return self.splat(self.builder.shl(odd, BYTE(2)))
+
+    def _pointer(self, base: ir.Value, position: ir.Value, element: ir.Type) -> ir.Value:
+        first = self.builder.gep(self.builder.bitcast(base, element.as_pointer()), [position])
+        return self.builder.bitcast(first, self.type(element).as_pointer())
+
+    def _shuffle(self, left: ir.Value, right: ir.Value, order: Sequence[int]) -> ir.Value:
+        return self.builder.shuffle_vector(left, right, ir.VectorType(INT32, len(order))(list(order)))
+
+    def _call(self, name: str, result: ir.Type, args: Sequence[ir.Value]) -> ir.Value:
+        signature = ir.FunctionType(result, [arg.type for arg in args])
+        return self.builder.call(cgutils.get_or_insert_function(self.builder.module, signature, name), args)

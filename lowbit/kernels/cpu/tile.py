@@ -1,0 +1,187 @@
+"""Turns a program into vector loops over one tile: a piece of a row that stays in the first-level cache."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from llvmlite import ir
+from numba.core import cgutils
+
+from lowbit.formats.expr import SIGN_BIT, Expr, in_order
+from lowbit.kernels.cpu.lanes import BYTE, FLOAT, INT32, INT64, TYPES, Lanes
+from lowbit.kernels.cpu.sweeps import Sweep, plan_sweeps
+from lowbit.kernels.job import TABLE_HEADER
+from lowbit.kernels.program import Field, Graph, Program
+
+# Several registers wide, because one chain of dependent operations leaves most of a core idle.
+# The narrower loops finish a ragged row.
+_WIDTHS = (32, 8, 1)
+_MIN_TILE = 1024
+_NEUTRAL = {"max": SIGN_BIT, "min": ~SIGN_BIT}
+
+Values = dict[Expr, ir.Value]
+
+
+def tile_size(program: Program) -> int:
+    return max([_MIN_TILE, *program.block_sizes])
+
+
+def emit_tile(builder: ir.IRBuilder, program: Program, entry: ir.Value, row: ir.Value, column: ir.Value) -> None:
+    """Emit the code for the tile at (`row`, `column`) of the job whose table entry is at the address `entry`."""
+    tile = _Tile(builder, tile_size(program), entry, row, column)
+    general, done = builder.append_basic_block("general"), builder.append_basic_block("done")
+    if program.speculative.guards:
+        _GraphEmitter(tile, program.speculative, on_failed_guard=general).emit()
+        builder.branch(done)
+    else:
+        builder.branch(general)
+    builder.position_at_end(general)
+    _GraphEmitter(tile, program.general).emit()
+    builder.branch(done)
+    builder.position_at_end(done)
+
+
+class _Tile:
+    """Where a tile lies. Positions count from its first element."""
+
+    def __init__(self, builder: ir.IRBuilder, size: int, entry: ir.Value, row: ir.Value, column: ir.Value) -> None:
+        self.builder, self.size, self._row, self._column = builder, size, row, column
+        self._entry = builder.inttoptr(entry, INT64.as_pointer())
+        self.header = {name: self._entry_item(position) for position, name in enumerate(TABLE_HEADER)}
+        self.length = self.smaller(builder.sub(self.header["columns"], column), INT64(size))
+        row_index = builder.add(self.header["origin"], builder.mul(row, self.header["pitch"]))
+        self.first_index = builder.add(row_index, column)
+
+    def base(self, field: Field) -> ir.Value:
+        """The address of the tile's first value in a field's buffer."""
+        builder = self.builder
+        elements, size = (2, 1) if field.bits == 4 else (field.span, field.bits // 8 * field.planes)
+        per_row = builder.udiv(builder.add(self.header["columns"], INT64(elements - 1)), INT64(elements))
+        first = builder.add(builder.mul(self._row, per_row), builder.udiv(self._column, INT64(elements)))
+        address = builder.add(self._entry_item(len(TABLE_HEADER) + field.buffer), builder.mul(first, INT64(size)))
+        return builder.inttoptr(address, BYTE.as_pointer())
+
+    def block_position(self, field: Field, position: ir.Value) -> ir.Value:
+        block = self.builder.udiv(position, INT64(field.span))
+        return self.builder.add(self.builder.mul(block, INT64(field.planes)), INT64(field.plane))
+
+    def smaller(self, left: ir.Value, right: ir.Value) -> ir.Value:
+        return self.builder.select(self.builder.icmp_signed("<", left, right), left, right)
+
+    def _entry_item(self, position: int) -> ir.Value:
+        return self.builder.load(self.builder.gep(self._entry, [INT64(position)]))
+
+
+class _GraphEmitter:
+    def __init__(self, tile: _Tile, graph: Graph, on_failed_guard: ir.Block | None = None) -> None:
+        self.tile, self.graph, self.on_failed_guard = tile, graph, on_failed_guard
+        self.builder, self.scalar = tile.builder, Lanes(tile.builder, 1)
+        loaded = [node.detail for node in graph.nodes if node.op == "load"]
+        self.bases = {field: tile.base(field) for field in [*loaded, *graph.stores]}
+        self.sweeps = plan_sweeps(graph)
+        carried = [node for sweep in self.sweeps for node in sweep.inputs if node.span == 1]
+        reductions = [node for sweep in self.sweeps for node in sweep.reductions]
+        self.stack = {node: self._allocate(tile.size // node.span) for node in dict.fromkeys(carried + reductions)}
+
+    def emit(self) -> None:
+        for sweep in self.sweeps:
+            self._emit_sweep(sweep)
+        # Last, because any sweep may read the old scales.
+        for span in sorted({field.span for field in self.graph.stores} - {1}):
+            stores = {field: value for field, value in self.graph.stores.items() if field.span == span}
+            with self._loop(INT64(0), self.tile.length, span) as start:
+                values = self._per_block(list(stores.values()), start)
+                for field, value in stores.items():
+                    self.scalar.store(self.bases[field], self.tile.block_position(field, start), 32, values[value])
+
+    def _emit_sweep(self, sweep: Sweep) -> None:
+        builder, tile = self.builder, self.tile
+        per_block = [node for node in sweep.inputs if node.span > 1]
+        cell = min([tile.size, *(node.span for node in [*per_block, *sweep.reductions])])
+        for node in sweep.reductions:
+            with self._loop(INT64(0), INT64(tile.size // node.span), 1) as block:
+                self.scalar.write(self.stack[node], block, self.scalar.constant(INT32, _NEUTRAL[node.detail]))
+        with self._loop(INT64(0), tile.length, cell) as start:
+            values = self._per_block(per_block, start)
+            if not sweep.computed and sweep.guards:
+                self._require(self.scalar, [values[guard] for guard in sweep.guards])
+                return
+            end = tile.smaller(builder.add(start, INT64(cell)), tile.length)
+            for width in _WIDTHS:
+                stop = builder.add(start, builder.and_(builder.sub(end, start), INT64(-width)))
+                with builder.if_then(builder.icmp_signed("<", start, stop), likely=width == _WIDTHS[0]):
+                    lanes = Lanes(builder, width)
+                    shared = {node: lanes.splat(lanes.first(values[node])) for node in per_block}
+                    self._emit_loop(sweep, lanes, start, stop, shared)
+                start = stop
+
+    def _emit_loop(self, sweep: Sweep, lanes: Lanes, start: ir.Value, stop: ir.Value, values: Values) -> None:
+        builder = self.builder
+        running = {
+            node: cgutils.alloca_once_value(builder, lanes.constant(INT32, _NEUTRAL[node.detail]))
+            for node in sweep.reductions
+        }
+        with self._loop(start, stop, lanes.count) as position:
+            for node in sweep.inputs:
+                if node.span == 1:
+                    values[node] = lanes.read(self.stack[node], position, FLOAT)
+            for node in sweep.computed:
+                values[node] = self._per_element(lanes, node, position, values)
+                if node in self.stack:
+                    lanes.write(self.stack[node], position, values[node])
+            if sweep.guards:
+                self._require(lanes, [values[guard] for guard in sweep.guards])
+            for node, so_far in running.items():
+                builder.store(lanes.extreme(node.detail, builder.load(so_far), values[node.args[0]]), so_far)
+            for field, value in sweep.stores.items():
+                lanes.store(self.bases[field], position, field.bits, values[value])
+        for node, so_far in running.items():
+            block = builder.udiv(start, INT64(node.span))
+            found = self.scalar.splat(lanes.reduce(f"s{node.detail}", builder.load(so_far)))
+            earlier = self.scalar.read(self.stack[node], block, INT32)
+            self.scalar.write(self.stack[node], block, self.scalar.extreme(node.detail, earlier, found))
+
+    def _per_element(self, lanes: Lanes, node: Expr, position: ir.Value, values: Values) -> ir.Value:
+        if node.op == "load":
+            return lanes.load(self.bases[node.detail], position, node.detail.bits)
+        if node.op == "index":
+            return lanes.counting_from(self.builder.trunc(self.builder.add(self.tile.first_index, position), INT32))
+        return lanes.apply(node, [values[arg] for arg in node.args])
+
+    def _per_block(self, wanted: list[Expr], start: ir.Value) -> Values:
+        builder, scalar, tile = self.builder, self.scalar, self.tile
+        values: Values = {}
+        for node in in_order(wanted, lambda node: node.op == "reduce"):
+            match node.op:
+                case "constant":
+                    value = scalar.constant(TYPES[node.kind], node.detail)
+                case "scalar":
+                    scalars = builder.inttoptr(tile.header["scalars"], BYTE.as_pointer())
+                    value = scalar.read(scalars, INT64(node.detail), FLOAT)
+                case "key" | "step":
+                    value = scalar.splat(builder.trunc(tile.header[node.op], INT32))
+                case "load":
+                    value = scalar.load(self.bases[node.detail], tile.block_position(node.detail, start), 32)
+                case "reduce":
+                    value = scalar.read(self.stack[node], builder.udiv(start, INT64(node.span)), INT32)
+                case _:
+                    value = scalar.apply(node, [values[arg] for arg in node.args])
+            values[node] = value
+        return values
+
+    def _require(self, lanes: Lanes, guards: list[ir.Value]) -> None:
+        holds = guards[0]
+        for guard in guards[1:]:
+            holds = self.builder.and_(holds, guard)
+        onward = self.builder.append_basic_block("guarded")
+        self.builder.cbranch(lanes.reduce("and", holds), onward, self.on_failed_guard)
+        self.builder.position_at_end(onward)
+
+    def _allocate(self, count: int) -> ir.Value:
+        memory = cgutils.alloca_once(self.builder, INT32, size=count)
+        memory.align = 64
+        return memory
+
+    @contextmanager
+    def _loop(self, start: ir.Value, stop: ir.Value, step: int) -> Iterator[ir.Value]:
+        with cgutils.for_range_slice(self.builder, start, stop, INT64(step)) as (position, _):
+            yield position

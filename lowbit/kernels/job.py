@@ -1,0 +1,88 @@
+"""One run of a kernel function over the elements of one tensor."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from lowbit.formats.layout import Layout, Region
+from lowbit.kernels.packed import Packed
+
+Operand = Tensor | Packed
+
+# Compiled kernels find each job in a table of int64: these items, and then the address of each buffer.
+TABLE_HEADER = ("rows", "columns", "key", "step", "origin", "pitch", "scalars")
+
+
+class Noise(NamedTuple):
+    """Selects the rounding noise. Element (row, column) has the index `origin + row * pitch + column`."""
+
+    key: int = 0
+    step: int = 0
+    origin: int = 0
+    pitch: int | None = None  # the row length, unless this is a column shard of a wider tensor
+
+    def within(self, layout: Layout, region: Region) -> Noise:
+        pitch = self.pitch or layout.columns
+        return self._replace(origin=self.origin + region.row * pitch + region.column, pitch=pitch)
+
+
+class Job(NamedTuple):
+    layout: Layout
+    operands: Sequence[Operand]
+    scalars: tuple[float, ...] = ()
+    noise: Noise = Noise()
+
+    @property
+    def buffers(self) -> list[Tensor]:
+        buffers: list[Tensor] = []
+        for operand in self.operands:
+            buffers += (operand.codes, operand.scales) if isinstance(operand, Packed) else (operand,)
+        return buffers
+
+    def table_entry(self, scalars_address: int) -> list[int]:
+        key, step, origin, pitch = self.noise
+        header = [*self.layout, key, step, origin, pitch or self.layout.columns, scalars_address]
+        return header + [buffer.data_ptr() for buffer in self.buffers]
+
+
+def stage(operand: Operand, layout: Layout, region: Region, device: torch.device) -> Operand:
+    """A contiguous copy of one region, whatever the operand's strides and device."""
+    if isinstance(operand, Packed):
+        return operand.region(region).map(lambda part: part.to(device, copy=True).contiguous())
+    staged = torch.empty(region.layout.numel, dtype=operand.dtype, device=device)
+    for piece, flat in _pieces(operand, layout.start_of(region), staged):
+        flat.copy_(piece)
+    return staged
+
+
+def unstage(operand: Operand, layout: Layout, region: Region, staged: Operand) -> None:
+    """Write back what `stage` returned."""
+    if isinstance(operand, Packed):
+        assert isinstance(staged, Packed)
+        operand.region(region).copy_(staged)
+    else:
+        assert isinstance(staged, Tensor)
+        for piece, flat in _pieces(operand, layout.start_of(region), staged):
+            piece.copy_(flat)
+
+
+def _pieces(tensor: Tensor, start: int, flat: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    """Pair views of `tensor` with views of `flat`, which stands for its row-major elements from `start` on."""
+    if flat.numel() == tensor.numel():
+        yield tensor, flat.view(tensor.shape)
+        return
+    inner = tensor.numel() // tensor.shape[0]
+    while flat.numel():
+        index, skipped = divmod(start, inner)
+        if skipped or flat.numel() < inner:
+            count = min(inner - skipped, flat.numel())
+            yield from _pieces(tensor[index], skipped, flat[:count])
+        else:
+            piece = tensor[index : index + flat.numel() // inner]
+            count = piece.numel()
+            yield piece, flat[:count].view(piece.shape)
+        start, flat = start + count, flat[count:]

@@ -1,0 +1,135 @@
+"""The back end for any device: evaluates a program with plain PyTorch operations."""
+
+import operator
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from lowbit.formats.expr import SIGN_BIT, Expr
+from lowbit.formats.layout import ceil_div
+from lowbit.kernels.job import Job
+from lowbit.kernels.program import Field, Program
+
+
+def _sqrt(x: Tensor) -> Tensor:
+    # PyTorch's vectorised FP32 root on CPUs can be off in the last bit.
+    return x.double().sqrt().float() if x.is_cpu else x.sqrt()
+
+
+def _fma(x: Tensor, y: Tensor, z: Tensor) -> Tensor:
+    # The product is exact in FP64. Apple GPUs have no FP64, and may differ in the last bit.
+    wide = torch.float32 if x.is_mps else torch.float64
+    return (x.to(wide) * y.to(wide) + z.to(wide)).float()
+
+
+_OPERATIONS: dict[str, Callable[..., Tensor]] = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "div": operator.truediv,
+    "and": operator.and_,
+    "or": operator.or_,
+    "xor": operator.xor,
+    "shl": operator.lshift,
+    "shr": operator.rshift,
+    "less": operator.lt,
+    "equal": operator.eq,
+    "where": torch.where,
+    "sqrt": _sqrt,
+    "fma": _fma,
+    "as_int": lambda x: x.view(torch.int32),
+    "as_float": lambda x: x.view(torch.float32),
+    "to_float": lambda x: x.to(torch.float32),
+    "truncate": lambda x: x.to(torch.int32),
+}
+_INTEGERS = {4: torch.uint8, 8: torch.uint8, 16: torch.int16, 32: torch.int32}
+
+
+def launch(program: Program, jobs: Sequence[Job]) -> None:
+    graph = program.general
+    last_reader = {arg: node for node in graph.nodes for arg in node.args}
+    results = set(graph.stores.values())
+    for job in jobs:
+        grid = _Grid(program, job)
+        values: dict[Expr, Tensor] = {}
+        for node in graph.nodes:
+            values[node] = grid.evaluate(node, [values[arg] for arg in node.args])
+            for arg in set(node.args) - results:
+                if last_reader[arg] is node:
+                    del values[arg]
+        for field, value in graph.stores.items():
+            grid.store(field, values[value])
+
+
+class _Grid:
+    """A job's elements as (rows, cells, cell), padded to whole blocks. A cell is the smallest block."""
+
+    def __init__(self, program: Program, job: Job) -> None:
+        self.job, self.buffers = job, job.buffers
+        self.device = self.buffers[0].device
+        self.rows, self.columns = job.layout
+        sizes = program.block_sizes or [self.columns]
+        self.cell = sizes[0]
+        self.width = ceil_div(self.columns, sizes[-1]) * sizes[-1]
+
+    def evaluate(self, node: Expr, args: list[Tensor]) -> Tensor:
+        match node.op:
+            case "constant":
+                return self._uniform(node.detail, torch.bool if node.kind == "bool" else torch.int32)
+            case "scalar":
+                return self._uniform(self.job.scalars[node.detail], torch.float32)
+            case "key" | "step":
+                return self._uniform(getattr(self.job.noise, node.op), torch.int32)
+            case "index":
+                return self._index()
+            case "load":
+                return self._load(node.detail)
+            case "reduce":
+                ignored, reduce = (SIGN_BIT, torch.amax) if node.detail == "max" else (~SIGN_BIT, torch.amin)
+                inside = pad(self._elements(args[0]), (0, self.width - self.columns), value=ignored)
+                return self._spread(reduce(inside.view(self.rows, -1, node.span), dim=2), node.span)
+        return _OPERATIONS[node.op](*args)
+
+    def store(self, field: Field, value: Tensor) -> None:
+        target = self._raw(field)
+        if field.span > 1:
+            per_cell = value.expand(self.rows, self.width // self.cell, 1)
+            target.copy_(per_cell[:, :: field.span // self.cell, 0][:, : target.shape[1]])
+        elif field.bits == 4:
+            codes = pad(self._elements(value) & 15, (0, self.columns % 2))
+            target.copy_(codes[:, 0::2] | (codes[:, 1::2] << 4))
+        else:
+            target.copy_(self._elements(value))
+
+    def _load(self, field: Field) -> Tensor:
+        value = self._raw(field).to(torch.int32, copy=True)
+        if field.bits == 4:
+            value = torch.stack([value & 15, value >> 4], dim=2).view(self.rows, -1)
+        elif field.bits == 16:
+            value &= 0xFFFF
+        value = pad(value, (0, self.width // field.span - value.shape[1]))
+        return self._spread(value, field.span) if field.span > 1 else value.view(self.rows, -1, self.cell)
+
+    def _raw(self, field: Field) -> Tensor:
+        return (
+            self.buffers[field.buffer].view(_INTEGERS[field.bits]).view(self.rows, -1, field.planes)[..., field.plane]
+        )
+
+    def _index(self) -> Tensor:
+        noise = self.job.noise
+        starts = torch.arange(self.rows, device=self.device) * (noise.pitch or self.columns) + noise.origin
+        columns = torch.arange(self.width, dtype=torch.int32, device=self.device)
+        return starts.to(torch.int32).view(-1, 1, 1) + columns.view(-1, self.cell)
+
+    def _uniform(self, value: float, dtype: torch.dtype) -> Tensor:
+        # Not 0-dimensional: GPUs divide by such a tensor through its reciprocal.
+        return torch.full((1, 1, 1), value, dtype=dtype, device=self.device)
+
+    def _spread(self, per_block: Tensor, block_size: int) -> Tensor:
+        return per_block.repeat_interleave(block_size // self.cell, dim=1).unsqueeze(2)
+
+    def _elements(self, value: Tensor) -> Tensor:
+        whole = value.expand(self.rows, self.width // self.cell, self.cell)
+        return whole.reshape(self.rows, -1)[:, : self.columns]

@@ -1,0 +1,5 @@
+"""Optimizers that hold their state in 8-bit, FP8 or 4-bit form."""
+
+from lowbit.optim.adam import Adam4bit, Adam8bit, AdamFp8, AdamW4bit, AdamW8bit, AdamWFp8
+
+__all__ = ["Adam4bit", "Adam8bit", "AdamFp8", "AdamW4bit", "AdamW8bit", "AdamWFp8"]

@@ -1,0 +1,44 @@
+"""What an optimizer has to say to get a fused step on every back end."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+from lowbit.formats.expr import Expr
+from lowbit.kernels.program import Slot, Trace
+
+Group = dict[str, Any]
+
+
+class Rule(ABC):
+    """An update rule. Subclasses are frozen dataclasses of the options that change the compiled code."""
+
+    @classmethod
+    @abstractmethod
+    def of(cls, group: Group) -> Rule:
+        """Raise ValueError if the group's options are invalid."""
+
+    @property
+    @abstractmethod
+    def moments(self) -> dict[str, bool]:
+        """The keys of the state, each with whether it is signed."""
+
+    @abstractmethod
+    def scalars(self, group: Group, step: int) -> tuple[float, ...]:
+        """The numbers that `apply` gets from `trace.scalars`. They can change without compiling anything."""
+
+    @abstractmethod
+    def apply(self, trace: Trace, weight: Expr, grad: Expr, *moments: Slot) -> Expr:
+        """Store the new moments, and return the new weight."""
+
+
+def require_non_negative(group: Group, *names: str) -> None:
+    for name in names:
+        if not float(group[name]) >= 0:
+            raise ValueError(f"{name} must be zero or more, not {group[name]}.")
+
+
+def require_betas(group: Group) -> None:
+    if len(group["betas"]) != 2 or not all(0 <= float(beta) < 1 for beta in group["betas"]):
+        raise ValueError(f"betas must be two numbers from 0 up to but excluding 1, not {group['betas']}.")

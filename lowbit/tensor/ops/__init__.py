@@ -1,0 +1,26 @@
+"""The aten operators of quantized tensors."""
+
+from typing import Any
+
+import torch
+
+from lowbit import compat
+from lowbit.tensor.ops import arithmetic, copies, fallback, views
+from lowbit.tensor.quantized import QuantizedTensor
+
+_HANDLERS = arithmetic.HANDLERS | copies.HANDLERS
+
+
+def dispatch(op: compat.Op, /, *args: Any, **kwargs: Any) -> Any:
+    if op in _HANDLERS:
+        return _HANDLERS[op](op, *args, **kwargs)
+    if compat.is_composite(op):
+        return op.decompose(*args, **kwargs)
+    if op.is_view:
+        return views.view(op, *args, **kwargs)
+    if torch.Tag.inplace_view in op.tags:
+        return views.refuse_reshaping_in_place(op, *args, **kwargs)
+    return fallback.on_decoded_values(op, *args, **kwargs)
+
+
+QuantizedTensor._dispatch = dispatch

@@ -1,0 +1,82 @@
+"""Any other operator: decode, run it, and encode whatever its schema says it wrote."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lowbit import compat
+from lowbit.tensor.quantized import QuantizedTensor
+
+aten = torch.ops.aten
+
+# These replace values and accumulate nothing, so rounding to nearest loses the least.
+_ASSIGNMENTS = {
+    aten.zero_,
+    aten.fill_,
+    aten.masked_fill_,
+    aten.index_fill_,
+    aten.uniform_,
+    aten.normal_,
+    aten.bernoulli_,
+    aten.eye,
+    aten._foreach_zero_,
+}
+
+
+def on_decoded_values(op: compat.Op, /, *args: Any, **kwargs: Any) -> Any:
+    arguments = compat.named_arguments(op, args, kwargs)
+    written = compat.tensors_in([arguments.get(name) for name in compat.written_names(op)])
+    if not any(isinstance(tensor, QuantizedTensor) for tensor in written):
+        args, kwargs = compat.map_tensors(plain, (args, kwargs))
+        return op(*args, **kwargs)
+    if isinstance(args[0], list | tuple) and len(args[0]) > 1 and op.__name__.startswith(("_foreach_", "_fused_")):
+        return _one_at_a_time(op, args, kwargs)
+    return _update_in_fp32(op, args, kwargs, written)
+
+
+def plain(tensor: Tensor) -> Tensor:
+    return tensor.dequantize() if isinstance(tensor, QuantizedTensor) else tensor
+
+
+def widened(tensor: Tensor) -> Tensor:
+    """The values in at least FP32, with nothing lost to a 16-bit appearance."""
+    dtype = torch.promote_types(tensor.dtype, torch.float32) if tensor.is_floating_point() else tensor.dtype
+    return tensor.dequantize(dtype) if isinstance(tensor, QuantizedTensor) else tensor.to(dtype)
+
+
+def _update_in_fp32(op: compat.Op, args: Any, kwargs: Any, written: list[Tensor]) -> Any:
+    originals = {id(tensor): tensor for tensor in compat.tensors_in((args, kwargs))}
+    copies = {key: widened(tensor) for key, tensor in originals.items()}
+    args, kwargs = compat.map_tensors(lambda tensor: copies[id(tensor)], (args, kwargs))
+    result = op(*args, **kwargs)
+
+    for tensor in written:
+        if copies[id(tensor)].shape != tensor.shape:
+            raise ValueError(f"{op} cannot resize a quantized tensor. Give it one of shape {copies[id(tensor)].shape}.")
+    for tensor in written:
+        if isinstance(tensor, QuantizedTensor):
+            tensor._write(copies[id(tensor)], stochastic=op.overloadpacket not in _ASSIGNMENTS)
+        elif copies[id(tensor)] is not tensor:
+            tensor.copy_(copies[id(tensor)])
+    if result is None:  # autograd counts no write by an operator that returns nothing
+        compat.bump_versions(written)
+    original_of = {id(copy): originals[key] for key, copy in copies.items()}
+    return compat.map_tensors(lambda tensor: original_of.get(id(tensor), tensor), result)
+
+
+def _one_at_a_time(op: compat.Op, args: Any, kwargs: Any) -> None:
+    """Split an operator on lists, so that only one tensor of each list is ever decoded."""
+    count = len(args[0])
+    names = compat.named_arguments(op, args, {})
+
+    def item(name: str, value: Any, index: int) -> Any:
+        has_one_each = name == "scalars" or (isinstance(value, list | tuple) and len(value) == count)
+        return value[index : index + 1] if has_one_each else value
+
+    for index in range(count):
+        on_decoded_values(
+            op,
+            *(item(name, value, index) for name, value in names.items()),
+            **{name: item(name, value, index) for name, value in kwargs.items()},
+        )

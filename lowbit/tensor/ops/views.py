@@ -1,0 +1,38 @@
+"""Views. Each is the same payload under another shape, strides and offset."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lowbit import compat
+from lowbit.tensor.quantized import QuantizedTensor
+
+aten = torch.ops.aten
+
+
+def view(op: compat.Op, tensor: QuantizedTensor, /, *args: Any, **kwargs: Any) -> Any:
+    """Needed by slicing, by `nn.Parameter` (detach), by linear layers (t) and by checkpoint resharding."""
+
+    def shaped_like(model: Tensor) -> QuantizedTensor:
+        if model.dtype != tensor.dtype or model.is_neg():
+            raise NotImplementedError(f"A quantized tensor has no {op} view. Call .dequantize() first.")
+        # A view shares its base's version counter, which a tensor made in inference mode lacks.
+        with torch.inference_mode(tensor.is_inference()):
+            return type(tensor)(tensor._payload, model.shape, model.dtype, model.stride(), int(model.storage_offset()))
+
+    if op is aten.detach.default:
+        return shaped_like(tensor)
+    return compat.map_tensors(shaped_like, op(_stand_in(tensor), *args, **kwargs))
+
+
+def refuse_reshaping_in_place(op: compat.Op, tensor: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
+    if op is aten.resize_.default and tuple(args[0]) == tensor.shape:
+        return tensor
+    raise NotImplementedError(f"{op} cannot reshape or replace a quantized tensor in place. Use a view, or copy_().")
+
+
+def _stand_in(tensor: QuantizedTensor) -> Tensor:
+    """A tensor without data on which PyTorch itself works out the view."""
+    storage = torch.empty(tensor._payload.packed.layout.numel, dtype=tensor.dtype, device="meta")
+    return storage.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())

@@ -1,0 +1,236 @@
+"""The tensor subclass. Its aten operators are in `lowbit.tensor.ops`."""
+
+from __future__ import annotations
+
+import copy
+import math
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from lowbit import compat
+from lowbit.formats.catalog import CODECS, FORMAT_NAMES, FORMAT_VERSION, check_version
+from lowbit.formats.codec import Encoding
+from lowbit.formats.layout import Layout, Region, check_block_size
+from lowbit.kernels.convert import convert, decode
+from lowbit.kernels.packed import Packed
+from lowbit.tensor.payload import Payload
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
+
+class QuantizedTensor(Tensor):
+    """A tensor whose values are stored as low-bit codes, with scales for each block.
+
+    Its dtype says only what operators see. Its shape, strides and offset select elements of a payload
+    that its views share, so a write through any view reaches the codes.
+    """
+
+    _kind: ClassVar[str]  # names the subclass in files
+    _kinds: ClassVar[dict[str, type[QuantizedTensor]]] = {}
+    _dispatch: ClassVar[Callable[..., Any]]
+
+    _payload: Payload
+    _region: Region  # the blocks that hold this tensor's elements
+    _packed: Packed | None  # those blocks, if they hold nothing else and in the same order
+
+    __torch_function__ = compat.NO_TORCH_FUNCTION
+
+    def __new__(
+        cls,
+        payload: Payload,
+        shape: Sequence[int],
+        dtype: torch.dtype,
+        strides: Sequence[int] | None = None,
+        offset: int = 0,
+    ) -> Self:
+        self = compat.make_wrapper(cls, shape, strides, offset, dtype, payload.packed.device)
+        self._attach(payload)
+        return self
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    def __init_subclass__(cls, kind: str) -> None:
+        cls._kind = kind
+        cls._kinds[kind] = cls
+
+    def _attach(self, payload: Payload) -> None:
+        packed, start = payload.packed, int(self.storage_offset())
+        stop = start + self._extent
+        if stop > packed.layout.numel and self.numel():
+            raise ValueError(
+                f"a view of shape {tuple(self.shape)} reaches past the {packed.layout.numel} stored values"
+            )
+        self._payload, layout = payload, Layout.of(self.shape)
+        self._region = packed.layout.cover(start, stop, packed.encoding.block_size)
+        if not self.numel():
+            self._packed = packed if packed.layout == layout else Packed.zeros(packed.encoding, layout, packed.device)
+        elif self._region.layout == layout and self.is_contiguous():
+            self._packed = packed.region(self._region)
+        else:
+            self._packed = None
+
+    @property
+    def _extent(self) -> int:
+        """How many of the payload's elements lie from this tensor's first to its last."""
+        return sum((size - 1) * stride for size, stride in zip(self.shape, self.stride())) + 1 if self.numel() else 0
+
+    @classmethod
+    def _zeros(
+        cls,
+        encoding: Encoding,
+        shape: Sequence[int],
+        dtype: torch.dtype,
+        device: torch.device | str,
+        noise_key: int = 0,
+    ) -> Self:
+        return cls(Payload(Packed.zeros(encoding, Layout.of(shape), device), noise_key), shape, dtype)
+
+    @property
+    def _encoding(self) -> Encoding:
+        return self._payload.packed.encoding
+
+    @property
+    def format(self) -> str:
+        return FORMAT_NAMES[self._encoding.codec]
+
+    @property
+    def block_size(self) -> int:
+        return self._encoding.block_size
+
+    @property
+    def codes(self) -> Tensor:
+        """The stored bytes. Like a storage, they belong to the whole tensor even if this is a view."""
+        return self._payload.packed.codes
+
+    @property
+    def scales(self) -> Tensor:
+        return self._payload.packed.scales
+
+    @property
+    def stored_bytes(self) -> int:
+        return self._payload.packed.region(self._region).nbytes
+
+    def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
+        """A plain copy of the values, outside autograd, in `dtype` or else this tensor's own."""
+        values = self._window(decode(self._payload.packed.region(self._region), dtype or self.dtype))
+        return values if self.numel() == self._extent == self._region.layout.numel else values.clone()
+
+    def _window(self, region_values: Tensor) -> Tensor:
+        if self._packed is not None:
+            return region_values.view(self.shape)
+        offset = self.storage_offset() - self._payload.packed.layout.start_of(self._region)
+        return region_values.as_strided(self.shape, self.stride(), offset)
+
+    def _write(self, values: Tensor, stochastic: bool) -> None:
+        """Round plain `values`, which must broadcast to this tensor's shape, into its codes."""
+        values = values.detach().expand(self.shape)
+        if not self._encoding.codec.holds_negatives and has_negatives(values):
+            raise ValueError(
+                "Cannot write negative values to non-negative quantized state. Create it with signed=True."
+            )
+        target = self._payload.packed.region(self._region)
+        if self._packed is None:
+            neighbourhood = decode(target, torch.float32)
+            self._window(neighbourhood).copy_(values)
+            values = neighbourhood
+        convert(target, values, self._payload.next_noise(self._region) if stochastic else None)
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if not all(issubclass(each, QuantizedTensor) or compat.is_transparent(each) for each in types):
+            return NotImplemented
+        return QuantizedTensor._dispatch(op, *args, **(kwargs or {}))
+
+    if compat.TO_SKIPS_DISPATCH:
+
+        def to(self, *args: Any, **kwargs: Any) -> Tensor:
+            device, dtype = compat.parse_to(*args, **kwargs)
+            if device is None or torch.empty(0, device=device).device == self.device:
+                return super().to(*args, **kwargs)
+            return torch.ops.aten._to_copy(self, device=device, dtype=dtype or self.dtype)
+
+    def tolist(self) -> Any:
+        return self.dequantize().tolist()
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        details = [f"format={self.format!r}", *self._details(), f"block_size={self.block_size}"]
+        details += [f"shape={tuple(self.shape)}", f"dtype={self.dtype}", f"device='{self.device}'"]
+        details += ["requires_grad=True"] * self.requires_grad
+        return f"{type(self).__name__}({', '.join(details)})"
+
+    def _details(self) -> list[str]:
+        return []
+
+    def __tensor_flatten__(self) -> tuple[list[str], Any]:
+        packed = self._payload.packed
+        description = (self._kind, packed.encoding.codec.name, self.block_size, *packed.layout)
+        return ["codes", "scales"], (*description, self.dtype, self.storage_offset())
+
+    @staticmethod
+    def __tensor_unflatten__(inner: dict[str, Tensor], context: Any, shape: Any, strides: Any) -> QuantizedTensor:
+        kind, codec, block_size, rows, columns, dtype, offset = context
+        packed = Packed(Encoding(CODECS[codec], block_size), Layout(rows, columns), inner["codes"], inner["scales"])
+        return QuantizedTensor._kinds[kind](Payload(packed), shape, dtype, strides, offset)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        payload = copy.deepcopy(self._payload, memo)
+        twin = type(self)(payload, self.shape, self.dtype, self.stride(), int(self.storage_offset()))
+        twin.requires_grad_(self.requires_grad)
+        twin.grad = copy.deepcopy(self.grad, memo) if self.is_leaf else None
+        vars(twin).update(copy.deepcopy({k: v for k, v in vars(self).items() if k not in vars(twin)}, memo))
+        return twin
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        payload = self._payload
+        fields = {
+            "format_version": FORMAT_VERSION,
+            "kind": self._kind,
+            "codec": self._encoding.codec.name,
+            "block_size": self.block_size,
+            "layout": tuple(payload.packed.layout),
+            "codes": self.codes,
+            "scales": self.scales,
+            "noise": (payload.noise_key, payload.roundings),
+            "shape": tuple(self.shape),
+            "strides": self.stride(),
+            "offset": self.storage_offset(),
+            "dtype": self.dtype,
+            "requires_grad": self.requires_grad,
+            "is_parameter": isinstance(self, torch.nn.Parameter),
+        }
+        return rebuild, (fields,)
+
+
+def rebuild(fields: dict[str, Any]) -> Tensor:
+    """Unpickle a quantized tensor. Files name this function, so its path is part of the stored format."""
+    check_version(fields.get("format_version"), "A saved quantized tensor")
+    try:
+        check_block_size(fields["block_size"])
+        encoding = Encoding(CODECS[fields["codec"]], fields["block_size"])
+        packed = Packed(encoding, Layout(*fields["layout"]), fields["codes"], fields["scales"])
+        cls = QuantizedTensor._kinds[fields["kind"]]
+        payload = Payload(packed, *fields["noise"])
+        tensor = cls(payload, fields["shape"], fields["dtype"], fields["strides"], fields["offset"])
+        if fields["is_parameter"]:
+            return torch.nn.Parameter(tensor, fields["requires_grad"])
+        return tensor.requires_grad_(fields["requires_grad"])
+    except (KeyError, TypeError, ValueError) as error:
+        raise ValueError(f"A saved quantized tensor is damaged: {error}. Restore it from another copy.") from error
+
+
+def has_negatives(values: Tensor) -> bool:
+    if values.is_meta or not values.numel():
+        return False
+    if isinstance(values, QuantizedTensor):
+        return values._encoding.codec.holds_negatives and has_negatives(values.dequantize(torch.float32))
+    smallest = float(values.amin())
+    return bool((values < 0).any()) if math.isnan(smallest) else smallest < 0
+
+
+rebuild.__module__ = "lowbit.tensor"
+compat.allow_unpickling(rebuild)

@@ -1,0 +1,37 @@
+"""Quantized optimizer state."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from lowbit.formats.catalog import state_encoding
+from lowbit.formats.noise import noise_key
+from lowbit.tensor.quantized import QuantizedTensor
+
+
+class QuantizedState(QuantizedTensor, kind="state"):
+    """Optimizer state in "8bit", "fp8" or "4bit" form. In-place arithmetic rounds stochastically."""
+
+    @classmethod
+    def from_tensor(
+        cls, tensor: Tensor, format: str, *, signed: bool = True, block_size: int | None = None, seed: int = 0
+    ) -> QuantizedState:
+        """Round `tensor` to nearest.
+
+        `signed=False` is for values such as second moments: it spends the sign bit on precision, and never
+        rounds a positive value to zero. `seed` selects the noise of later stochastic roundings.
+        """
+        encoding = state_encoding(format, signed, block_size)
+        if not tensor.is_floating_point() or tensor.layout != torch.strided:
+            raise TypeError(f"Only dense floating-point tensors can be quantized, not {tensor.layout} {tensor.dtype}.")
+        state = cls._zeros(encoding, tensor.shape, tensor.dtype, tensor.device, noise_key(seed, encoding.codec.name))
+        state._write(tensor.dequantize(torch.float32) if isinstance(tensor, QuantizedTensor) else tensor, False)
+        return state
+
+    @property
+    def signed(self) -> bool:
+        return self._encoding.codec.holds_negatives
+
+    def _details(self) -> list[str]:
+        return [f"signed={self.signed}"]
