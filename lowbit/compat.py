@@ -1,7 +1,7 @@
 """Every branch on PyTorch's version and every use of its private API, each with its reason."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -28,7 +28,7 @@ def make_wrapper(
     device: torch.device,
 ) -> _Subclass:
     """A tensor with no memory of its own, whose every operation reaches `__torch_dispatch__`."""
-    return Tensor._make_wrapper_subclass(cls, shape, strides, offset, dtype=dtype, device=device)
+    return Tensor._make_wrapper_subclass(cls, shape, strides, offset or None, dtype=dtype, device=device)
 
 
 def allow_unpickling(function: Callable[..., Any]) -> None:
@@ -41,7 +41,7 @@ def allow_unpickling(function: Callable[..., Any]) -> None:
 
 def outside_compile(function: _Function) -> _Function:
     """Like `torch.compiler.disable`, which would import the compiler at once and take seconds."""
-    return torch._disable_dynamo(function)
+    return cast(_Function, torch._disable_dynamo(function))
 
 
 def bump_versions(tensors: list[Tensor]) -> None:

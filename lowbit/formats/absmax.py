@@ -23,7 +23,7 @@ from lowbit.formats.expr import (
     with_sign_of,
 )
 from lowbit.formats.floats import Minifloat, apply_sign_bit, with_sign_bit
-from lowbit.formats.noise import fraction_of
+from lowbit.formats.noise import LEEWAY, Rounding, fraction_of
 
 _SMALLEST_NORMAL = 2.0**-126
 _ALMOST_LARGEST = 3.402823e38  # leaves room for decoding to round up
@@ -47,8 +47,8 @@ class AbsmaxCodec(Codec):
     def largest_level(self) -> float: ...
 
     @abstractmethod
-    def code_of(self, scaled: Expr, dither: Expr | None) -> Expr:
-        """Round a value that lies within the range of the levels, give or take a last bit."""
+    def code_of(self, magnitude: Expr, sign: Expr, rounding: Rounding) -> Expr:
+        """Round a magnitude that is at most the largest level, give or take a last bit."""
 
     @abstractmethod
     def level_of(self, code: Expr) -> Expr: ...
@@ -56,13 +56,13 @@ class AbsmaxCodec(Codec):
     def is_nan(self, code: Expr) -> Expr:
         return equal(code, self.nan_code)
 
-    def encode(self, value: Expr, block_size: int, dither: Expr | None) -> Encoded:
+    def encode(self, value: Expr, block_size: int, rounding: Rounding) -> Encoded:
         largest_bits, all_finite = largest_finite(magnitude_bits(value), block_size)
         # After a true division, the decoded maximum gives the same scale again: scales cannot creep.
         scale = minimum(as_float(largest_bits), _ALMOST_LARGEST) / self.largest_level
         # A subnormal has no finite reciprocal, so such a block becomes zeros.
         vanishes = scale < _SMALLEST_NORMAL
-        code = self.code_of(value * where(vanishes, 0.0, 1.0 / scale), dither)
+        code = self.code_of(abs(value) * where(vanishes, 0.0, 1.0 / scale), value, rounding)
         code = shortcut(all_finite, code, where(is_finite(value), code, self.nan_code))
         return Encoded(code, (where(vanishes, 0.0, scale),), all_finite)
 
@@ -96,14 +96,16 @@ class SquareRootCodec(IntegerCodec):
     def largest_level(self) -> float:
         return float(self.top**2)
 
-    def code_of(self, scaled: Expr, dither: Expr | None) -> Expr:
-        square = abs(scaled)
-        if dither is None:
-            return round_to_int(with_sign_of(sqrt(square), scaled))
-        below = to_float(truncate(sqrt(square)))
-        threshold = fma(fma(below, 2.0, 1.0), fraction_of(dither), below * below)
-        root = where(without_dust(square, 1.0) > threshold, below + 1.0, below)
-        return truncate(with_sign_of(minimum(root, float(self.top)), scaled))
+    def code_of(self, magnitude: Expr, sign: Expr, rounding: Rounding) -> Expr:
+        if rounding.dither is None:
+            root = sqrt(magnitude)
+            if rounding.toward_zero is not None:
+                root = root - where(rounding.toward_zero, 0.5 - LEEWAY, 0.0)
+            return round_to_int(with_sign_of(root, sign))
+        below = to_float(truncate(sqrt(magnitude)))
+        threshold = fma(fma(below, 2.0, 1.0), fraction_of(rounding.dither), below * below)
+        root = where(without_dust(magnitude, 1.0) > threshold, below + 1.0, below)
+        return truncate(with_sign_of(minimum(root, float(self.top)), sign))
 
     def level_of(self, code: Expr) -> Expr:
         root = to_float(code)
@@ -124,12 +126,11 @@ class E4M3Codec(AbsmaxCodec):
     def is_nan(self, code: Expr) -> Expr:
         return equal(code & 0x7F, self.nan_code)
 
-    def code_of(self, scaled: Expr, dither: Expr | None) -> Expr:
-        magnitude = abs(scaled)
-        if dither is not None:
+    def code_of(self, magnitude: Expr, sign: Expr, rounding: Rounding) -> Expr:
+        if rounding.dither is not None:
             magnitude = minimum(magnitude, self.largest_level)
             magnitude = without_dust(magnitude, self._SMALLEST_LEVEL) if self.drops_dust else magnitude
-        return with_sign_bit(self._MAGNITUDES.encode(magnitude, dither), scaled, self.bits)
+        return with_sign_bit(self._MAGNITUDES.encode(magnitude, rounding), sign, self.bits)
 
     def level_of(self, code: Expr) -> Expr:
         return apply_sign_bit(self._MAGNITUDES.decode(code & 0x7F), code, self.bits)

@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from typing import NamedTuple
 
 from lowbit.formats.expr import INFINITY_BITS, Expr, block_max, maximum, shortcut
+from lowbit.formats.noise import Rounding
 
 
 class Encoded(NamedTuple):
@@ -27,8 +28,7 @@ class Codec(ABC):
     proportional_to_scales = False
 
     @abstractmethod
-    def encode(self, value: Expr, block_size: int, dither: Expr | None) -> Encoded:
-        """Round to nearest, or stochastically when there is a `dither`."""
+    def encode(self, value: Expr, block_size: int, rounding: Rounding) -> Encoded: ...
 
     @abstractmethod
     def read(self, stored_code: Expr, scales: tuple[Expr, ...]) -> Encoded: ...

@@ -15,6 +15,7 @@ from lowbit.formats.expr import (
     shift_in_zeros,
     where,
 )
+from lowbit.formats.noise import LEEWAY, Rounding
 
 
 class Minifloat(NamedTuple):
@@ -23,10 +24,10 @@ class Minifloat(NamedTuple):
     mantissa_bits: int
     smallest_normal: float
 
-    def encode(self, magnitude: Expr, dither: Expr | None) -> Expr:
+    def encode(self, magnitude: Expr, rounding: Rounding) -> Expr:
         # Doubling the normal range and shifting the subnormal one lines both up with FP32's bit patterns.
         lifted = magnitude + maximum(magnitude, self.smallest_normal)
-        return drop_bits(as_int(lifted) - bits_of(self.smallest_normal), 23 - self.mantissa_bits, dither)
+        return drop_bits(as_int(lifted) - bits_of(self.smallest_normal), 23 - self.mantissa_bits, rounding)
 
     def decode(self, code: Expr) -> Expr:
         lifted = as_float((code << (23 - self.mantissa_bits)) + bits_of(self.smallest_normal))
@@ -38,10 +39,14 @@ _HALF_INFINITY = 0x7C00
 _QUIET_NAN = 0x7FFF
 
 
-def drop_bits(x: Expr, count: int, dither: Expr | None) -> Expr:
-    """Shift right, rounding stochastically, or without a dither to nearest with ties to even."""
-    to_even = ((x >> count) & 1) + ((1 << (count - 1)) - 1)
-    return (x + (to_even if dither is None else shift_in_zeros(dither, 32 - count))) >> count
+def drop_bits(x: Expr, count: int, rounding: Rounding) -> Expr:
+    """Shift right, and round. Ties go to even."""
+    offset = ((x >> count) & 1) + ((1 << (count - 1)) - 1)
+    if rounding.dither is not None:
+        offset = shift_in_zeros(rounding.dither, 32 - count)
+    elif rounding.toward_zero is not None:
+        offset = where(rounding.toward_zero, int(LEEWAY * (1 << count)), 1 << (count - 1))
+    return (x + offset) >> count
 
 
 def with_sign_bit(code: Expr, value: Expr, bits: int) -> Expr:
@@ -52,16 +57,16 @@ def apply_sign_bit(magnitude: Expr, code: Expr, bits: int) -> Expr:
     return as_float(as_int(magnitude) | ((code << (32 - bits)) & SIGN_BIT))
 
 
-def encode_bfloat16(value: Expr, dither: Expr | None) -> Expr:
-    return where(magnitude_bits(value) > INFINITY_BITS, _QUIET_NAN, drop_bits(as_int(value), 16, dither))
+def encode_bfloat16(value: Expr, rounding: Rounding) -> Expr:
+    return where(magnitude_bits(value) > INFINITY_BITS, _QUIET_NAN, drop_bits(as_int(value), 16, rounding))
 
 
 def decode_bfloat16(code: Expr) -> Expr:
     return as_float(code << 16)
 
 
-def encode_float16(value: Expr, dither: Expr | None) -> Expr:
-    code = minimum(_HALF.encode(abs(value), dither), _HALF_INFINITY)
+def encode_float16(value: Expr, rounding: Rounding) -> Expr:
+    code = minimum(_HALF.encode(abs(value), rounding), _HALF_INFINITY)
     return with_sign_bit(where(magnitude_bits(value) > INFINITY_BITS, _QUIET_NAN, code), value, 16)
 
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import NamedTuple
 
 # Shorter rows would spend too many bytes on scales, so their blocks span rows.
@@ -21,7 +22,8 @@ class Layout(NamedTuple):
     columns: int
 
     @staticmethod
-    def of(shape: Sequence[int]) -> Layout:
+    @functools.lru_cache(maxsize=4096)
+    def of(shape: tuple[int, ...]) -> Layout:
         columns = math.prod(shape[1:])
         return Layout(shape[0], columns) if columns >= MIN_ROW_LENGTH else Layout(1, math.prod(shape))
 

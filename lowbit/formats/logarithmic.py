@@ -27,7 +27,7 @@ from lowbit.formats.expr import (
     truncate,
     where,
 )
-from lowbit.formats.noise import one_to_two
+from lowbit.formats.noise import Rounding, one_to_two
 
 _OCTAVE = float(1 << 23)
 _RARE_SPAN = 32  # in octaves
@@ -58,7 +58,7 @@ class LogCodec(Codec):
     scale_count = 2
     holds_negatives = False
 
-    def encode(self, value: Expr, block_size: int, dither: Expr | None) -> Encoded:
+    def encode(self, value: Expr, block_size: int, rounding: Rounding) -> Encoded:
         smallest = block_min(as_int(value), block_size)
         positive = smallest > 0
         bits = shortcut(positive, as_int(value), magnitude_bits(value))
@@ -68,7 +68,7 @@ class LogCodec(Codec):
         low = minimum(shortcut(positive, smallest, smallest_nonzero), high)
         spacing = self._spacing(low, high)
 
-        height, offset = to_float(bits - low), 1.5 if dither is None else one_to_two(dither)
+        height, offset = to_float(bits - low), 1.5 if rounding.dither is None else one_to_two(rounding.dither)
         per_fine = 1.0 / spacing.fine
         position = fma(height, 1.0 / spacing.coarse, offset)
         either = maximum(position, fma(height - spacing.lead, per_fine, offset))
@@ -85,9 +85,9 @@ class LogCodec(Codec):
         code = encoded.code
         low, high = (as_int(scale) for scale in encoded.scales)
         spacing = self._spacing(low, high)
-        steps = to_float(code - 1)
-        height = fma(steps, spacing.coarse, 0.5)
-        either = minimum(height, fma(steps, spacing.fine, spacing.lead + 0.5))
+        # A little under a half, so that code 1 gives exactly `low` however the subtraction rounds.
+        height = fma(to_float(code), spacing.coarse, 0.499 - spacing.coarse)
+        either = minimum(height, fma(to_float(code), spacing.fine, spacing.lead + (0.499 - spacing.fine)))
         level = as_float(low + minimum(truncate(self._if_even(spacing, height, either)), high - low))
         return shortcut(encoded.ordinary, level, where(equal(code, 0), 0.0, where(code > self.top, math.inf, level)))
 

@@ -6,11 +6,23 @@ It needs no generator state, so a resume is exact, replicas agree and sharding c
 import functools
 import hashlib
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from lowbit.formats.expr import Expr, as_float, bits_of, shift_in_zeros
 
 _GOLDEN_RATIO = 0x9E3779B1
 _MULTIPLIERS = (0x7FEB352D, 0x846CA68B, 0x2C1B3C6D, 0x297A2D39, 0x85EBCA6B, 0xC2B2AE35)
+
+
+class Rounding(NamedTuple):
+    """To nearest, unless there is a `dither` to round stochastically with."""
+
+    dither: Expr | None = None
+    toward_zero: Expr | None = None  # where to round down instead; signed state codecs honour it
+
+
+NEAREST = Rounding()
+LEEWAY = 1 / 64  # a value this far below a level counts as on it when rounding toward zero
 
 
 @functools.lru_cache(maxsize=1 << 16)
@@ -22,12 +34,12 @@ def noise_key(*identity: int | str) -> int:
 
 def dithers(key: Expr, step: Expr, index: Expr) -> Iterator[Expr]:
     """Uncorrelated streams of random bits, best at the top: one for each value to be rounded."""
-    start = key + step * _GOLDEN_RATIO
-    for multiplier in _MULTIPLIERS[:2]:
-        start = _fold(start) * multiplier
-    # The thorough mixing above runs once per tensor; an element pays for one round.
-    mixed = _fold(index * _GOLDEN_RATIO + _fold(start))
-    return (mixed * multiplier for multiplier in _MULTIPLIERS)
+    first = _hash(key + step * _GOLDEN_RATIO)
+    second = _hash(first ^ key)
+    # The keys are mixed once per tensor, and an element pays for one product. Being quadratic in the
+    # index, it is uncorrelated at every distance. Its first factor is odd, so it is uniform.
+    product = (index * (2 * _GOLDEN_RATIO) + (first | 1)) * (index * _MULTIPLIERS[0] + second)
+    return iter([product, *(product * multiplier for multiplier in _MULTIPLIERS[1:])])
 
 
 def one_to_two(dither: Expr) -> Expr:
@@ -40,5 +52,7 @@ def fraction_of(dither: Expr) -> Expr:
     return one_to_two(dither) - 1.0
 
 
-def _fold(x: Expr) -> Expr:
+def _hash(x: Expr) -> Expr:
+    for multiplier in _MULTIPLIERS[:2]:
+        x = (x ^ shift_in_zeros(x, 16)) * multiplier
     return x ^ shift_in_zeros(x, 16)

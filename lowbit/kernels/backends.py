@@ -11,13 +11,17 @@ from typing import NamedTuple
 
 import torch
 
-from lowbit.kernels.job import Job
+from lowbit.kernels.job import Located
 from lowbit.kernels.program import Program
 
 
 class Backend(NamedTuple):
     name: str
-    launch: Callable[[Program, Sequence[Job]], None]
+    launch: Callable[[Program, Sequence[Located]], None]
+
+    @property
+    def is_fused(self) -> bool:
+        return self.name != "reference"
 
 
 BACKEND_NAMES = ("cpu", "reference")

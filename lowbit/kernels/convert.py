@@ -17,7 +17,7 @@ def _round_to_nearest(trace: Trace, target: Slot, source: Slot) -> None:
 
 
 def _round_stochastically(trace: Trace, target: Slot, source: Slot) -> None:
-    target.update(source.value, trace.dither())
+    target.update(source.value, trace.stochastic())
 
 
 def convert(target: Operand, source: Operand, noise: Noise | None = None) -> None:

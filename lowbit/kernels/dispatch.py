@@ -4,18 +4,15 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 import torch
-from torch import Tensor
 
 from lowbit.kernels.backends import Backend, backend_for
-from lowbit.kernels.job import Job, stage, unstage
+from lowbit.kernels.job import Job, Located, stage, unstage
 from lowbit.kernels.packed import Packed
 from lowbit.kernels.program import KernelFunction, Program, Storage, record
 
 # Elements copied at a time. The reference holds some twenty temporaries of this size.
 CHUNK_SIZE = 1 << 17
 ACCELERATOR_CHUNK_SIZE = 1 << 18
-
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
 def run(function: KernelFunction, jobs: Iterable[Job]) -> None:
@@ -31,13 +28,13 @@ def run(function: KernelFunction, jobs: Iterable[Job]) -> None:
 
 
 def _run_batch(backend: Backend, program: Program, device: torch.device, jobs: list[Job]) -> None:
-    in_place: dict[int, Job] = {}
+    in_place: dict[int, Located] = {}
     in_chunks = []
     for job in jobs:
-        address = _address(job, device) if backend.name != "reference" else 0
+        addresses = job.addresses(device) if backend.is_fused else None
         # Two jobs that write the same memory must not run side by side.
-        if address and address not in in_place:
-            in_place[address] = job
+        if addresses and addresses[0] not in in_place:
+            in_place[addresses[0]] = job, addresses
         else:
             in_chunks.append(job)
     if in_place:
@@ -46,28 +43,12 @@ def _run_batch(backend: Backend, program: Program, device: torch.device, jobs: l
         _run_in_chunks(backend, program, device, job)
 
 
-def _address(job: Job, device: torch.device) -> int:
-    """Where the first operand lies, or 0 if some operand is not plain, contiguous memory on `device`."""
-    for operand in job.operands:
-        layout_fits = (
-            operand.layout == job.layout if isinstance(operand, Packed) else operand.numel() == job.layout.numel
-        )
-        if not layout_fits:
-            raise ValueError(f"An operand does not have the {job.layout.numel} elements of its job.")
-    buffers = job.buffers
-    for buffer in buffers:
-        if not (
-            type(buffer) in _PLAIN_TYPES and buffer.is_contiguous() and buffer.data_ptr() and buffer.device == device
-        ):
-            return 0
-    return buffers[0].data_ptr()
-
-
 @torch.no_grad()
 def _run_in_chunks(backend: Backend, program: Program, device: torch.device, job: Job) -> None:
     for region in job.layout.regions(CHUNK_SIZE if device.type == "cpu" else ACCELERATOR_CHUNK_SIZE):
         staged = [stage(operand, job.layout, region, device) for operand in job.operands]
-        backend.launch(program, [Job(region.layout, staged, job.scalars, job.noise.within(job.layout, region))])
+        part = Job(region.layout, staged, job.scalars, job.noise.within(job.layout, region))
+        backend.launch(program, [(part, [buffer.data_ptr() for buffer in part.buffers] if backend.is_fused else [])])
         for operand, copy, written in zip(job.operands, staged, program.written_operands):
             if written:
                 unstage(operand, job.layout, region, copy)

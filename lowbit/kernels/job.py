@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from lowbit.formats.layout import Layout, Region
-from lowbit.kernels.packed import Packed
+from lowbit.kernels.packed import Packed, is_plain_memory
 
 Operand = Tensor | Packed
 
@@ -43,10 +43,30 @@ class Job(NamedTuple):
             buffers += (operand.codes, operand.scales) if isinstance(operand, Packed) else (operand,)
         return buffers
 
-    def table_entry(self, scalars_address: int) -> list[int]:
+    def addresses(self, device: torch.device) -> list[int] | None:
+        """Where each buffer lies, if all are plain memory on `device`."""
+        layout, found = self.layout, []
+        numel = layout.rows * layout.columns
+        for operand in self.operands:
+            if isinstance(operand, Packed):
+                fits, is_plain = operand.layout == layout, operand.is_plain_memory
+                found += [operand.codes.data_ptr(), operand.scales.data_ptr()] if is_plain else [0]
+            else:
+                fits = operand.numel() == numel
+                found.append(operand.data_ptr() if is_plain_memory(operand) else 0)
+            if not fits:
+                raise ValueError(f"An operand does not have the {numel} elements of its job.")
+            if operand.device != device:
+                return None
+        return found if all(found) else None
+
+    def table_entry(self, scalars_address: int, addresses: list[int]) -> list[int]:
         key, step, origin, pitch = self.noise
-        header = [*self.layout, key, step, origin, pitch or self.layout.columns, scalars_address]
-        return header + [buffer.data_ptr() for buffer in self.buffers]
+        rows, columns = self.layout
+        return [rows, columns, key, step, origin, pitch or columns, scalars_address, *addresses]
+
+
+Located = tuple[Job, list[int]]  # a job and the addresses of its buffers
 
 
 def stage(operand: Operand, layout: Layout, region: Region, device: torch.device) -> Operand:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -44,7 +45,7 @@ class Packed:
             torch.zeros(scales, dtype=torch.float32, device=device),
         )
 
-    @property
+    @functools.cached_property
     def device(self) -> torch.device:
         return self.codes.device
 
@@ -53,10 +54,14 @@ class Packed:
         return self.codes.numel() + 4 * self.scales.numel()
 
     def has_valid_scales(self) -> bool:
-        scales = self.scales
-        if scales.is_meta:
+        if self.scales.is_meta:
             return True
+        scales = self.scales.cpu()
         return bool((scales.isfinite() & (scales >= 0) & (scales <= scales[..., -1:])).all())
+
+    @functools.cached_property
+    def is_plain_memory(self) -> bool:
+        return is_plain_memory(self.codes) and is_plain_memory(self.scales)
 
     def map(self, function: Callable[[Tensor], Tensor]) -> Packed:
         return Packed(self.encoding, self.layout, function(self.codes), function(self.scales))
@@ -75,6 +80,11 @@ class Packed:
         codes = self.codes[region.row : region.row + rows, byte : byte + row_bytes]
         scales = self.scales[region.row : region.row + rows, block : block + blocks]
         return Packed(self.encoding, region.layout, codes, scales)
+
+
+def is_plain_memory(tensor: Tensor) -> bool:
+    """Whether a kernel can work from the tensor's address."""
+    return type(tensor) in (Tensor, torch.nn.Parameter) and tensor.is_contiguous()
 
 
 def _shapes(encoding: Encoding, layout: Layout) -> tuple[tuple[int, int], tuple[int, int, int]]:

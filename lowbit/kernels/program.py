@@ -24,7 +24,7 @@ from lowbit.formats.expr import (
     sign_extend,
     where,
 )
-from lowbit.formats.noise import dithers
+from lowbit.formats.noise import NEAREST, Rounding, dithers
 
 Storage = torch.dtype | Encoding
 
@@ -51,9 +51,9 @@ class Trace:
     def scalars(self, count: int) -> list[Expr]:
         return [Expr("scalar", "float", UNIFORM, detail=position) for position in range(count)]
 
-    def dither(self) -> Expr:
+    def stochastic(self) -> Rounding:
         """Fresh noise for one stochastic rounding."""
-        return next(self._dithers)
+        return Rounding(next(self._dithers))
 
     def new_buffer(self) -> int:
         self.buffer_count += 1
@@ -74,18 +74,18 @@ class PlainSlot:
         self._field = Field(trace.new_buffer(), 8 * dtype.itemsize)
         self.value = self._decode(_load(self._field))
 
-    def store(self, value: Expr, dither: Expr | None = None) -> Expr:
+    def store(self, value: Expr, rounding: Rounding = NEAREST) -> Expr:
         """Round and write `value`, and return what will be read back."""
-        code = self._trace.stores[self._field] = self._encode(value, dither)
+        code = self._trace.stores[self._field] = self._encode(value, rounding)
         return self._decode(code)
 
     update = store
 
-    def _encode(self, value: Expr, dither: Expr | None) -> Expr:
+    def _encode(self, value: Expr, rounding: Rounding) -> Expr:
         if self.dtype == torch.bfloat16:
-            return floats.encode_bfloat16(value, dither)
+            return floats.encode_bfloat16(value, rounding)
         if self.dtype == torch.float16:
-            return floats.encode_float16(value, dither)
+            return floats.encode_float16(value, rounding)
         return as_int(value) if self.is_exact else value
 
     def _decode(self, code: Expr) -> Expr:
@@ -111,20 +111,20 @@ class PackedSlot:
         self._held = self.codec.read(_load(self._code_field), scales)
         self.value = self.codec.decode(self._held)
 
-    def store(self, value: Expr, dither: Expr | None = None) -> Expr:
+    def store(self, value: Expr, rounding: Rounding = NEAREST) -> Expr:
         """Round and write `value`, and return what will be read back."""
-        encoded = self.codec.encode(value, self.block_size, dither)
+        encoded = self.codec.encode(value, self.block_size, rounding)
         self._write(encoded.code, encoded.scales)
         return self.codec.decode(encoded)
 
-    def update(self, value: Expr, dither: Expr | None = None) -> Expr:
+    def update(self, value: Expr, rounding: Rounding = NEAREST) -> Expr:
         """Like `store`, but a block whose values have not changed keeps its bytes, whatever the noise."""
         changed = block_any(~equal(value, self.value), self.block_size)
 
         def if_changed(new: Expr, old: Expr) -> Expr:
             return shortcut(changed, new, where(changed, new, old))
 
-        encoded = self.codec.encode(value, self.block_size, dither)
+        encoded = self.codec.encode(value, self.block_size, rounding)
         self._write(if_changed(encoded.code, self._held.code), map(if_changed, encoded.scales, self._held.scales))
         return if_changed(self.codec.decode(encoded), value)
 

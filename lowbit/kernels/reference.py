@@ -9,7 +9,7 @@ from torch.nn.functional import pad
 
 from lowbit.formats.expr import SIGN_BIT, Expr
 from lowbit.formats.layout import ceil_div
-from lowbit.kernels.job import Job
+from lowbit.kernels.job import Job, Located
 from lowbit.kernels.program import Field, Program
 
 
@@ -47,11 +47,11 @@ _OPERATIONS: dict[str, Callable[..., Tensor]] = {
 _INTEGERS = {4: torch.uint8, 8: torch.uint8, 16: torch.int16, 32: torch.int32}
 
 
-def launch(program: Program, jobs: Sequence[Job]) -> None:
+def launch(program: Program, jobs: Sequence[Located]) -> None:
     graph = program.general
     last_reader = {arg: node for node in graph.nodes for arg in node.args}
     results = set(graph.stores.values())
-    for job in jobs:
+    for job, _ in jobs:
         grid = _Grid(program, job)
         values: dict[Expr, Tensor] = {}
         for node in graph.nodes:

@@ -12,7 +12,7 @@ from torch.optim.optimizer import ParamsT
 from lowbit.formats.expr import Expr, clamp, fma, maximum, sqrt
 from lowbit.kernels.program import Slot, Trace
 from lowbit.optim.fused import FusedOptimizer
-from lowbit.optim.rule import Group, Rule, require_betas, require_non_negative
+from lowbit.optim.rule import Group, Rule, require_betas, require_non_negative, store_momentum
 
 # Feeding back a rounding error never makes a step longer than this many learning rates.
 _LONGEST_CORRECTED_STEP = 3.0
@@ -56,17 +56,16 @@ class AdamRule(Rule):
         first = fma(grad, share1, moments[0].value * beta1)
         second = fma(grad * share2, grad, moments[1].value * beta2)
         # A step changes the second moment by far less than one level, so rounding to nearest would stall it.
-        moments[1].store(second, trace.dither())
+        moments[1].store(second, trace.stochastic())
         if self.amsgrad:
             second = maximum(second, moments[2].value)
             moments[2].store(second)
         denominator = sqrt(second) + eps
 
-        # What rounding takes from the momentum would have moved the weight in later steps. Move it now.
-        stored = moments[0].store(first)
+        lost = store_momentum(moments[0], first, grad)
         if not moments[0].is_exact:
             bound = maximum(abs(first), denominator * longest)
-            first = clamp(fma(first - stored, later_steps, first), -bound, bound)
+            first = clamp(fma(lost, later_steps, first), -bound, bound)
         return fma(first / denominator, step_size, weight)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from itertools import groupby
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import torch
 from torch import Tensor
@@ -14,7 +14,7 @@ from lowbit import compat
 from lowbit.formats.catalog import FORMAT_VERSION
 from lowbit.formats.codec import Encoding
 from lowbit.formats.layout import Layout
-from lowbit.formats.noise import noise_key
+from lowbit.formats.noise import NEAREST, noise_key
 from lowbit.kernels.backends import backend_for, use_backend
 from lowbit.kernels.dispatch import run
 from lowbit.kernels.job import Job, Noise, Operand
@@ -34,7 +34,7 @@ class StepKernel:
 
     def __call__(self, trace: Trace, weight: Slot, grad: Slot, *moments: Slot) -> None:
         updated = self.rule.apply(trace, weight.value, -grad.value if self.maximize else grad.value, *moments)
-        weight.update(updated, trace.dither() if self.stochastic else None)
+        weight.update(updated, trace.stochastic() if self.stochastic else NEAREST)
 
 
 def fused_step(rule_class: type[Rule], states: dict[Tensor, Any], chosen: list[Member]) -> None:
@@ -58,7 +58,7 @@ def _step_group(rule: Rule, group: Group, states: dict[Tensor, Any], chosen: lis
         if step not in scalars:
             scalars[step] = rule.scalars(group, step)
         noise = Noise(noise_key(group["seed"], position), step)
-        jobs.append(Job(Layout.of(param.shape), [param, param.grad, *moments], scalars[step], noise))
+        jobs.append(Job(Layout.of(param.shape), [param, cast(Tensor, param.grad), *moments], scalars[step], noise))
     run(StepKernel(rule, bool(group["maximize"]), bool(group["bf16_stochastic_round"])), jobs)
     compat.increment(counters)
     compat.bump_versions([member.param for member in chosen])
@@ -68,7 +68,8 @@ def _moments(state: dict[str, Any], param: Tensor, encodings: dict[str, Encoding
     """Create the state, or bring it in line with a parameter that has moved or a format that has changed."""
     if "step" not in state:
         state["step"] = torch.zeros((), dtype=torch.float32, device="cpu")
-    operands, device = [], param.device
+    operands: list[Any] = []
+    device = param.device
     for key, encoding in encodings.items():
         value = state.get(key)
         if value is None:
@@ -91,6 +92,7 @@ class FusedOptimizer(LowBitOptimizer):
         defaults: Group,
         *,
         maximize: bool = False,
+        state_format: str | None = None,
         block_size: int | None = None,
         bf16_stochastic_round: bool = True,
         seed: int = 0,
@@ -99,13 +101,13 @@ class FusedOptimizer(LowBitOptimizer):
         capturable: bool = False,
         differentiable: bool = False,
     ) -> None:
-        for name, requested in {"foreach": foreach, "capturable": capturable, "differentiable": differentiable}.items():
-            if requested:
-                raise ValueError(f"lowbit's optimizers do not support {name}=True. Leave the option out.")
         options = {
             "maximize": maximize,
             "fused": fused,
-            "state_format": self._state_format,
+            "foreach": foreach,
+            "capturable": capturable,
+            "differentiable": differentiable,
+            "state_format": state_format or self._state_format,
             "block_size": block_size,
             "bf16_stochastic_round": bf16_stochastic_round,
             "seed": seed,
@@ -115,7 +117,7 @@ class FusedOptimizer(LowBitOptimizer):
 
     def _update(self, chosen: list[Member]) -> None:
         for member in chosen:
-            if member.group["fused"] and backend_for(member.param.device).name == "reference":
+            if member.group["fused"] and not backend_for(member.param.device).is_fused:
                 raise RuntimeError(
                     f"There is no fused kernel for {member} on {member.param.device}. Leave out fused=True."
                 )
@@ -124,6 +126,9 @@ class FusedOptimizer(LowBitOptimizer):
     def _check_group(self, group: Group) -> None:
         super()._check_group(group)
         self._rule.of(group)
+        for name in ("foreach", "capturable", "differentiable"):
+            if group[name]:
+                raise ValueError(f"lowbit's optimizers do not support {name}=True. Leave the option out.")
 
     def _required_keys(self, group: Group) -> dict[str, bool]:
         return self._rule.of(group).moments

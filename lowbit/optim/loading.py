@@ -110,4 +110,4 @@ def _check_state(state: Mapping[str, Any], param: Tensor, required: dict[str, bo
 def _is_count(step: Any) -> bool:
     if isinstance(step, Tensor) and step.numel() == 1 and not step.is_meta:
         step = step.item()
-    return isinstance(step, numbers.Real) and step >= 0 and float(step).is_integer()
+    return isinstance(step, numbers.Real) and float(step) >= 0 and float(step).is_integer()

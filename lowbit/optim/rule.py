@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from typing import Any
 
 from lowbit.formats.expr import Expr
+from lowbit.formats.noise import Rounding
 from lowbit.kernels.program import Slot, Trace
 
 Group = dict[str, Any]
@@ -31,6 +32,16 @@ class Rule(ABC):
     @abstractmethod
     def apply(self, trace: Trace, weight: Expr, grad: Expr, *moments: Slot) -> Expr:
         """Store the new moments, and return the new weight."""
+
+
+def store_momentum(slot: Slot, momentum: Expr, target: Expr) -> Expr:
+    """Store a momentum that is moving toward `target`, and return what rounding took from it.
+
+    That error would have moved the weight in later steps. A rule that applies it at once does not accumulate it.
+    """
+    # Rounded to nearest, a decaying momentum would come back to the same level for ever.
+    is_decaying = abs(target) * 4.0 < abs(momentum)
+    return momentum - slot.store(momentum, Rounding(toward_zero=is_decaying))
 
 
 def require_non_negative(group: Group, *names: str) -> None:

@@ -45,4 +45,8 @@ def is_held_as(value: Tensor, encoding: Encoding | None, device: torch.device) -
 
 
 def copy_as(value: Tensor, encoding: Encoding | None, device: torch.device) -> Tensor:
-    return zeros(encoding, value.shape, device).copy_(value.detach())
+    value = value.detach()
+    is_quantized = isinstance(value, QuantizedTensor)
+    if is_held_as(value, encoding, value.device) or (encoding is None and not is_quantized):
+        return value.to(device, torch.float32, copy=True, memory_format=torch.contiguous_format)
+    return zeros(encoding, value.shape, device).copy_(value)

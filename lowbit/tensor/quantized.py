@@ -88,7 +88,7 @@ class QuantizedTensor(Tensor):
         device: torch.device | str,
         noise_key: int = 0,
     ) -> Self:
-        return cls(Payload(Packed.zeros(encoding, Layout.of(shape), device), noise_key), shape, dtype)
+        return cls(Payload(Packed.zeros(encoding, Layout.of(tuple(shape)), device), noise_key), shape, dtype)
 
     @property
     def _encoding(self) -> Encoding:
@@ -157,7 +157,7 @@ class QuantizedTensor(Tensor):
     def tolist(self) -> Any:
         return self.dequantize().tolist()
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> Any:
         details = [f"format={self.format!r}", *self._details(), f"block_size={self.block_size}"]
         details += [f"shape={tuple(self.shape)}", f"dtype={self.dtype}", f"device='{self.device}'"]
         details += ["requires_grad=True"] * self.requires_grad

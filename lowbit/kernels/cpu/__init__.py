@@ -10,17 +10,17 @@ import torch
 
 from lowbit.kernels.cpu.compiler import tile_function, tile_loop
 from lowbit.kernels.cpu.tile import tile_size
-from lowbit.kernels.job import Job
+from lowbit.kernels.job import Located
 from lowbit.kernels.program import Program
 
 _ELEMENTS_PER_THREAD = 1 << 17  # less work than this does not pay for waking a thread
 _ELEMENTS_PER_CLAIM = 1 << 16
 
 
-def launch(program: Program, jobs: Sequence[Job]) -> None:
-    scalars = {values: np.array(values, np.float32) for values in {job.scalars for job in jobs}}
-    addresses = {values: array.ctypes.data for values, array in scalars.items()}
-    table = np.array([job.table_entry(addresses[job.scalars]) for job in jobs], np.int64)
+def launch(program: Program, jobs: Sequence[Located]) -> None:
+    scalars = {values: np.array(values, np.float32) for values in {job.scalars for job, _ in jobs}}
+    scalars_at = {values: array.ctypes.data for values, array in scalars.items()}
+    table = np.array([job.table_entry(scalars_at[job.scalars], addresses) for job, addresses in jobs], np.int64)
     tile, cursor = tile_size(program), np.zeros(1, np.int64)
     run_tiles, function = tile_loop(), tile_function(program)
 
@@ -28,7 +28,7 @@ def launch(program: Program, jobs: Sequence[Job]) -> None:
     def work(_in_use: object = (jobs, scalars)) -> None:
         run_tiles(function.address, table, tile, _ELEMENTS_PER_CLAIM // tile, cursor)
 
-    threads = min(torch.get_num_threads(), sum(job.layout.numel for job in jobs) // _ELEMENTS_PER_THREAD)
+    threads = min(torch.get_num_threads(), int(table[:, 0] @ table[:, 1]) // _ELEMENTS_PER_THREAD)
     helpers = [_pool(os.getpid()).submit(work) for _ in range(threads - 1)]
     try:
         work()

@@ -64,6 +64,13 @@ class Lanes:
     def write(self, base: ir.Value, position: ir.Value, vector: ir.Value) -> None:
         self.builder.store(vector, self._pointer(base, position, vector.type.element), align=1)
 
+    def prefetch(self, base: ir.Value, position: ir.Value, bits: int) -> None:
+        """Start to fetch what `load` would read. An address past the end does no harm."""
+        first = self.builder.lshr(self.builder.mul(position, INT64(bits)), INT64(3))
+        for line in range(0, self.count * bits // 8, 64):
+            address = self.builder.gep(base, [self.builder.add(first, INT64(line))])
+            self._call("llvm.prefetch.p0", ir.VoidType(), [address, INT32(0), INT32(3), INT32(1)])
+
     def load(self, base: ir.Value, position: ir.Value, bits: int) -> ir.Value:
         """Unsigned integers of `bits` bits, widened to 32."""
         builder = self.builder

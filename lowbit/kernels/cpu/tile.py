@@ -128,6 +128,11 @@ class _GraphEmitter:
                 values[node] = self._per_element(lanes, node, position, values)
                 if node in self.stack:
                     lanes.write(self.stack[node], position, values[node])
+            if sweep.stores and lanes.count == _WIDTHS[0]:
+                # The longest sweep reads little, so it has time to fetch the next tile.
+                for field in self.bases:
+                    if field.span == 1:
+                        lanes.prefetch(self.bases[field], builder.add(position, self.tile.length), field.bits)
             if sweep.guards:
                 self._require(lanes, [values[guard] for guard in sweep.guards])
             for node, so_far in running.items():

@@ -1,0 +1,27 @@
+import os
+
+import pytest
+import torch
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
+settings.load_profile("seeded")
+
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)  # the workers already fill the cores
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def second_device():
+    """A device other than the CPU that holds real data."""
+    if torch.cuda.is_available():
+        return torch.device("cuda", 0)
+    from torch._lazy import ts_backend
+
+    ts_backend.init()
+    return torch.device("lazy", 0)

@@ -1,0 +1,127 @@
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from helpers import ROOT, assert_same, make_params, params_of, run_python, train
+
+from lowbit.kernels import cpu
+from lowbit.kernels.cpu.compiler import tile_function
+from lowbit.optim import AdamW8bit
+
+LARGE = [(1000, 700), (300_001,)]
+FINGERPRINT = """
+    import lowbit, torch
+    from lowbit.kernels.cpu.compiler import tile_loop
+    param = torch.nn.Parameter(torch.linspace(-1, 1, 5001))
+    param.grad = param.detach() * param.detach()
+    optimizer = lowbit.optim.AdamW8bit([param])
+    optimizer.step(), optimizer.step()
+    print("weights", param.detach().view(torch.int32).sum().item())
+"""
+
+
+def trained():
+    return params_of(train(AdamW8bit(make_params(LARGE, torch.bfloat16)), 3))
+
+
+def fingerprint(output):
+    return next(line for line in output.splitlines() if line.startswith("weights"))
+
+
+@pytest.fixture
+def set_threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
+
+
+@pytest.mark.parametrize("threads", [1, 2, 5])
+def test_thread_count_is_honoured_and_changes_no_bit(threads, set_threads, monkeypatch):
+    set_threads(1)
+    expected = trained()
+    helpers, submit = [], ThreadPoolExecutor.submit
+    monkeypatch.setattr(cpu.ThreadPoolExecutor, "submit", lambda *args: helpers.append(1) or submit(*args))
+    set_threads(threads)
+    assert_same(trained(), expected)
+    assert len(helpers) == 3 * (threads - 1)
+
+
+def test_two_optimizers_step_in_two_threads(set_threads):
+    set_threads(2)
+    with ThreadPoolExecutor(2) as pool:
+        results = list(pool.map(lambda _: trained(), range(2)))
+    assert_same(results, [trained()] * 2)
+
+
+def test_forked_workers_can_step_too():
+    run_python("""
+        import torch
+        from helpers import *
+        torch.set_num_threads(2)
+
+        def trained(_=None):
+            return params_of(train(AdamW8bit(make_params([(1000, 700)])), 2))[0].detach()
+
+        expected = trained()
+        for result in torch.utils.data.DataLoader(range(2), collate_fn=trained, num_workers=2, timeout=100):
+            assert_same(result, expected)
+            assert_same(trained(), expected)
+    """)
+
+
+def test_changing_hyperparameters_and_shapes_compiles_nothing():
+    train(AdamW8bit(make_params()), 1)
+    compiled = tile_function.cache_info().misses
+    optimizer = AdamW8bit(make_params([(size, 300) for size in range(5, 25)]))
+    scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, max_lr=0.1, total_steps=50)
+    for step in range(49):
+        train(optimizer, 1, step)
+        scheduler.step()
+    assert tile_function.cache_info().misses == compiled
+
+
+def test_the_disk_cache_is_used_and_never_stale(tmp_path):
+    shutil.copytree(ROOT / "lowbit", tmp_path / "lowbit", ignore=shutil.ignore_patterns("__pycache__"))
+
+    def run():
+        return run_python(FINGERPRINT, cwd=tmp_path, NUMBA_CACHE_DIR=tmp_path / "cache", NUMBA_DEBUG_CACHE=1)
+
+    def edit(file, old, new):
+        path = tmp_path / "lowbit" / file
+        assert old in path.read_text()
+        path.write_text(path.read_text().replace(old, new))
+
+    cold, warm = run(), run()
+    assert "data saved" in cold
+    assert "data saved" not in warm
+    assert fingerprint(cold) == fingerprint(warm)
+    edit("optim/adam.py", "sqrt(second) + eps", "sqrt(second) + eps + 1.0")
+    edited = run()
+    assert fingerprint(edited) != fingerprint(cold)
+    edit("kernels/cpu/lanes.py", '"less": "<"', '"less": ">"')
+    assert fingerprint(run()) != fingerprint(edited)
+
+
+def test_it_runs_with_no_writable_cache_no_compiler_and_a_generic_cpu(tmp_path):
+    shutil.copytree(ROOT / "lowbit", tmp_path / "lowbit", ignore=shutil.ignore_patterns("__pycache__"))
+    # Permissions do not bind root, but nobody can make a directory where a file is.
+    blocked = tmp_path / "lowbit/kernels/cpu/__pycache__"
+    blocked.touch()
+    environment = {"NUMBA_CACHE_DIR": blocked, "XDG_CACHE_HOME": blocked, "NUMBA_CPU_NAME": "generic", "PATH": ""}
+    output = run_python(FINGERPRINT, cwd=tmp_path, **environment)
+    assert output.count("cannot use its kernel cache") == 1
+    assert fingerprint(output) == fingerprint(run_python(FINGERPRINT))
+
+
+def test_without_numba_it_warns_once_and_trains_the_same():
+    output = run_python("""
+        import sys
+        sys.modules["numba"] = sys.modules["triton"] = None
+        from helpers import *
+        results = [params_of(train(cls(make_params()), 2)) for cls in ADAMW.values()]
+        print(flat(results[0]).sum().item())
+    """)
+    assert output.count("much slower") == 1
+    expected = torch.cat([param.detach().double().flatten() for param in params_of(train(AdamW8bit(make_params()), 2))])
+    assert float(output.splitlines()[0]) == pytest.approx(expected.sum().item(), rel=1e-12)
