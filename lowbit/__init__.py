@@ -2,7 +2,18 @@
 
 from lowbit import optim
 from lowbit.checkpoint.plain import dequantize_state_dict
-from lowbit.tensor import QuantizedState, QuantizedTensor
+from lowbit.nn.convert import dequantize_, quantize_
+from lowbit.tensor import QuantizedState, QuantizedTensor, QuantizedWeight
+from lowbit.tensor.weight import quantize
 
 __version__ = "0.1.0"
-__all__ = ["QuantizedState", "QuantizedTensor", "dequantize_state_dict", "optim"]
+__all__ = [
+    "QuantizedState",
+    "QuantizedTensor",
+    "QuantizedWeight",
+    "dequantize_",
+    "dequantize_state_dict",
+    "optim",
+    "quantize",
+    "quantize_",
+]

@@ -1,10 +1,13 @@
 """Every branch on PyTorch's version and every use of its private API, each with its reason."""
 
+import sys
+import weakref
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, TypeVar, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 Op = torch._ops.OpOverload
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -92,3 +95,92 @@ def tensors_in(value: Any) -> list[Tensor]:
 def is_transparent(cls: type) -> bool:
     """Whether tensors of this class can be treated as plain ones, as those that the compiler traces with can."""
     return cls in (Tensor, torch.nn.Parameter) or cls.__module__.startswith("torch._subclasses")
+
+
+def is_traced(tensor: Tensor) -> bool:
+    """Whether this only stands for a tensor, while `torch.compile` or `torch.export` records a graph."""
+    return type(tensor).__module__.startswith("torch._subclasses") or torch._is_functional_tensor(tensor)
+
+
+def untraced() -> AbstractContextManager[Any]:
+    """Keeps work on shapes out of a graph that is being recorded."""
+    return torch.utils._python_dispatch._disable_current_modes()
+
+
+_DISPATCH_LAYERS = (
+    *("lowbit.tensor", "lowbit.compat", "torch._ops", "torch._tensor", "torch._compile", "torch._dynamo"),
+    *("torch.utils", "torch.distributed.tensor", "torch.distributed.distributed_c10d", "torch.distributed.c10d_logger"),
+)
+
+
+def called_by(*packages: str) -> bool:
+    """Whether the operator in progress was called from one of these packages.
+
+    PyTorch moves weights with the same operators that a model uses to make activations, such as
+    `weight.new_zeros`, and offers no hook that tells the two apart.
+    """
+    frame: Any = sys._getframe(1)
+    while frame and frame.f_globals.get("__name__", "").startswith(_DISPATCH_LAYERS):
+        frame = frame.f_back
+    return bool(frame) and frame.f_globals.get("__name__", "").startswith(packages)
+
+
+def get_data(tensor: Tensor) -> Tensor:
+    """What `Tensor.data` does, for a subclass that overrides it."""
+    return vars(torch._C.TensorBase)["data"].__get__(tensor)
+
+
+def set_data(tensor: Tensor, value: Tensor) -> None:
+    vars(torch._C.TensorBase)["data"].__set__(tensor, value)
+
+
+def can_swap(param: Tensor) -> bool:
+    """The checks of `torch.utils.swap_tensors`, which would otherwise fail halfway through a model."""
+    if weakref.getweakrefs(param):
+        return False
+    if TORCH_VERSION < (2, 4):  # has no way to read the count but to try
+        twin = param.detach()
+        try:
+            torch._C._swap_tensor_impl(param, twin)
+        except RuntimeError:
+            return False
+        torch._C._swap_tensor_impl(param, twin)
+        return True
+    # A graph that has been run keeps one reference, in the node that accumulates the gradient.
+    with torch.inference_mode(False):
+        has_gradient = param.requires_grad and not param.is_inference()
+        accumulator = torch.autograd.graph.get_gradient_edge(param) if has_gradient else None
+    return cast(Any, param)._use_count() == (2 if accumulator else 1)
+
+
+def swap_in(param: nn.Parameter, values: Tensor) -> None:
+    """Give `param` the class and contents of `values`. It keeps its identity, gradient, hooks and attributes."""
+    other = nn.Parameter(values, param.requires_grad)
+    grad, param.grad = param.grad, None
+    own = {name: value for name, value in vars(param).items() if name not in ("_payload", "_region", "_packed")}
+    hooks = {name: getattr(param, name) for name in ("_backward_hooks", "_post_accumulate_grad_hooks")}
+    torch.utils.swap_tensors(param, other)
+    param.grad = grad
+    vars(param).update(own)
+    for name, registered in hooks.items():
+        if registered is not None:
+            setattr(param, name, registered)
+
+
+def set_load_pre_hook(module: nn.Module, hook: Callable[..., None], present: bool) -> None:
+    """Add or remove a hook without a handle, which a deep copy of the module would not have."""
+    hooks = module._load_state_dict_pre_hooks
+    for key in [key for key, wrapper in hooks.items() if getattr(wrapper, "hook", None) is hook]:
+        del hooks[key]
+    if present:
+        module._register_load_state_dict_pre_hook(hook, with_module=True)  # public only from 2.5
+
+
+def is_dtensor(tensor: Any) -> bool:
+    """Without importing DTensor, which is slow and has moved between releases."""
+    return type(tensor).__name__ == "DTensor"
+
+
+def local(tensor: Any) -> Any:
+    """This rank's shard itself. `to_local` would return a new view, and costs as much as a small update."""
+    return tensor._local_tensor if type(tensor).__name__ == "DTensor" else tensor

@@ -13,11 +13,12 @@ from lowbit.optim import AdamW4bit, AdamW8bit, AdamWFp8
 
 ROOT = Path(__file__).parent.parent
 FORMATS = ["8bit", "fp8", "4bit"]
+WEIGHT_FORMATS = ["fp8", "int8", "nf4", "fp4"]
 ADAMW = {"8bit": AdamW8bit, "fp8": AdamWFp8, "4bit": AdamW4bit}
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 
 # Relative error of one rounding to nearest, on normal data: the spacing of the levels over √12, and a margin.
-ROUNDING_ERROR = {"8bit": 0.012, "fp8": 0.035, "4bit": 0.2}
+ROUNDING_ERROR = {"8bit": 0.012, "fp8": 0.035, "4bit": 0.2, "int8": 0.008, "nf4": 0.11, "fp4": 0.13}
 
 # Rows of whole blocks, ragged rows, rows too short for a block, an odd vector, and three that stay in FP32.
 SHAPES = [(16, 512), (17, 301), (700, 9), (4097,), (33,), (), (0, 5)]

@@ -89,6 +89,22 @@ class IntegerCodec(AbsmaxCodec):
         return super().read(sign_extend(stored_code, self.bits), scales)
 
 
+class LinearCodec(IntegerCodec):
+    """Evenly spaced levels."""
+
+    @property
+    def largest_level(self) -> float:
+        return float(self.top)
+
+    def code_of(self, magnitude: Expr, sign: Expr, rounding: Rounding) -> Expr:
+        if rounding.dither is not None:
+            magnitude = minimum(magnitude + (fraction_of(rounding.dither) - 0.5), self.largest_level)
+        return round_to_int(with_sign_of(magnitude, sign))
+
+    def level_of(self, code: Expr) -> Expr:
+        return to_float(code)
+
+
 class SquareRootCodec(IntegerCodec):
     """Levels at the squares of the integers: fine near zero, where most of a momentum lies."""
 

@@ -3,10 +3,11 @@
 from collections.abc import Collection
 from typing import NamedTuple
 
-from lowbit.formats.absmax import E4M3Codec, SquareRootCodec
+from lowbit.formats.absmax import E4M3Codec, LinearCodec, SquareRootCodec
 from lowbit.formats.codec import Codec, Encoding
 from lowbit.formats.layout import check_block_size
 from lowbit.formats.logarithmic import LogCodec
+from lowbit.formats.tabular import E2M1Codec, NF4Codec
 
 # Raise it with any change to what stored bytes mean, and keep reading the older versions.
 FORMAT_VERSION = 1
@@ -40,16 +41,34 @@ STATE_FORMATS = {
     ),
 }
 
+WEIGHT_FORMATS = {
+    "fp8": Encoding(E4M3Codec("e4m3-weight", bits=8, drops_dust=False), block_size=128),
+    "int8": Encoding(LinearCodec("int8", bits=8), block_size=64),
+    "nf4": Encoding(NF4Codec("nf4", bits=4), block_size=64),
+    "fp4": Encoding(E2M1Codec("e2m1", bits=4), block_size=64),
+}
+
 FORMAT_NAMES = {codec: name for name, format in STATE_FORMATS.items() for codec in format.codecs}
+FORMAT_NAMES |= {encoding.codec: name for name, encoding in WEIGHT_FORMATS.items()}
 CODECS = {codec.name: codec for codec in FORMAT_NAMES}
 
 
 def state_encoding(format: str, signed: bool, block_size: int | None = None) -> Encoding:
     check_format(format, STATE_FORMATS)
     chosen = STATE_FORMATS[format]
-    block_size = chosen.block_size if block_size is None else block_size
+    return _resized(Encoding(chosen.signed if signed else chosen.non_negative, chosen.block_size), block_size)
+
+
+def weight_encoding(format: str, block_size: int | None = None) -> Encoding:
+    check_format(format, WEIGHT_FORMATS)
+    return _resized(WEIGHT_FORMATS[format], block_size)
+
+
+def _resized(encoding: Encoding, block_size: int | None) -> Encoding:
+    if block_size is None:
+        return encoding
     check_block_size(block_size)
-    return Encoding(chosen.signed if signed else chosen.non_negative, block_size)
+    return encoding._replace(block_size=block_size)
 
 
 def check_format(format: object, known: Collection[str]) -> None:

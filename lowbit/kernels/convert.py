@@ -1,13 +1,19 @@
 """Encoding, decoding and re-encoding, which are all one copy between two kinds of storage."""
 
+import itertools
+
 import torch
 from torch import Tensor
 
+from lowbit import compat
+from lowbit.formats.catalog import CODECS
+from lowbit.formats.codec import Encoding, largest_finite
+from lowbit.formats.expr import magnitude_bits
 from lowbit.formats.layout import Layout
 from lowbit.kernels.dispatch import run
 from lowbit.kernels.job import Job, Noise, Operand
 from lowbit.kernels.packed import Packed
-from lowbit.kernels.program import Slot, Trace
+from lowbit.kernels.program import PackedSlot, Slot, Trace
 
 FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
@@ -17,7 +23,12 @@ def _round_to_nearest(trace: Trace, target: Slot, source: Slot) -> None:
 
 
 def _round_stochastically(trace: Trace, target: Slot, source: Slot) -> None:
-    target.update(source.value, trace.stochastic())
+    if isinstance(target, PackedSlot):
+        # A copy of a tensor continues its noise. Salting with the data keeps, say, a running average
+        # from being rounded with the very noise that made its input.
+        target.update(source.value, trace.salted(largest_finite(magnitude_bits(source.value), target.block_size)[0]))
+    else:
+        target.update(source.value, trace.stochastic())
 
 
 def convert(target: Operand, source: Operand, noise: Noise | None = None) -> None:
@@ -32,8 +43,35 @@ def convert(target: Operand, source: Operand, noise: Noise | None = None) -> Non
 
 def decode(packed: Packed, dtype: torch.dtype) -> Tensor:
     """The values, as one dimension."""
+    if compat.is_traced(packed.codes):
+        codec, block_size = packed.encoding
+        arguments = (codec.name, block_size, packed.layout.columns, dtype, next(_traced_decodes))
+        return torch.ops.lowbit.decode(packed.codes, packed.scales, *arguments)
     values = torch.empty(
         packed.layout.numel, dtype=dtype if dtype in FLOAT_DTYPES else torch.float32, device=packed.device
     )
     convert(values, packed)
     return values.to(dtype)
+
+
+def _decode_operator(
+    codes: Tensor, scales: Tensor, codec: str, block_size: int, columns: int, dtype: torch.dtype, call: int
+) -> Tensor:
+    return decode(Packed(Encoding(CODECS[codec], block_size), Layout(len(codes), columns), codes, scales), dtype)
+
+
+def _decoded_shape(
+    codes: Tensor, scales: Tensor, codec: str, size: int, columns: int, dtype: torch.dtype, _: int
+) -> Tensor:
+    return codes.new_empty(codes.shape[0] * columns, dtype=dtype)
+
+
+# Compiled and exported graphs decode through this operator. Each call gets its own number, or the
+# compiler would merge the forward and the backward one, and keep the decoded weight in between.
+_traced_decodes = itertools.count()
+_LIBRARY = torch.library.Library("lowbit", "DEF")
+_LIBRARY.define(
+    "decode(Tensor codes, Tensor scales, str codec, int block_size, int columns, ScalarType dtype, int call) -> Tensor"
+)
+_LIBRARY.impl("decode", _decode_operator, "CompositeExplicitAutograd")
+_LIBRARY.impl("decode", _decoded_shape, "Meta")

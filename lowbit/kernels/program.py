@@ -45,8 +45,9 @@ class Trace:
     def __init__(self) -> None:
         self.stores: dict[Field, Expr] = {}
         self.buffer_count = 0
-        key, step = Expr("key", "int", UNIFORM), Expr("step", "int", UNIFORM)
-        self._dithers = dithers(key, step, Expr("index", "int", 1))
+        self._key, self._step = Expr("key", "int", UNIFORM), Expr("step", "int", UNIFORM)
+        self._index = Expr("index", "int", 1)
+        self._dithers = dithers(self._key, self._step, self._index)
 
     def scalars(self, count: int) -> list[Expr]:
         return [Expr("scalar", "float", UNIFORM, detail=position) for position in range(count)]
@@ -54,6 +55,10 @@ class Trace:
     def stochastic(self) -> Rounding:
         """Fresh noise for one stochastic rounding."""
         return Rounding(next(self._dithers))
+
+    def salted(self, salt: Expr) -> Rounding:
+        """Noise that also depends on `salt`, which may differ from block to block."""
+        return Rounding(next(dithers(self._key ^ salt, self._step, self._index)))
 
     def new_buffer(self) -> int:
         self.buffer_count += 1

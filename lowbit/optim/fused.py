@@ -18,7 +18,7 @@ from lowbit.formats.noise import NEAREST, noise_key
 from lowbit.kernels.backends import backend_for, use_backend
 from lowbit.kernels.dispatch import run
 from lowbit.kernels.job import Job, Noise, Operand
-from lowbit.kernels.program import Slot, Trace
+from lowbit.kernels.program import PackedSlot, Slot, Trace
 from lowbit.optim import storage
 from lowbit.optim.base import LowBitOptimizer
 from lowbit.optim.member import Member
@@ -34,7 +34,7 @@ class StepKernel:
 
     def __call__(self, trace: Trace, weight: Slot, grad: Slot, *moments: Slot) -> None:
         updated = self.rule.apply(trace, weight.value, -grad.value if self.maximize else grad.value, *moments)
-        weight.update(updated, trace.stochastic() if self.stochastic else NEAREST)
+        weight.update(updated, trace.stochastic() if self.stochastic or isinstance(weight, PackedSlot) else NEAREST)
 
 
 def fused_step(rule_class: type[Rule], states: dict[Tensor, Any], chosen: list[Member]) -> None:
@@ -58,7 +58,14 @@ def _step_group(rule: Rule, group: Group, states: dict[Tensor, Any], chosen: lis
         if step not in scalars:
             scalars[step] = rule.scalars(group, step)
         noise = Noise(noise_key(group["seed"], position), step)
-        jobs.append(Job(Layout.of(param.shape), [param, cast(Tensor, param.grad), *moments], scalars[step], noise))
+        jobs.append(
+            Job(
+                Layout.of(param.shape),
+                [getattr(param, "_packed", param), cast(Tensor, param.grad), *moments],
+                scalars[step],
+                noise,
+            )
+        )
     run(StepKernel(rule, bool(group["maximize"]), bool(group["bf16_stochastic_round"])), jobs)
     compat.increment(counters)
     compat.bump_versions([member.param for member in chosen])

@@ -3,5 +3,6 @@
 from lowbit.tensor import ops
 from lowbit.tensor.quantized import QuantizedTensor, rebuild
 from lowbit.tensor.state import QuantizedState
+from lowbit.tensor.weight import QuantizedWeight
 
-__all__ = ["QuantizedState", "QuantizedTensor", "ops", "rebuild"]
+__all__ = ["QuantizedState", "QuantizedTensor", "QuantizedWeight", "ops", "rebuild"]

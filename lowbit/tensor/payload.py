@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+import torch
 from torch import Tensor
 
 from lowbit.formats.layout import Region
@@ -14,18 +15,31 @@ from lowbit.kernels.packed import Packed
 
 @dataclass(eq=False)
 class Payload:
-    """The bytes, and the position in their stream of rounding noise."""
+    """The bytes, the position in their stream of rounding noise, and with `preserve_init` the unrounded values."""
 
     packed: Packed
     noise_key: int = 0
     roundings: int = 0
+    initial: Tensor | None = None  # flat, and never on an accelerator
+
+    def keep_initial_values(self, dtype: torch.dtype) -> None:
+        device = "meta" if self.packed.device.type == "meta" else "cpu"
+        self.initial = torch.zeros(self.packed.layout.numel, dtype=dtype, device=device)
+
+    def initial_in(self, region: Region) -> Tensor:
+        assert self.initial is not None
+        return self.initial.narrow(0, self.packed.layout.start_of(region), region.layout.numel)
 
     def next_noise(self, region: Region) -> Noise:
         self.roundings += 1
         return Noise(self.noise_key, self.roundings % (1 << 31)).within(self.packed.layout, region)
 
     def copy_of(self, region: Region, copy: Callable[[Tensor], Tensor]) -> Payload:
-        return replace(self, packed=self.packed.region(region).map(copy))
+        twin = replace(self, packed=self.packed.region(region).map(copy))
+        if self.initial is not None:
+            twin.keep_initial_values(self.initial.dtype)
+            twin.initial_in(Region(0, 0, region.layout)).copy_(self.initial_in(region))
+        return twin
 
     def continue_noise_of(self, other: Payload) -> None:
         self.noise_key, self.roundings = other.noise_key, other.roundings

@@ -124,7 +124,13 @@ class QuantizedTensor(Tensor):
         if self._packed is not None:
             return region_values.view(self.shape)
         offset = self.storage_offset() - self._payload.packed.layout.start_of(self._region)
-        return region_values.as_strided(self.shape, self.stride(), offset)
+        return region_values.as_strided(self.shape, self.stride(), region_values.storage_offset() + offset)
+
+    def _most_exact(self) -> Tensor:
+        """A plain copy of the unrounded initial values while they are kept, and otherwise of the values in FP32."""
+        if self._payload.initial is None:
+            return self.dequantize(torch.promote_types(self.dtype, torch.float32))
+        return self._window(self._payload.initial_in(self._region)).to(self.device, copy=True)
 
     def _write(self, values: Tensor, stochastic: bool) -> None:
         """Round plain `values`, which must broadcast to this tensor's shape, into its codes."""
@@ -133,12 +139,19 @@ class QuantizedTensor(Tensor):
             raise ValueError(
                 "Cannot write negative values to non-negative quantized state. Create it with signed=True."
             )
-        target = self._payload.packed.region(self._region)
+        payload, region = self._payload, self._region
+        target = payload.packed.region(region)
+        if compat.is_traced(target.codes):
+            raise NotImplementedError("A quantized tensor cannot be changed inside torch.compile. Do it outside.")
+        if payload.initial is not None:
+            # Master weights start from these values, and must round to exactly the stored weights.
+            self._window(payload.initial_in(region)).copy_(values)
+            stochastic = False
         if self._packed is None:
-            neighbourhood = decode(target, torch.float32)
-            self._window(neighbourhood).copy_(values)
-            values = neighbourhood
-        convert(target, values, self._payload.next_noise(self._region) if stochastic else None)
+            around = decode(target, torch.float32) if payload.initial is None else payload.initial_in(region).float()
+            self._window(around).copy_(values)
+            values = around
+        convert(target, values, payload.next_noise(region) if stochastic else None)
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -154,10 +167,14 @@ class QuantizedTensor(Tensor):
                 return super().to(*args, **kwargs)
             return torch.ops.aten._to_copy(self, device=device, dtype=dtype or self.dtype)
 
+    def share_memory_(self) -> Self:
+        self._payload.packed.map(Tensor.share_memory_)
+        return self
+
     def tolist(self) -> Any:
         return self.dequantize().tolist()
 
-    def __repr__(self, *, tensor_contents: Any = None) -> Any:
+    def __repr__(self) -> str:  # type: ignore[override]
         details = [f"format={self.format!r}", *self._details(), f"block_size={self.block_size}"]
         details += [f"shape={tuple(self.shape)}", f"dtype={self.dtype}", f"device='{self.device}'"]
         details += ["requires_grad=True"] * self.requires_grad
@@ -170,6 +187,12 @@ class QuantizedTensor(Tensor):
         packed = self._payload.packed
         description = (self._kind, packed.encoding.codec.name, self.block_size, *packed.layout)
         return ["codes", "scales"], (*description, self.dtype, self.storage_offset())
+
+    def _stable_hash_for_caching(self) -> str:
+        """Lets `torch.compile` cache graphs between processes."""
+        return repr(
+            (FORMAT_VERSION, self.__tensor_flatten__(), self.shape, self.stride(), self.device, self.requires_grad)
+        )
 
     @staticmethod
     def __tensor_unflatten__(inner: dict[str, Tensor], context: Any, shape: Any, strides: Any) -> QuantizedTensor:
@@ -221,6 +244,10 @@ def rebuild(fields: dict[str, Any]) -> Tensor:
         return tensor.requires_grad_(fields["requires_grad"])
     except (KeyError, TypeError, ValueError) as error:
         raise ValueError(f"A saved quantized tensor is damaged: {error}. Restore it from another copy.") from error
+
+
+def plain(tensor: Tensor) -> Tensor:
+    return tensor.dequantize() if isinstance(tensor, QuantizedTensor) else tensor
 
 
 def has_negatives(values: Tensor) -> bool:

@@ -5,10 +5,10 @@ from typing import Any
 import torch
 
 from lowbit import compat
-from lowbit.tensor.ops import arithmetic, copies, fallback, views
+from lowbit.tensor.ops import arithmetic, copies, fallback, layers, views
 from lowbit.tensor.quantized import QuantizedTensor
 
-_HANDLERS = arithmetic.HANDLERS | copies.HANDLERS
+_HANDLERS = arithmetic.HANDLERS | copies.HANDLERS | layers.HANDLERS
 
 
 def dispatch(op: compat.Op, /, *args: Any, **kwargs: Any) -> Any:

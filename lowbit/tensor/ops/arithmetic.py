@@ -15,7 +15,7 @@ aten = torch.ops.aten
 
 def multiply_in_place(op: compat.Op, tensor: Tensor, factor: Tensor | float) -> Tensor:
     """Decay by a scalar acts on the scales alone, so weight and momentum decay need no rounding."""
-    packed = tensor._packed if isinstance(tensor, QuantizedTensor) else None
+    packed = tensor._packed if isinstance(tensor, QuantizedTensor) and tensor._payload.initial is None else None
     if isinstance(factor, Tensor) and factor.dim() == 0 and factor.is_cpu:
         factor, op = factor.item(), aten.mul_.Scalar
     if packed and packed.encoding.codec.proportional_to_scales and isinstance(factor, int | float) and 0 < factor <= 1:

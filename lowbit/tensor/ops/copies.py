@@ -8,12 +8,19 @@ from torch import Tensor
 
 from lowbit import compat
 from lowbit.kernels.convert import FLOAT_DTYPES, convert
-from lowbit.tensor.ops.fallback import plain, widened
-from lowbit.tensor.quantized import QuantizedTensor
+from lowbit.kernels.packed import Packed
+from lowbit.tensor.ops.fallback import widened
+from lowbit.tensor.quantized import QuantizedTensor, plain
+from lowbit.tensor.weight import QuantizedWeight
 
 aten = torch.ops.aten
 
 _APPEARANCES = (*FLOAT_DTYPES, torch.float64)
+_SHARDERS_AND_STAGERS = (
+    "torch.distributed.fsdp",
+    "torch.distributed._state_dict_utils",
+    "torch.distributed.checkpoint._state_dict_stager",
+)
 
 
 def to_copy(op: compat.Op, tensor: QuantizedTensor, **options: Any) -> Tensor:
@@ -52,29 +59,58 @@ def copy_into(op: compat.Op, target: Tensor, source: Tensor, non_blocking: bool 
             target.copy_(widened(source))
         return target
 
-    if isinstance(source, QuantizedTensor) and source._encoding == target._encoding:
-        target._payload.continue_noise_of(source._payload)
-        if blocks and target._packed:
-            target._packed.copy_(blocks)
-            return target
-    if (
-        blocks
-        and target._packed
-        and (target._encoding.codec.holds_negatives or not blocks.encoding.codec.holds_negatives)
-    ):
-        convert(target._packed, blocks)
+    if isinstance(source, QuantizedTensor):
+        _copy_quantized(target, source, blocks)
     else:
-        target._write(widened(source) if isinstance(source, QuantizedTensor) else source, stochastic=False)
+        target._write(source, stochastic=isinstance(target, QuantizedWeight) and _is_update(target, source))
     return target
 
 
+def _copy_quantized(target: QuantizedTensor, source: QuantizedTensor, blocks: Packed | None) -> None:
+    if source._encoding == target._encoding:
+        target._payload.continue_noise_of(source._payload)
+    if source._payload.initial is None and target.numel() == target._payload.packed.layout.numel:
+        target._payload.initial = None  # rounded weights replace the initial ones
+    needs_check = source._encoding.codec.holds_negatives and not target._encoding.codec.holds_negatives
+    if not (blocks and target._packed) or needs_check or target._payload.initial is not None:
+        target._write(source._most_exact(), stochastic=False)
+    elif source._encoding == target._encoding:
+        target._packed.copy_(blocks)
+    else:
+        convert(target._packed, blocks)
+
+
+def _is_update(target: QuantizedWeight, source: Tensor) -> bool:
+    """Optimizers copy updated weights, which need unbiased rounding. Values that are levels already need none."""
+    if source.is_meta or source.dtype not in FLOAT_DTYPES or compat.called_by("torch.distributed", "torch.nn"):
+        return False
+    return not torch.equal(QuantizedWeight._from_values(source.detach(), target._encoding, key=0).dequantize(), source)
+
+
 def new_like(op: compat.Op, tensor: QuantizedTensor, *size: Any, **options: Any) -> Tensor:
-    """Needed by `to_empty`, by sharding and by asynchronous checkpoints, which all `copy_` into the result."""
+    """Needed by `to_empty`, by sharding and by asynchronous checkpoints, which all fill the result later."""
     dtype, device = options.get("dtype") or tensor.dtype, options.get("device") or tensor.device
     shape = size[0] if size else tensor.shape
-    if dtype not in _APPEARANCES:
+    if dtype not in _APPEARANCES or (isinstance(tensor, QuantizedWeight) and not _replaces_weight(op, options)):
         return torch.zeros(shape, dtype=dtype, device=device)
-    return tensor._zeros(tensor._encoding, shape, dtype, device, tensor._payload.noise_key)
+    new = tensor._zeros(tensor._encoding, shape, dtype, device, tensor._payload.noise_key)
+    if tensor._payload.initial is not None:
+        new._payload.keep_initial_values(tensor._payload.initial.dtype)
+    return new
+
+
+def _replaces_weight(op: compat.Op, options: dict[str, Any]) -> bool:
+    """Otherwise it is meant for gradients, state or activations, which must not inherit a weight's format."""
+    if op is aten.empty_like.default:
+        return options.get("device") is not None
+    return compat.called_by(*_SHARDERS_AND_STAGERS)
+
+
+def pin(op: compat.Op, tensor: QuantizedTensor, *args: Any) -> Any:
+    """Needed by CPU offloading and by checkpoint writers."""
+    if op is aten.is_pinned.default:
+        return op(tensor.codes, *args)
+    return _copy(tensor, tensor.dtype, lambda part: op(part, *args))
 
 
 HANDLERS: dict[compat.Op, Callable[..., Any]] = {
@@ -85,4 +121,6 @@ HANDLERS: dict[compat.Op, Callable[..., Any]] = {
     aten.zeros_like.default: new_like,
     aten.new_empty.default: new_like,
     aten.new_zeros.default: new_like,
+    aten.is_pinned.default: pin,
+    aten._pin_memory.default: pin,
 }

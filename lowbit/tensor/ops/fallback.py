@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from lowbit import compat
-from lowbit.tensor.quantized import QuantizedTensor
+from lowbit.tensor.quantized import QuantizedTensor, plain
 
 aten = torch.ops.aten
 
@@ -25,6 +25,10 @@ _ASSIGNMENTS = {
 
 
 def on_decoded_values(op: compat.Op, /, *args: Any, **kwargs: Any) -> Any:
+    if op is aten.erfinv_.default:
+        raise NotImplementedError(
+            "erfinv_ (in trunc_normal_) would blow up rounded values. Initialise a plain tensor, and copy_() it."
+        )
     arguments = compat.named_arguments(op, args, kwargs)
     written = compat.tensors_in([arguments.get(name) for name in compat.written_names(op)])
     if not any(isinstance(tensor, QuantizedTensor) for tensor in written):
@@ -33,10 +37,6 @@ def on_decoded_values(op: compat.Op, /, *args: Any, **kwargs: Any) -> Any:
     if isinstance(args[0], list | tuple) and len(args[0]) > 1 and op.__name__.startswith(("_foreach_", "_fused_")):
         return _one_at_a_time(op, args, kwargs)
     return _update_in_fp32(op, args, kwargs, written)
-
-
-def plain(tensor: Tensor) -> Tensor:
-    return tensor.dequantize() if isinstance(tensor, QuantizedTensor) else tensor
 
 
 def widened(tensor: Tensor) -> Tensor:
@@ -48,6 +48,13 @@ def widened(tensor: Tensor) -> Tensor:
 def _update_in_fp32(op: compat.Op, args: Any, kwargs: Any, written: list[Tensor]) -> Any:
     originals = {id(tensor): tensor for tensor in compat.tensors_in((args, kwargs))}
     copies = {key: widened(tensor) for key, tensor in originals.items()}
+    for tensor in written:
+        if isinstance(tensor, QuantizedTensor) and tensor._payload.initial is not None:
+            if tensor.is_leaf and tensor.grad is not None:  # training has begun, with no master weights
+                tensor._payload.initial = None
+            else:  # an initialiser, which must give what it would on the unquantized weight
+                exact = tensor._most_exact()
+                copies[id(tensor)] = exact if len(originals) == 1 else widened(exact)
     args, kwargs = compat.map_tensors(lambda tensor: copies[id(tensor)], (args, kwargs))
     result = op(*args, **kwargs)
 

@@ -23,7 +23,9 @@ def view(op: compat.Op, tensor: QuantizedTensor, /, *args: Any, **kwargs: Any) -
 
     if op is aten.detach.default:
         return shaped_like(tensor)
-    return compat.map_tensors(shaped_like, op(_stand_in(tensor), *args, **kwargs))
+    with compat.untraced():
+        models = op(_stand_in(tensor), *args, **kwargs)
+    return compat.map_tensors(shaped_like, models)
 
 
 def refuse_reshaping_in_place(op: compat.Op, tensor: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:

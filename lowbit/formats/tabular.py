@@ -1,0 +1,73 @@
+"""4-bit weight codecs, whose sixteen codes are all numbers."""
+
+import math
+from dataclasses import dataclass
+from functools import reduce
+from itertools import pairwise
+
+from lowbit.formats.absmax import AbsmaxCodec
+from lowbit.formats.codec import Encoded
+from lowbit.formats.expr import Expr, fma, minimum, where, with_sign_of
+from lowbit.formats.floats import Minifloat, apply_sign_bit, with_sign_bit
+from lowbit.formats.noise import Rounding, fraction_of
+
+# Quantiles of the normal distribution, from QLoRA (Dettmers et al., 2023), appendix E.
+NF4_LEVELS = (
+    *(-1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453),
+    *(-0.28444138169288635, -0.18477343022823334, -0.09105003625154495, 0.0),
+    *(0.07958029955625534, 0.16093020141124725, 0.24611230194568634, 0.33791524171829224),
+    *(0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0),
+)
+
+
+@dataclass(eq=False, repr=False)
+class FullCodec(AbsmaxCodec):
+    """With no code to spare for it, a non-finite value turns its block's scale into NaN. It is never hidden."""
+
+    nan_code = 0
+
+    def encode(self, value: Expr, block_size: int, rounding: Rounding) -> Encoded:
+        code, (scale,), all_finite = super().encode(value, block_size, rounding)
+        return Encoded(code, (where(all_finite, scale, math.nan),), all_finite)
+
+    def read(self, stored_code: Expr, scales: tuple[Expr, ...]) -> Encoded:
+        return Encoded(stored_code, scales, scales[0] > 0.0)
+
+    def decode(self, encoded: Encoded) -> Expr:
+        return self.level_of(encoded.code) * encoded.scales[0]
+
+
+class E2M1Codec(FullCodec):
+    """The FP4 of the OCP microscaling formats: 0, 0.5, 1, 1.5, 2, 3, 4 and 6, with a sign."""
+
+    _MAGNITUDES = Minifloat(mantissa_bits=1, smallest_normal=1.0)
+    largest_level = 6.0
+
+    def code_of(self, magnitude: Expr, sign: Expr, rounding: Rounding) -> Expr:
+        return with_sign_bit(self._MAGNITUDES.encode(minimum(magnitude, self.largest_level), rounding), sign, self.bits)
+
+    def level_of(self, code: Expr) -> Expr:
+        return apply_sign_bit(self._MAGNITUDES.decode(code & 7), code, self.bits)
+
+
+class NF4Codec(FullCodec):
+    largest_level = 1.0
+
+    def code_of(self, magnitude: Expr, sign: Expr, rounding: Rounding) -> Expr:
+        value = with_sign_of(magnitude, sign)
+        passed = []
+        for low, high in pairwise(NF4_LEVELS):
+            threshold = (
+                (low + high) / 2 if rounding.dither is None else fma(fraction_of(rounding.dither), high - low, low)
+            )
+            passed.append(where(value > threshold, 1, 0))
+        return reduce(Expr.__add__, passed)
+
+    def level_of(self, code: Expr) -> Expr:
+        # Each bit of the code halves the candidates, which needs no gather from memory.
+        candidates: list[Expr | float] = list(NF4_LEVELS)
+        for bit in range(self.bits):
+            is_set = (code << (31 - bit)) < 0
+            candidates = [where(is_set, odd, even) for even, odd in zip(candidates[0::2], candidates[1::2])]
+        assert isinstance(candidates[0], Expr)
+        return candidates[0]

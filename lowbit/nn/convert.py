@@ -1,0 +1,102 @@
+"""Swaps a model's weights for quantized ones, and back."""
+
+from collections import Counter
+from collections.abc import Callable
+from typing import TypeVar
+
+from torch import Tensor, nn
+
+from lowbit import compat
+from lowbit.formats.catalog import weight_encoding
+from lowbit.formats.noise import noise_key
+from lowbit.nn.loading import watch_loading
+from lowbit.tensor.weight import QuantizedWeight, check_finite, check_weight
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def quantize_(
+    model: Model,
+    format: str,
+    filter_fn: Callable[[nn.Module, str], bool] | None = None,
+    *,
+    block_size: int | None = None,
+    preserve_init: bool = False,
+    seed: int = 0,
+) -> Model:
+    """Store weights as "fp8", "int8", "nf4" or "fp4", in place, and return the model.
+
+    `filter_fn(module, name)` chooses modules, by default the linear layers. Their own parameters of two
+    or more dimensions are converted, biases excepted. Each stays the same object, so ties hold and an
+    existing optimizer follows. `preserve_init` keeps the unrounded values on the CPU until an optimizer
+    takes them as its master weights.
+    """
+    encoding = weight_encoding(format, block_size)
+    weights = _choose(model, filter_fn or _is_linear)
+    for name, weight in weights.items():
+        check_weight(weight, f"Weight {name!r}")
+        check_finite(weight, f"Weight {name!r}")
+    _check_swappable(model, weights)
+
+    for name, weight in weights.items():
+        preserve = preserve_init and weight.requires_grad
+        compat.swap_in(weight, QuantizedWeight._from_values(weight.detach(), encoding, noise_key(seed, name), preserve))
+    for module in model.modules():
+        watch_loading(module)
+    return model
+
+
+def dequantize_(model: Model) -> Model:
+    """Make every quantized weight a plain parameter again, in place, and return the model."""
+    weights = {
+        name: param for name, param in model.named_parameters() if isinstance(compat.local(param), QuantizedWeight)
+    }
+    if any(not isinstance(weight, QuantizedWeight) for weight in weights.values()):
+        raise TypeError("A sharded model cannot change its weights' type. Use lowbit.full_precision_state_dict().")
+    _check_swappable(model, weights)
+    for weight in weights.values():
+        compat.swap_in(weight, weight.dequantize())
+    for module in model.modules():
+        watch_loading(module)
+    return model
+
+
+def _is_linear(module: nn.Module, name: str) -> bool:
+    is_conv1d = any(
+        cls.__name__ == "Conv1D" and cls.__module__.startswith("transformers") for cls in type(module).__mro__
+    )
+    return is_conv1d or isinstance(module, nn.Linear | nn.MultiheadAttention)
+
+
+def _choose(model: nn.Module, filter_fn: Callable[[nn.Module, str], bool]) -> dict[str, nn.Parameter]:
+    chosen = {
+        param
+        for module_name, module in model.named_modules()
+        if filter_fn(module, module_name)
+        for name, param in module.named_parameters(recurse=False)
+        if "bias" not in name and (isinstance(param, nn.UninitializedParameter) or param.dim() >= 2)
+    }
+    if not chosen:
+        raise ValueError(
+            "No weight was chosen. By default these are the weights of linear layers. "
+            "Pass a filter_fn(module, name) that accepts a module with a weight of two or more dimensions."
+        )
+    return {name: param for name, param in model.named_parameters() if param in chosen}
+
+
+def _check_swappable(model: nn.Module, weights: dict[str, nn.Parameter]) -> None:
+    def address(tensor: Tensor) -> int:
+        return 0 if isinstance(tensor, nn.UninitializedParameter) else tensor.data_ptr()
+
+    users = Counter(address(param) for param in model.parameters())
+    for name, weight in weights.items():
+        if address(weight) and users[address(weight)] > 1:
+            raise ValueError(
+                f"Weight {name!r} shares memory with another parameter, and converting would untie them. "
+                "Tie them by assigning the parameter itself, as in `b.weight = a.weight`."
+            )
+        if not compat.can_swap(weight):
+            raise RuntimeError(
+                f"Weight {name!r} is in use by a view, an autograd graph, DistributedDataParallel or torch.compile. "
+                "Convert the model before you wrap or compile it, and delete earlier outputs and losses."
+            )

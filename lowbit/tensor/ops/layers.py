@@ -1,0 +1,26 @@
+"""Layers that need only some of a weight. The rest decode it in the fallback, once forward and once backward."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lowbit import compat
+from lowbit.kernels.convert import decode
+from lowbit.kernels.packed import Packed
+from lowbit.tensor.ops.fallback import on_decoded_values
+from lowbit.tensor.quantized import QuantizedTensor
+
+
+def embedding(op: compat.Op, table: Tensor, indices: Tensor, *options: Any) -> Tensor:
+    """Decodes only the rows that are looked up."""
+    packed = table._packed if isinstance(table, QuantizedTensor) else None
+    if packed is None or packed.layout != table.shape or compat.is_traced(packed.codes):
+        return on_decoded_values(op, table, indices, *options)
+    codes, scales = (part.index_select(0, indices.flatten()) for part in (packed.codes, packed.scales))
+    rows = Packed(packed.encoding, packed.layout._replace(rows=indices.numel()), codes, scales)
+    return decode(rows, table.dtype).view(*indices.shape, table.shape[1])
+
+
+HANDLERS: dict[compat.Op, Callable[..., Any]] = {torch.ops.aten.embedding.default: embedding}

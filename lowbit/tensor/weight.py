@@ -1,0 +1,74 @@
+"""Quantized weights."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lowbit import compat
+from lowbit.formats.catalog import weight_encoding
+from lowbit.formats.codec import Encoding
+from lowbit.formats.noise import noise_key
+from lowbit.kernels.convert import FLOAT_DTYPES
+from lowbit.tensor.quantized import QuantizedTensor, plain
+
+
+class QuantizedWeight(QuantizedTensor, kind="weight"):
+    """A weight in "fp8", "int8", "nf4" or "fp4" form. In-place updates round stochastically, so they add up."""
+
+    @classmethod
+    def _from_values(cls, values: Tensor, encoding: Encoding, key: int, preserve_init: bool = False) -> QuantizedWeight:
+        weight = cls._zeros(encoding, values.shape, values.dtype, values.device, key)
+        if preserve_init:
+            weight._payload.keep_initial_values(values.dtype)
+        weight._write(values._most_exact() if isinstance(values, QuantizedTensor) else values, stochastic=False)
+        return weight
+
+    def _like_self(self, values: Tensor) -> QuantizedWeight:
+        """`values`, rounded to nearest in this weight's format."""
+        payload = self._payload
+        weight = self._from_values(values, self._encoding, payload.noise_key, payload.initial is not None)
+        weight._payload.continue_noise_of(payload)
+        return weight
+
+    @property
+    def data(self) -> Tensor:
+        return compat.get_data(self)
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        # PyTorch alone would change the wrapper's shape, dtype and device, and leave the payload behind.
+        if not isinstance(value, QuantizedWeight):
+            check_weight(value, "The new data")
+            is_update = value.shape == self.shape and value.device == self.device and self._packed is not None
+            value = (
+                self.detach().to(value.dtype, copy=True).copy_(value.detach()) if is_update else self._like_self(value)
+            )
+        assert isinstance(value, QuantizedWeight)
+        compat.set_data(self, value)
+        self._attach(value._payload)
+
+
+def quantize(tensor: Tensor, format: str, *, block_size: int | None = None, seed: int = 0) -> QuantizedWeight:
+    """Round `tensor` to nearest, as "fp8", "int8", "nf4" or "fp4". `seed` selects the noise of later updates."""
+    encoding = weight_encoding(format, block_size)
+    check_weight(tensor, "The tensor")
+    check_finite(tensor, "The tensor")
+    return QuantizedWeight._from_values(tensor.detach(), encoding, noise_key(seed))
+
+
+def check_weight(tensor: Any, name: str) -> None:
+    if not isinstance(tensor, QuantizedTensor) and not compat.is_transparent(type(tensor)):
+        raise TypeError(
+            f"{name} is a {type(tensor).__name__}, and only plain tensors can be quantized. "
+            "Quantize after lazy modules have run once, and before sharding."
+        )
+    if tensor.dtype not in FLOAT_DTYPES or tensor.layout != torch.strided:
+        raise TypeError(f"{name} is {tensor.layout} {tensor.dtype}. Make it dense float32, bfloat16 or float16.")
+
+
+def check_finite(tensor: Tensor, name: str) -> None:
+    if tensor.numel() and not tensor.is_meta and not all(end.isfinite() for end in plain(tensor.detach()).aminmax()):
+        raise ValueError(f"{name} holds NaN or infinity. Initialise or load it before quantizing.")
