@@ -1,8 +1,11 @@
 """Train PyTorch models with 8-bit, FP8 and 4-bit optimizer state and weights."""
 
 from lowbit import optim
-from lowbit.checkpoint.plain import dequantize_state_dict
+from lowbit.checkpoint.plain import dequantize_state_dict, full_precision_state_dict
 from lowbit.nn.convert import dequantize_, quantize_
+from lowbit.optim.backward import step_in_backward
+from lowbit.optim.converted import quantize_optimizer_
+from lowbit.report import memory_report
 from lowbit.tensor import QuantizedState, QuantizedTensor, QuantizedWeight
 from lowbit.tensor.weight import quantize
 
@@ -13,7 +16,11 @@ __all__ = [
     "QuantizedWeight",
     "dequantize_",
     "dequantize_state_dict",
+    "full_precision_state_dict",
+    "memory_report",
     "optim",
     "quantize",
     "quantize_",
+    "quantize_optimizer_",
+    "step_in_backward",
 ]

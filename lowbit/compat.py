@@ -1,5 +1,7 @@
 """Every branch on PyTorch's version and every use of its private API, each with its reason."""
 
+import dataclasses
+import functools
 import sys
 import weakref
 from collections.abc import Callable, Sequence
@@ -184,3 +186,61 @@ def is_dtensor(tensor: Any) -> bool:
 def local(tensor: Any) -> Any:
     """This rank's shard itself. `to_local` would return a new view, and costs as much as a small update."""
     return tensor._local_tensor if type(tensor).__name__ == "DTensor" else tensor
+
+
+def placements(tensor: Any) -> Any:
+    return getattr(tensor, "placements", None)
+
+
+def placed_like(model: Any, tensor: Any) -> Tensor:
+    """A DTensor with `model`'s placements. A partial sum gets reduced, and a plain tensor counts as replicated."""
+    if not is_dtensor(tensor):
+        tensor = type(model).from_local(tensor, model.device_mesh, run_check=False)
+    return tensor.redistribute(model.device_mesh, model.placements)
+
+
+def dtensor_like(model: Any, shard: Tensor) -> Tensor:
+    """`DTensor.from_local` would pass the shard through autograd, and move it to the mesh's device."""
+    spec = model._spec
+    strides = torch.empty(model.shape, device="meta").stride()
+    meta = type(spec.tensor_meta)(model.shape, strides, shard.dtype)
+    return type(model)(shard, dataclasses.replace(spec, tensor_meta=meta), requires_grad=False)
+
+
+def shard_offsets(dtensor: Any) -> tuple[int, ...]:
+    """Where this rank's shard starts, in each dimension."""
+    return _shard_offsets(dtensor.shape, dtensor.device_mesh, dtensor.placements)
+
+
+@functools.lru_cache(maxsize=4096)
+def _shard_offsets(shape: torch.Size, mesh: Any, placements: Any) -> tuple[int, ...]:
+    from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
+
+    return tuple(compute_local_shape_and_global_offset(shape, mesh, placements)[1])
+
+
+def change_optimizer_class(optimizer: Any, cls: type) -> None:
+    optimizer.__class__ = cls
+    optimizer._patch_step_function()  # runs the step hooks around the new `step`
+    let_grad_scaler_through(optimizer, False)
+    if "step" in vars(optimizer):  # a scheduler's wrapper, which is bound to the old class's `step`
+        reference = weakref.ref(optimizer)
+
+        @functools.wraps(optimizer.step)
+        def step(*args: Any, **kwargs: Any) -> Any:
+            live: Any = reference()
+            live._opt_called, live._step_count = True, getattr(live, "_step_count", 0) + 1
+            return type(live).step(live, *args, **kwargs)
+
+        optimizer.step = step
+
+
+def let_grad_scaler_through(optimizer: Any, enabled: bool) -> bool:
+    """Whether GradScaler leaves unscaling to `step`, and sets `found_inf` for it. Returns the old setting."""
+    before = getattr(optimizer, "_step_supports_amp_scaling", False)
+    optimizer._step_supports_amp_scaling = enabled
+    return before
+
+
+def step_pre_hooks(optimizer: torch.optim.Optimizer) -> list[Any]:
+    return list(optimizer._optimizer_step_pre_hooks.values())

@@ -1,26 +1,23 @@
 """The formats that users name, and the codecs behind them."""
 
 from collections.abc import Collection
-from typing import NamedTuple
 
 from lowbit.formats.absmax import E4M3Codec, LinearCodec, SquareRootCodec
 from lowbit.formats.codec import Codec, Encoding
 from lowbit.formats.layout import check_block_size
 from lowbit.formats.logarithmic import LogCodec
+from lowbit.formats.mixed import MixedCodec
 from lowbit.formats.tabular import E2M1Codec, NF4Codec
 
 # Raise it with any change to what stored bytes mean, and keep reading the older versions.
 FORMAT_VERSION = 1
 
 
-class StateFormat(NamedTuple):
-    signed: Codec
-    non_negative: Codec
-    block_size: int
-
-    @property
-    def codecs(self) -> tuple[Codec, ...]:
-        return self.signed, self.non_negative
+class StateFormat:
+    def __init__(self, signed: Codec, non_negative: Codec, block_size: int) -> None:
+        mixed = MixedCodec(f"{signed.name}+{non_negative.name}", signed, non_negative)
+        self.codecs = {True: signed, False: non_negative, None: mixed}  # by whether the state is signed
+        self.block_size = block_size
 
 
 STATE_FORMATS = {
@@ -48,15 +45,15 @@ WEIGHT_FORMATS = {
     "fp4": Encoding(E2M1Codec("e2m1", bits=4), block_size=64),
 }
 
-FORMAT_NAMES = {codec: name for name, format in STATE_FORMATS.items() for codec in format.codecs}
+FORMAT_NAMES = {codec: name for name, format in STATE_FORMATS.items() for codec in format.codecs.values()}
 FORMAT_NAMES |= {encoding.codec: name for name, encoding in WEIGHT_FORMATS.items()}
 CODECS = {codec.name: codec for codec in FORMAT_NAMES}
 
 
-def state_encoding(format: str, signed: bool, block_size: int | None = None) -> Encoding:
+def state_encoding(format: str, signed: bool | None, block_size: int | None = None) -> Encoding:
     check_format(format, STATE_FORMATS)
     chosen = STATE_FORMATS[format]
-    return _resized(Encoding(chosen.signed if signed else chosen.non_negative, chosen.block_size), block_size)
+    return _resized(Encoding(chosen.codecs[signed], chosen.block_size), block_size)
 
 
 def weight_encoding(format: str, block_size: int | None = None) -> Encoding:

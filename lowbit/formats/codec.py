@@ -26,6 +26,8 @@ class Codec(ABC):
     scale_count: int
     holds_negatives = True
     proportional_to_scales = False
+    has_useful_shortcuts = True
+    lowest_scale = 0.0
 
     @abstractmethod
     def encode(self, value: Expr, block_size: int, rounding: Rounding) -> Encoded: ...

@@ -57,7 +57,9 @@ class Packed:
         if self.scales.is_meta:
             return True
         scales = self.scales.cpu()
-        return bool((scales.isfinite() & (scales >= 0) & (scales <= scales[..., -1:])).all())
+        return bool(
+            (scales.isfinite() & (scales >= self.encoding.codec.lowest_scale) & (scales <= scales[..., -1:])).all()
+        )
 
     @functools.cached_property
     def is_plain_memory(self) -> bool:

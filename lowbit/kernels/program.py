@@ -86,6 +86,10 @@ class PlainSlot:
 
     update = store
 
+    def rounded(self, value: Expr) -> Expr:
+        """What `store` would return."""
+        return self._decode(self._encode(value, NEAREST))
+
     def _encode(self, value: Expr, rounding: Rounding) -> Expr:
         if self.dtype == torch.bfloat16:
             return floats.encode_bfloat16(value, rounding)
@@ -133,6 +137,10 @@ class PackedSlot:
         self._write(if_changed(encoded.code, self._held.code), map(if_changed, encoded.scales, self._held.scales))
         return if_changed(self.codec.decode(encoded), value)
 
+    def rounded(self, value: Expr) -> Expr:
+        """What `store` would return."""
+        return self.codec.decode(self.codec.encode(value, self.block_size, NEAREST))
+
     def _write(self, code: Expr, scales: Iterable[Expr]) -> None:
         self._trace.stores[self._code_field] = code
         self._trace.stores.update(zip(self._scale_fields, map(as_int, scales)))
@@ -163,7 +171,8 @@ class Program:
 
     @functools.cached_property
     def speculative(self) -> Graph:
-        return _resolve_shortcuts(self.stores, take=True)
+        codecs = [storage.codec for storage in self.storages if isinstance(storage, Encoding)]
+        return _resolve_shortcuts(self.stores, take=all(codec.has_useful_shortcuts for codec in codecs))
 
     @functools.cached_property
     def block_sizes(self) -> list[int]:
@@ -184,7 +193,9 @@ class Program:
         number = {node: position for position, node in enumerate(in_order(self.stores.values()))}
         nodes = [(node.op, node.span, node.detail, [number[arg] for arg in node.args]) for node in number]
         stores = [(field, number[value]) for field, value in self.stores.items()]
-        return hashlib.sha256(repr((nodes, stores, self.block_sizes)).encode()).hexdigest()
+        return hashlib.sha256(
+            repr((nodes, stores, self.block_sizes, len(self.speculative.guards))).encode()
+        ).hexdigest()
 
 
 def _resolve_shortcuts(stores: dict[Field, Expr], take: bool) -> Graph:

@@ -23,6 +23,8 @@ class AdamRule(Rule):
     amsgrad: bool
     decays_through_gradient: bool
 
+    counts_steps = True
+
     @classmethod
     def of(cls, group: Group) -> AdamRule:
         require_non_negative(group, "lr", "eps", "weight_decay")

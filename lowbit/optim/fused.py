@@ -4,26 +4,23 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from itertools import groupby
-from typing import Any, ClassVar, cast
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from lowbit import compat
-from lowbit.formats.catalog import FORMAT_VERSION
 from lowbit.formats.codec import Encoding
 from lowbit.formats.layout import Layout
-from lowbit.formats.noise import NEAREST, noise_key
 from lowbit.kernels.backends import backend_for, use_backend
 from lowbit.kernels.dispatch import run
-from lowbit.kernels.job import Job, Noise, Operand
-from lowbit.kernels.program import PackedSlot, Slot, Trace
-from lowbit.optim import storage
+from lowbit.kernels.job import Job, Operand
+from lowbit.kernels.program import Slot, Trace
+from lowbit.optim import masters, storage
 from lowbit.optim.base import LowBitOptimizer
-from lowbit.optim.member import Member
+from lowbit.optim.member import Member, noise_for, shard_like, weight_operand
 from lowbit.optim.rule import Group, Rule
-from lowbit.tensor import QuantizedTensor
 
 
 @dataclass(frozen=True)
@@ -32,9 +29,12 @@ class StepKernel:
     maximize: bool
     stochastic: bool
 
-    def __call__(self, trace: Trace, weight: Slot, grad: Slot, *moments: Slot) -> None:
-        updated = self.rule.apply(trace, weight.value, -grad.value if self.maximize else grad.value, *moments)
-        weight.update(updated, trace.stochastic() if self.stochastic or isinstance(weight, PackedSlot) else NEAREST)
+    def __call__(self, trace: Trace, weight: Slot, grad: Slot, *state: Slot) -> None:
+        count = len(self.rule.moments)
+        master = state[count] if len(state) > count else None
+        gradient = -grad.value if self.maximize else grad.value
+        updated = self.rule.apply(trace, masters.read_weight(weight, master), gradient, *state[:count])
+        masters.write_weight(trace, updated, weight, master, self.stochastic)
 
 
 def fused_step(rule_class: type[Rule], states: dict[Tensor, Any], chosen: list[Member]) -> None:
@@ -46,45 +46,41 @@ def fused_step(rule_class: type[Rule], states: dict[Tensor, Any], chosen: list[M
 
 
 def _step_group(rule: Rule, group: Group, states: dict[Tensor, Any], chosen: list[Member]) -> None:
-    large = {key: storage.group_encoding(group, signed) for key, signed in rule.moments.items()}
+    large = {key: storage.group_encoding(group, key, signed) for key, signed in rule.moments.items()}
     small = dict.fromkeys(large)
     scalars: dict[int, tuple[float, ...]] = {}
     jobs, counters = [], []
-    for param, _, position in chosen:
-        state = states[param]
-        moments = _moments(state, param, large if param.numel() >= storage.MIN_QUANTIZED_SIZE else small)
+    for member in chosen:
+        param, state = member.param, states[member.param]
+        weight, grad = weight_operand(param), compat.local(param.grad)
+        operands = [weight, grad]
+        operands += _moments(
+            state, param, weight.device, large if param.numel() >= storage.MIN_QUANTIZED_SIZE else small
+        )
+        if (master := masters.prepare_master(member, state)) is not None:
+            operands.append(master)
         counters.append(state["step"])
         step = int(state["step"].item()) + 1
         if step not in scalars:
             scalars[step] = rule.scalars(group, step)
-        noise = Noise(noise_key(group["seed"], position), step)
-        jobs.append(
-            Job(
-                Layout.of(param.shape),
-                [getattr(param, "_packed", param), cast(Tensor, param.grad), *moments],
-                scalars[step],
-                noise,
-            )
-        )
+        jobs.append(Job(Layout.of(grad.shape), operands, scalars[step], noise_for(member, step)))
     run(StepKernel(rule, bool(group["maximize"]), bool(group["bf16_stochastic_round"])), jobs)
     compat.increment(counters)
     compat.bump_versions([member.param for member in chosen])
 
 
-def _moments(state: dict[str, Any], param: Tensor, encodings: dict[str, Encoding | None]) -> list[Operand]:
+def _moments(
+    state: dict[str, Any], param: Tensor, device: torch.device, encodings: dict[str, Encoding | None]
+) -> list[Operand]:
     """Create the state, or bring it in line with a parameter that has moved or a format that has changed."""
     if "step" not in state:
         state["step"] = torch.zeros((), dtype=torch.float32, device="cpu")
-    operands: list[Any] = []
-    device = param.device
     for key, encoding in encodings.items():
-        value = state.get(key)
-        if value is None:
-            value = state[key] = storage.zeros(encoding, param.shape, device)
-        elif not storage.is_held_as(value, encoding, device):
-            value = state[key] = storage.copy_as(value, encoding, device)
-        operands.append(value._packed if isinstance(value, QuantizedTensor) else value)
-    return operands
+        if key not in state:
+            state[key] = shard_like(param, storage.zeros(encoding, compat.local(param).shape, device))
+        elif not storage.is_held_as(compat.local(state[key]), encoding, device):
+            state[key] = storage.copy_as(state[key], encoding, param)
+    return [storage.operand(state[key]) for key in encodings]
 
 
 class FusedOptimizer(LowBitOptimizer):
@@ -100,7 +96,9 @@ class FusedOptimizer(LowBitOptimizer):
         *,
         maximize: bool = False,
         state_format: str | None = None,
+        state_formats: dict[str, str] | None = None,
         block_size: int | None = None,
+        master_weight_bits: int | None = None,
         bf16_stochastic_round: bool = True,
         seed: int = 0,
         fused: bool | None = None,
@@ -108,19 +106,12 @@ class FusedOptimizer(LowBitOptimizer):
         capturable: bool = False,
         differentiable: bool = False,
     ) -> None:
-        options = {
-            "maximize": maximize,
-            "fused": fused,
-            "foreach": foreach,
-            "capturable": capturable,
-            "differentiable": differentiable,
-            "state_format": state_format or self._state_format,
-            "block_size": block_size,
-            "bf16_stochastic_round": bf16_stochastic_round,
-            "seed": seed,
-            "format_version": FORMAT_VERSION,
-        }
-        super().__init__(params, defaults | options)
+        format = state_format or self._state_format
+        options = storage.storage_options(
+            format, state_formats, block_size, master_weight_bits, bf16_stochastic_round, seed
+        )
+        stock = {"maximize": maximize, "fused": fused, "foreach": foreach, "capturable": capturable}
+        super().__init__(params, defaults | stock | {"differentiable": differentiable} | options)
 
     def _update(self, chosen: list[Member]) -> None:
         for member in chosen:
@@ -132,7 +123,10 @@ class FusedOptimizer(LowBitOptimizer):
 
     def _check_group(self, group: Group) -> None:
         super()._check_group(group)
-        self._rule.of(group)
+        if unknown := group["state_formats"].keys() - self._rule.of(group).moments.keys():
+            raise ValueError(
+                f"state_formats names {sorted(unknown)}, but the state is {list(self._required_keys(group))}."
+            )
         for name in ("foreach", "capturable", "differentiable"):
             if group[name]:
                 raise ValueError(f"lowbit's optimizers do not support {name}=True. Leave the option out.")
@@ -140,8 +134,11 @@ class FusedOptimizer(LowBitOptimizer):
     def _required_keys(self, group: Group) -> dict[str, bool]:
         return self._rule.of(group).moments
 
+    def _complete(self, state: dict[str, Any]) -> dict[str, Any]:
+        return state if self._rule.counts_steps else {"step": 1} | state
+
     def _encoding_for(self, member: Member, key: str, value: Tensor) -> Encoding | None:
         signed = self._required_keys(member.group).get(key)
         if signed is None or value.numel() < storage.MIN_QUANTIZED_SIZE:
             return None
-        return storage.group_encoding(member.group, signed)
+        return storage.group_encoding(member.group, key, signed)

@@ -7,12 +7,12 @@ import numbers
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-import torch
 from torch import Tensor
 
+from lowbit import compat
 from lowbit.formats.catalog import FORMAT_VERSION, check_version
-from lowbit.optim import storage
-from lowbit.optim.member import Member, members
+from lowbit.optim import masters, storage
+from lowbit.optim.member import members
 from lowbit.optim.rule import Group
 from lowbit.tensor import QuantizedTensor
 from lowbit.tensor.quantized import has_negatives
@@ -21,13 +21,23 @@ if TYPE_CHECKING:
     from lowbit.optim.base import LowBitOptimizer
 
 # These say how this optimizer holds and computes things, so a state dict does not change them.
-_KEPT_OPTIONS = ("state_format", "fused", "foreach", "capturable", "differentiable", "format_version")
+_KEPT_OPTIONS = (
+    "state_format",
+    "master_weight_bits",
+    "granularity",
+    "fused",
+    "foreach",
+    "capturable",
+    "differentiable",
+    "format_version",
+)
 
 
 class Loader:
     def __init__(self, optimizer: LowBitOptimizer) -> None:
         self._optimizer = optimizer
         self._states: dict[int, Mapping[str, Any]] = {}  # by the parameter's position
+        self._shared_state: dict[Any, Any] = {}  # some optimizers keep state under a name of their own
 
     def check(self, saved: Mapping[str, Any]) -> dict[str, Any]:
         """Raise if `saved` cannot be loaded. Otherwise keep its state, and return the rest."""
@@ -49,10 +59,13 @@ class Loader:
             optimizer._check_group(group)
 
         owners = [(key, group) for group in groups for key in group["params"]]
-        if strays := set(saved["state"]) - {key for key, _ in owners}:
+        others = set(saved["state"]) - {key for key, _ in owners}
+        self._shared_state = {key: saved["state"][key] for key in others if isinstance(key, str)}
+        if strays := others - self._shared_state.keys():
             raise ValueError(f"The state dict is damaged: no group has the parameters {strays}. Restore another copy.")
         for member, (key, group) in zip(members(optimizer), owners):
             if state := saved["state"].get(key):
+                state = optimizer._complete(dict(state))
                 try:
                     _check_state(state, member.param, optimizer._required_keys(group))
                 except ValueError as error:
@@ -60,22 +73,16 @@ class Loader:
                         f"Cannot load the state of {member}: {error}. Check that it was saved from the same "
                         "model and kind of optimizer, or restore another copy."
                     ) from None
-                self._states[member.position] = dict(state)
+                self._states[member.position] = state
         return {**saved, "state": {}, "param_groups": groups}
 
     def install(self) -> None:
         for member in members(self._optimizer):
             for key, value in self._states.pop(member.position, {}).items():
-                self._optimizer.state[member.param][key] = self._adopt(member, key, value)
-
-    def _adopt(self, member: Member, key: str, value: Any) -> Any:
-        if key == "step":
-            return torch.tensor(float(value), dtype=torch.float32, device="cpu")
-        if not isinstance(value, Tensor):
-            return copy.deepcopy(value)
-        if not value.is_floating_point():
-            return value.to(member.param.device, copy=True)
-        return storage.copy_as(value, self._optimizer._encoding_for(member, key, value), member.param.device)
+                adopted = self._optimizer._adopt(member, key, value)
+                if adopted is not None or key != masters.KEY:
+                    self._optimizer.state[member.param][key] = adopted
+        self._optimizer.state.update(copy.deepcopy(self._shared_state))
 
 
 def _merge(live: Group, saved: Group) -> Group:
@@ -83,6 +90,7 @@ def _merge(live: Group, saved: Group) -> Group:
     merged = live | {name: value for name, value in saved.items() if name not in _KEPT_OPTIONS}
     if live["block_size"] is not None or live["state_format"] != saved.get("state_format"):
         merged["block_size"] = live["block_size"]
+    merged["state_formats"] = saved.get("state_formats", {}) | live["state_formats"]
     return merged
 
 
@@ -92,19 +100,33 @@ def _check_state(state: Mapping[str, Any], param: Tensor, required: dict[str, bo
             raise ValueError(f"{key!r} is missing")
     if "step" in state and not _is_count(state["step"]):
         raise ValueError(f"'step' is {state['step']!r}, which is no count")
-    for key, value in state.items():
-        if isinstance(value, Tensor) and value.is_meta and not param.is_meta:
-            raise ValueError(f"{key!r} is on the meta device, and holds no values")
-        if isinstance(value, QuantizedTensor) and not value._payload.packed.has_valid_scales():
-            raise ValueError(f"{key!r} is damaged, with scales that are negative, out of order or not finite")
     for key, signed in required.items():
         value = state[key]
-        if not isinstance(value, Tensor) or not value.is_floating_point() or value.layout != torch.strided:
+        if not storage.is_dense_float(value):
             raise ValueError(f"{key!r} is {getattr(value, 'dtype', type(value))}, not a dense floating-point tensor")
-        if value.shape != param.shape:
-            raise ValueError(f"{key!r} has the shape {tuple(value.shape)}")
-        if not signed and has_negatives(value):
+        if not signed and has_negatives(compat.local(value)):
             raise ValueError(f"{key!r} is damaged, with negative values")
+    for key, value in state.items():
+        if isinstance(value, Tensor):
+            _check_tensor(key, value, param, must_fit=key in required or key == masters.KEY)
+
+
+def _check_tensor(key: str, value: Tensor, param: Tensor, must_fit: bool) -> None:
+    shard = compat.local(value)
+    # Other state may be flattened, as Prodigy's is, or reduced over a dimension, as Adafactor's is.
+    is_reduced = value.dim() == param.dim() and all(size in (1, full) for size, full in zip(value.shape, param.shape))
+    is_flat = value.dim() < param.dim() and (value.numel() == param.numel() or not isinstance(shard, QuantizedTensor))
+    may_differ = not must_fit and (is_reduced or is_flat or value.dim() > param.dim())
+    if value.shape != param.shape and not may_differ:
+        raise ValueError(f"{key!r} has the shape {tuple(value.shape)}")
+    if value.dim() and value.shape == param.shape and compat.placements(value) != compat.placements(param):
+        raise ValueError(f"{key!r} is not sharded like the parameter, as torch.distributed.checkpoint would load it")
+    if value.is_meta and not param.is_meta:
+        raise ValueError(f"{key!r} is on the meta device, and holds no values")
+    if key == masters.KEY and value.dtype not in masters.DTYPES:
+        raise ValueError(f"{key!r} was cast to {value.dtype}")
+    if isinstance(shard, QuantizedTensor) and not shard._payload.packed.has_valid_scales():
+        raise ValueError(f"{key!r} is damaged, with scales that are negative, out of order or not finite")
 
 
 def _is_count(step: Any) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from typing import Any
+from typing import Any, ClassVar
 
 from lowbit.formats.expr import Expr
 from lowbit.formats.noise import Rounding
@@ -14,6 +14,8 @@ Group = dict[str, Any]
 
 class Rule(ABC):
     """An update rule. Subclasses are frozen dataclasses of the options that change the compiled code."""
+
+    counts_steps: ClassVar[bool] = False  # whether other implementations save a "step" too
 
     @classmethod
     @abstractmethod

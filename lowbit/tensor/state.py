@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from lowbit.formats.catalog import state_encoding
+from lowbit.formats.catalog import STATE_FORMATS, state_encoding
 from lowbit.formats.noise import noise_key
 from lowbit.tensor.quantized import QuantizedTensor
 
@@ -15,12 +15,13 @@ class QuantizedState(QuantizedTensor, kind="state"):
 
     @classmethod
     def from_tensor(
-        cls, tensor: Tensor, format: str, *, signed: bool = True, block_size: int | None = None, seed: int = 0
+        cls, tensor: Tensor, format: str, *, signed: bool | None = True, block_size: int | None = None, seed: int = 0
     ) -> QuantizedState:
         """Round `tensor` to nearest.
 
         `signed=False` is for values such as second moments: it spends the sign bit on precision, and never
-        rounds a positive value to zero. `seed` selects the noise of later stochastic roundings.
+        rounds a positive value to zero. `signed=None` decides that for each block.
+        `seed` selects the noise of later stochastic roundings.
         """
         encoding = state_encoding(format, signed, block_size)
         if not tensor.is_floating_point() or tensor.layout != torch.strided:
@@ -30,8 +31,9 @@ class QuantizedState(QuantizedTensor, kind="state"):
         return state
 
     @property
-    def signed(self) -> bool:
-        return self._encoding.codec.holds_negatives
+    def signed(self) -> bool | None:
+        codecs = STATE_FORMATS[self.format].codecs
+        return next(signed for signed, codec in codecs.items() if codec is self._encoding.codec)
 
     def _details(self) -> list[str]:
         return [f"signed={self.signed}"]

@@ -165,9 +165,7 @@ def test_initialisers(format, initialise):
     assert (flat([weight]) - flat([expected])).abs().median() <= ROUNDING_ERROR[format] * spread + 1e-7
 
 
-@pytest.mark.parametrize(
-    "new", [torch.randn(5, 7), torch.randn(64, 301).bfloat16()]
-)
+@pytest.mark.parametrize("new", [torch.randn(5, 7), torch.randn(64, 301).bfloat16()])
 def test_assigning_data_moves_the_payload_too(format, new):
     weight = parameter(format)
     weight.data = new

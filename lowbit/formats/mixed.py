@@ -1,0 +1,40 @@
+"""The codec for state whose meaning is unknown."""
+
+from dataclasses import dataclass
+
+from lowbit.formats.codec import Codec, Encoded
+from lowbit.formats.expr import Expr, block_any, where
+from lowbit.formats.noise import Rounding
+
+
+@dataclass(eq=False, repr=False)
+class MixedCodec(Codec):
+    """Uses `non_negative` for each block that it can hold, and `signed` for the others, whose first scale is -1.
+
+    So state that an optimizer divides by never rounds to zero, and nobody has to say which state that is.
+    """
+
+    name: str
+    signed: Codec
+    non_negative: Codec
+
+    scale_count = 2
+    lowest_scale = -1.0
+    has_useful_shortcuts = False  # the guards of one of the two codecs fail in every block
+
+    def __post_init__(self) -> None:
+        self.bits = self.signed.bits
+
+    def encode(self, value: Expr, block_size: int, rounding: Rounding) -> Encoded:
+        is_signed = block_any(value < 0.0, block_size)
+        signed, other = (codec.encode(value, block_size, rounding) for codec in (self.signed, self.non_negative))
+        first = where(is_signed, self.lowest_scale, other.scales[0])
+        scales = first, where(is_signed, signed.scales[0], other.scales[1])
+        return self.read(where(is_signed, signed.code, other.code) & ((1 << self.bits) - 1), scales)
+
+    def read(self, stored_code: Expr, scales: tuple[Expr, ...]) -> Encoded:
+        return self.non_negative.read(stored_code, scales)
+
+    def decode(self, encoded: Encoded) -> Expr:
+        signed = self.signed.decode(self.signed.read(encoded.code, encoded.scales[1:]))
+        return where(encoded.scales[0] < 0.0, signed, self.non_negative.decode(encoded))

@@ -1,0 +1,144 @@
+"""Master weights: the exact values that an optimizer updates, and that the model's weights are rounded from.
+
+A master counts only while it still rounds to its weight. So whoever changes a weight wins, by whatever
+route, and neither a version counter nor the order of loading matters.
+"""
+
+import functools
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lowbit import compat
+from lowbit.formats.expr import Expr, as_int, block_any, equal, where
+from lowbit.formats.layout import Layout
+from lowbit.formats.noise import NEAREST
+from lowbit.formats.split import join, split
+from lowbit.kernels.dispatch import run
+from lowbit.kernels.job import Job, Noise, Operand
+from lowbit.kernels.program import PackedSlot, PlainSlot, Slot, Trace
+from lowbit.optim.member import Member, shard_like, weight_operand
+from lowbit.tensor import QuantizedTensor
+
+KEY = "master_weight"
+
+_LOW_BITS = {32: torch.int16, 24: torch.int8}
+DTYPES = (torch.float32, *_LOW_BITS.values())
+
+
+def master_dtype(member: Member) -> torch.dtype | None:
+    """How the master is stored: as FP32, as the bits that a BF16 weight lacks, or not at all."""
+    bits, weight = member.group["master_weight_bits"], compat.local(member.param)
+    is_plain = bits is not None and not isinstance(weight, QuantizedTensor)
+    if bits is None or (is_plain and weight.dtype == torch.float32):
+        return None
+    if is_plain and weight.dtype == torch.bfloat16:
+        return _LOW_BITS[bits]
+    if bits != 32:
+        raise ValueError(f"master_weight_bits={bits} is for plain BF16 weights, and {member} is not one. Use 32.")
+    return torch.float32
+
+
+def read_weight(weight: Slot, master: Slot | None) -> Expr:
+    if master is None:
+        return weight.value
+    assert isinstance(master, PlainSlot)
+    if not master.is_exact:
+        return join(weight.value, master.value, 8 * master.dtype.itemsize)
+    was_changed = ~equal(weight.rounded(master.value), weight.value)
+    if isinstance(weight, PackedSlot):
+        was_changed = block_any(was_changed, weight.block_size)
+    return where(was_changed, weight.value, master.value)
+
+
+def write_weight(trace: Trace, value: Expr, weight: Slot, master: Slot | None, stochastic: bool) -> None:
+    if master is None:
+        weight.update(value, trace.stochastic() if stochastic or isinstance(weight, PackedSlot) else NEAREST)
+        return
+    assert isinstance(master, PlainSlot)
+    if master.is_exact:
+        high = low = value
+    else:
+        high, low = split(value, 8 * master.dtype.itemsize, trace.stochastic() if stochastic else NEAREST)
+    weight.store(high)
+    master.store(low)
+
+
+def _read(trace: Trace, exact: Slot, weight: Slot, master: Slot | None = None) -> None:
+    exact.store(read_weight(weight, master))
+
+
+def _write(trace: Trace, weight: Slot, exact: Slot, master: Slot | None = None, *, stochastic: bool) -> None:
+    write_weight(trace, exact.value, weight, master, stochastic)
+
+
+_WRITERS = {stochastic: functools.partial(_write, stochastic=stochastic) for stochastic in (False, True)}
+
+
+def exact_values(layout: Layout, weight: Operand, master: Tensor | None) -> Tensor:
+    """A flat FP32 copy of the master, or of the weight where there is none."""
+    exact = torch.empty(layout.numel, dtype=torch.float32, device=weight.device)
+    run(_read, [Job(layout, [exact, weight, *([] if master is None else [master])])])
+    return exact
+
+
+def set_exact_values(
+    layout: Layout, weight: Operand, master: Tensor | None, exact: Tensor, noise: Noise | None
+) -> None:
+    operands = [weight, exact, *([] if master is None else [master])]
+    run(_WRITERS[noise is not None], [Job(layout, operands, noise=noise or Noise())])
+
+
+def exact_shard(param: Tensor, state: dict[str, Any]) -> Tensor:
+    """This rank's part of a parameter in FP32, as exactly as it is known."""
+    weight, master = compat.local(param), compat.local(state.get(KEY))
+    if master is None and isinstance(weight, QuantizedTensor) and weight._payload.initial is not None:
+        master = weight._most_exact().float()
+    if master is not None and master.dtype != torch.float32 and not _has_low_bits(weight):
+        master = None  # the weight has changed its dtype since
+    return exact_values(Layout.of(weight.shape), weight_operand(param), master).view(weight.shape)
+
+
+def _has_low_bits(weight: Tensor) -> bool:
+    return weight.dtype == torch.bfloat16 and not isinstance(weight, QuantizedTensor)
+
+
+def prepare_master(member: Member, state: dict[str, Any]) -> Tensor | None:
+    """Create, convert or drop the master to suit the group, and return this rank's part of it."""
+    dtype, weight, master = master_dtype(member), compat.local(member.param), compat.local(state.get(KEY))
+    if dtype is None:
+        master = None
+        state.pop(KEY, None)
+    elif master is None or master.dtype != dtype or master.device != weight.device:
+        if master is None and isinstance(weight, QuantizedTensor) and weight._payload.initial is None:
+            _warn_of_rounded_start()
+        master = converted(exact_shard(member.param, state), dtype, weight.device)
+        state[KEY] = shard_like(member.param, master)
+    if isinstance(weight, QuantizedTensor):
+        weight._payload.initial = None
+    return master
+
+
+def converted(master: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """A copy of a master in another form. Low bits alone cannot become FP32."""
+    if master.dtype == dtype:
+        return master.to(device, copy=True, memory_format=torch.contiguous_format)
+    result = torch.empty(master.shape, dtype=dtype, device=device)
+    run(_keep_low_bits, [Job(Layout.of(master.shape), [result, master])])
+    return result
+
+
+def _keep_low_bits(trace: Trace, target: PlainSlot, source: PlainSlot) -> None:
+    low_half = as_int(source.value) if source.is_exact else source.value << (16 - 8 * source.dtype.itemsize)
+    target.store(low_half >> (16 - 8 * target.dtype.itemsize))
+
+
+@functools.cache
+def _warn_of_rounded_start() -> None:
+    warnings.warn(
+        "lowbit's master weights start from weights that were already rounded. "
+        "Call quantize_(..., preserve_init=True) to start them from the original values.",
+        stacklevel=1,
+    )

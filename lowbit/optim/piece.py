@@ -1,0 +1,112 @@
+"""A parameter, or a chunk of one, as plain FP32 tensors that any optimizer's own `step` can work on."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+
+from lowbit import compat
+from lowbit.formats.codec import Encoding
+from lowbit.formats.layout import Layout, Region
+from lowbit.kernels.convert import convert, decode
+from lowbit.kernels.job import Noise, Operand
+from lowbit.kernels.packed import Packed
+from lowbit.optim import masters, storage
+from lowbit.optim.member import Member, noise_for, shard_like, weight_operand
+from lowbit.tensor import QuantizedTensor
+
+COUNTER = "rounding_step"  # keys the noise, since not every optimizer counts its steps
+OWN_KEYS = (COUNTER, masters.KEY)
+
+
+class Piece:
+    """`param` and `state` are for the optimizer. `commit` rounds what it made of them back into place.
+
+    A `region` makes them flat views of that chunk. Without one they have the parameter's shape and sharding.
+    """
+
+    def __init__(self, member: Member, stored: dict[str, Any], region: Region | None = None) -> None:
+        self.member, self._region = member, region
+        param, shard = member.param, compat.local(member.param)
+        self._shard_layout = Layout.of(shard.shape)
+        self._layout = region.layout if region else self._shard_layout
+        self._step = int(stored[COUNTER])
+        self._weight = self._cut(weight_operand(param))
+        self._master = cast(Tensor, self._cut(compat.local(stored[masters.KEY]))) if masters.KEY in stored else None
+
+        self._is_in_place = isinstance(self._weight, Tensor) and shard.dtype == torch.float32
+        if self._is_in_place:
+            self.param: Any = self._weight if region else param
+        else:
+            exact = masters.exact_values(self._layout, self._weight, self._master)
+            self.param = exact if region else shard_like(param, exact.view(shard.shape))
+        if self.param is not param:
+            assert param.grad is not None
+            grad: Any = self._cut(compat.local(param.grad)) if region else param.grad
+            self.param.requires_grad_(param.requires_grad).grad = grad.float()
+        self.state = {key: self._decoded(value) for key, value in stored.items() if key not in OWN_KEYS}
+        self.was_rounded = any(isinstance(compat.local(value), QuantizedTensor) for value in stored.values())
+
+    def commit(self, stored: dict[str, Any], encoding_of: Callable[[str, Tensor], Encoding | None]) -> dict[str, Any]:
+        """Write the weight and the per-element state, and return the rest of the state."""
+        if not self._is_in_place:
+            is_stochastic = self.member.group["bf16_stochastic_round"] or isinstance(self._weight, Packed)
+            noise = self._noise("weight") if is_stochastic else None
+            masters.set_exact_values(self._layout, self._weight, self._master, compat.local(self.param).detach(), noise)
+        rest = {}
+        for key, value in self.state.items():
+            if not self._is_per_element(value):
+                rest[key] = value
+                continue
+            model = self.member.param if self._region else value
+            encoding, shard = encoding_of(key, model), compat.local(model)
+            if encoding is None and self._region is None:
+                stored[key] = value
+                continue
+            if not storage.is_held_as(compat.local(stored.get(key)), encoding, shard.device):
+                stored[key] = shard_like(model, storage.zeros(encoding, shard.shape, shard.device))
+            target = self._cut(storage.operand(stored[key]))
+            if isinstance(target, Packed):
+                convert(target, compat.local(value), self._noise(key))
+            elif target.data_ptr() != value.data_ptr():
+                target.copy_(value)
+        return rest
+
+    def _is_per_element(self, value: Any) -> bool:
+        if not storage.is_dense_float(value) or value.dim() == 0:
+            return False
+        return value.shape == self.param.shape if self._region else value.numel() == self.param.numel()
+
+    def _decoded(self, value: Any) -> Any:
+        shard = compat.local(value)
+        if self._region is None:
+            return shard_like(value, shard.dequantize(torch.float32)) if isinstance(shard, QuantizedTensor) else value
+        if not isinstance(value, Tensor) or value.shape != self.member.param.shape:
+            # Each chunk starts from the same counters.
+            return value.clone() if isinstance(value, Tensor) else copy.deepcopy(value)
+        part = self._cut(storage.operand(value))
+        return decode(part, torch.float32) if isinstance(part, Packed) else part
+
+    def _cut(self, operand: Operand) -> Operand:
+        if self._region is None:
+            return operand
+        if isinstance(operand, Packed):
+            return operand.region(self._region)
+        return operand.detach().view(-1).narrow(0, self._shard_layout.start_of(self._region), self._layout.numel)
+
+    def _noise(self, purpose: str) -> Noise:
+        noise = noise_for(self.member, self._step, purpose)
+        return noise.within(self._shard_layout, self._region) if self._region else noise
+
+
+def can_be_chunked(param: Tensor, stored: dict[str, Any]) -> bool:
+    tensors = [compat.local(each) for each in (param, param.grad, *stored.values()) if isinstance(each, Tensor)]
+    return (
+        param.dim() > 0
+        and tensors[0].numel() > 0
+        and all(t.layout == torch.strided and t.is_contiguous() for t in tensors)
+    )

@@ -1,0 +1,29 @@
+import torch
+from expecttest import assert_expected_inline
+from helpers import train
+from torch import nn
+
+import lowbit
+
+
+def test_the_report_counts_real_bytes_and_says_what_stayed_plain():
+    model = nn.Sequential(nn.Embedding(64, 128), nn.Linear(256, 64))
+    lowbit.quantize_(model, "nf4", preserve_init=True)
+    optimizer = lowbit.quantize_optimizer_(torch.optim.Rprop(model.parameters()), "8bit", master_weight_bits=32)
+    report = lowbit.memory_report(model, train(optimizer, 1))
+    assert report.bytes["weights"] == 64 * 128 * 4 + 256 * 64 // 2 + 256 * 4 + 64 * 4
+    assert report.bytes["masters"] == 256 * 64 * 4
+    assert_expected_inline(
+        str(report),
+        """\
+                     Bytes         In FP32  Bytes per parameter
+Weights             42,240          98,560                 1.71
+Gradients           98,560          98,560                 4.00
+State              124,452         197,144                 5.05
+Masters             65,536               0                 2.66
+Total              330,788         394,264                13.42
+Not quantized, as quantize_ did not choose it: 0.weight
+Not quantized, as it has under two dimensions: 1.bias
+Not quantized, as it holds weights or learning rates, or state_formats says so: 0.weight:step_size, 1.weight:step_size
+Not quantized, as it has under 4096 elements: 1.bias:prev, 1.bias:step_size""",
+    )
