@@ -1,0 +1,115 @@
+"""Final held-out loss of real training, beside an FP32 baseline with a tuned learning rate, on paired seeds."""
+
+import argparse
+import json
+import statistics
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from corpus import Corpus, standard_library
+from gpt import GPT, held_out_loss, warmup_cosine
+from torch import nn
+
+import lowbit
+from benchmarks.common import CACHE, FP32, OURS, Factory, fused_adamw, peers, print_table
+from lowbit.optim import AdamW4bit
+
+
+class Task(NamedTuple):
+    model: Callable[[], nn.Module]
+    corpus: Corpus
+    steps: int
+    learning_rates: list[float]
+    beta2: float
+
+
+def from_scratch() -> Task:
+    return Task(GPT, Corpus.of_bytes(standard_library()), 800, [1e-3, 2e-3, 4e-3, 8e-3], 0.95)
+
+
+def finetune(name: str = "EleutherAI/pythia-14m") -> Task:
+    from pretrained import LanguageModel, tokenized_corpus
+
+    return Task(partial(LanguageModel, name), tokenized_corpus(name, batch_size=2), 50, [1e-5, 3e-5, 1e-4, 3e-4], 0.999)
+
+
+class RoundingIntoMomentum(AdamW4bit):
+    """A trial of ECO (arXiv 2601.22101): what rounding takes from a weight is added to its momentum."""
+
+    def __init__(self, params: Any, **options: Any) -> None:
+        self._weights = list(params)
+        super().__init__([torch.empty(weight.shape) for weight in self._weights], **options)
+
+    @torch.no_grad()
+    def step(self, closure: None = None) -> None:
+        (group,) = self.param_groups
+        for exact, weight in zip(group["params"], self._weights):
+            exact.copy_(weight).grad = weight.grad
+        super().step()
+        beta1, beta2 = group["betas"]
+        for exact, weight in zip(group["params"], self._weights):
+            lost, state = exact - weight.copy_(exact), self.state[exact]
+            if isinstance(weight, lowbit.QuantizedTensor):
+                denominator = (state["exp_avg_sq"] / (1 - beta2 ** state["step"])).sqrt() + group["eps"]
+                state["exp_avg"].addcmul_(lost, denominator, value=-(1 - beta1) / beta1 / group["lr"])
+
+
+LOW_BIT_WEIGHTS: dict[str, tuple[Factory, str, bool]] = {
+    "FP8 weights, AdamW4bit": (AdamW4bit, "fp8", False),
+    "FP8 weights, AdamW4bit, error into momentum": (RoundingIntoMomentum, "fp8", False),
+    "NF4 weights, AdamW4bit": (AdamW4bit, "nf4", False),
+    "NF4 weights, AdamW4bit, masters": (partial(AdamW4bit, master_weight_bits=32), "nf4", True),
+}
+
+
+def train(task: Task, lr: float, seed: int, factory: Factory, weights: str = "", masters: bool = False) -> list[float]:
+    """The training loss at each step, and then the held-out loss."""
+    torch.manual_seed(seed)
+    model = task.model()
+    if weights:
+        lowbit.quantize_(model, weights, preserve_init=masters)
+    optimizer = factory(model.parameters(), lr=lr, betas=(0.9, task.beta2), weight_decay=0.01)
+    scheduler, losses = warmup_cosine(optimizer, task.steps), []
+    for step in range(task.steps):
+        loss = model(task.corpus.batch(seed * task.steps + step))
+        loss.backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        model.zero_grad()
+        scheduler.step()
+        losses.append(loss.item())
+    return [*losses, held_out_loss(model, task.corpus.held_out(30))]
+
+
+def main() -> None:
+    tasks = {"from-scratch": from_scratch, "finetune": finetune}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("task", choices=tasks)
+    parser.add_argument("--seeds", type=int, default=3)
+    arguments = parser.parse_args()
+    task, seeds = tasks[arguments.task](), range(arguments.seeds)
+
+    tuning = {lr: train(task, lr, 0, fused_adamw)[-1] for lr in task.learning_rates}
+    print("FP32 loss by learning rate:", {lr: round(loss, 4) for lr, loss in tuning.items()})
+    lr = min(tuning, key=tuning.__getitem__)
+    recipes = {name: (factory,) for name, factory in ({FP32: fused_adamw} | OURS).items()} | LOW_BIT_WEIGHTS
+    recipes |= {name: (factory,) for name, factory in peers().items()}
+    curves: dict[str, list[list[float]]] = {}
+
+    def row(name: str) -> list[str]:
+        curves[name] = [train(task, lr, seed, *recipes[name]) for seed in seeds]
+        finals = [curve[-1] for curve in curves[name]]
+        gaps = [100 * (final / baseline[-1] - 1) for final, baseline in zip(finals, curves[FP32])]
+        loss = f"{statistics.mean(finals):.4f} ± {statistics.stdev(finals):.4f}"
+        return [name, loss, f"{statistics.mean(gaps):+.2f}% ± {statistics.stdev(gaps):.2f}%"]
+
+    title = f"{arguments.task}: {task.steps} steps at lr {lr}, mean ± standard deviation of {len(seeds)} seeds"
+    print_table(title, ["Recipe", "Held-out loss", "Over FP32, paired"], map(row, recipes))
+    CACHE.mkdir(exist_ok=True)
+    (CACHE / f"{arguments.task}.json").write_text(json.dumps(curves))
+
+
+if __name__ == "__main__":
+    main()
