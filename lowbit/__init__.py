@@ -1,7 +1,10 @@
 """Train PyTorch models with 8-bit, FP8 and 4-bit optimizer state and weights."""
 
 from lowbit import optim
+from lowbit.checkpoint import load_checkpoint, save_checkpoint
+from lowbit.checkpoint.packed_file import load_safetensors, save_safetensors
 from lowbit.checkpoint.plain import dequantize_state_dict, full_precision_state_dict
+from lowbit.checkpoint.torchao_file import load_torchao_file
 from lowbit.nn.convert import dequantize_, quantize_
 from lowbit.optim.backward import step_in_backward
 from lowbit.optim.converted import quantize_optimizer_
@@ -17,10 +20,15 @@ __all__ = [
     "dequantize_",
     "dequantize_state_dict",
     "full_precision_state_dict",
+    "load_checkpoint",
+    "load_safetensors",
+    "load_torchao_file",
     "memory_report",
     "optim",
     "quantize",
     "quantize_",
     "quantize_optimizer_",
+    "save_checkpoint",
+    "save_safetensors",
     "step_in_backward",
 ]

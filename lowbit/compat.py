@@ -1,7 +1,9 @@
 """Every branch on PyTorch's version and every use of its private API, each with its reason."""
 
+import ctypes
 import dataclasses
 import functools
+import os
 import sys
 import weakref
 from collections.abc import Callable, Sequence
@@ -42,6 +44,19 @@ def allow_unpickling(function: Callable[..., Any]) -> None:
         torch.serialization.add_safe_globals([function])
     else:  # the list exists, but has no public way in
         torch._weights_only_unpickler._get_allowed_globals()[f"{function.__module__}.{function.__name__}"] = function
+
+
+def unpickling_as(classes: dict[str, type]) -> AbstractContextManager[Any]:
+    """Let `torch.load(weights_only=True)` use these classes in place of the ones with these paths."""
+    require_version((2, 6), "Reading torchao's files without torchao")
+    return torch.serialization.safe_globals([(cls, path) for path, cls in classes.items()])
+
+
+def require_version(version: tuple[int, int], feature: str) -> None:
+    if version > TORCH_VERSION:
+        raise RuntimeError(
+            f"{feature} needs PyTorch {version[0]}.{version[1]}, and this is {torch.__version__}. Upgrade it."
+        )
 
 
 def outside_compile(function: _Function) -> _Function:
@@ -194,22 +209,27 @@ def placements(tensor: Any) -> Any:
 
 def placed_like(model: Any, tensor: Any) -> Tensor:
     """A DTensor with `model`'s placements. A partial sum gets reduced, and a plain tensor counts as replicated."""
-    if not is_dtensor(tensor):
-        tensor = type(model).from_local(tensor, model.device_mesh, run_check=False)
+    tensor = tensor if is_dtensor(tensor) else replicated_like(model, tensor)
     return tensor.redistribute(model.device_mesh, model.placements)
 
 
-def dtensor_like(model: Any, shard: Tensor) -> Tensor:
+def dtensor_like(model: Any, shard: Tensor, shape: torch.Size) -> Tensor:
     """`DTensor.from_local` would pass the shard through autograd, and move it to the mesh's device."""
     spec = model._spec
-    strides = torch.empty(model.shape, device="meta").stride()
-    meta = type(spec.tensor_meta)(model.shape, strides, shard.dtype)
+    strides = torch.empty(shape, device="meta").stride()
+    meta = type(spec.tensor_meta)(shape, strides, shard.dtype)
     return type(model)(shard, dataclasses.replace(spec, tensor_meta=meta), requires_grad=False)
 
 
-def shard_offsets(dtensor: Any) -> tuple[int, ...]:
-    """Where this rank's shard starts, in each dimension."""
-    return _shard_offsets(dtensor.shape, dtensor.device_mesh, dtensor.placements)
+def replicated_like(model: Any, tensor: Tensor) -> Tensor:
+    return type(model).from_local(tensor, model.device_mesh, run_check=False) if is_dtensor(model) else tensor
+
+
+def shard_box(tensor: Any) -> tuple[torch.Size, torch.Size]:
+    """Where this rank's part of a tensor starts in each dimension, and its shape."""
+    if not is_dtensor(tensor):
+        return torch.Size([0] * tensor.dim()), tensor.shape
+    return torch.Size(_shard_offsets(tensor.shape, tensor.device_mesh, tensor.placements)), local(tensor).shape
 
 
 @functools.lru_cache(maxsize=4096)
@@ -244,3 +264,20 @@ def let_grad_scaler_through(optimizer: Any, enabled: bool) -> bool:
 
 def step_pre_hooks(optimizer: torch.optim.Optimizer) -> list[Any]:
     return list(optimizer._optimizer_step_pre_hooks.values())
+
+
+_IMPORTING_PROCESS = os.getpid()
+
+
+def openmp_parallel() -> Any:
+    """`GOMP_parallel` of the OpenMP runtime that PyTorch uses, if it has one. Its threads do not survive a fork."""
+    return _find_openmp_parallel() if os.getpid() == _IMPORTING_PROCESS else None
+
+
+@functools.cache
+def _find_openmp_parallel() -> Any:
+    signature = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint)
+    try:
+        return signature(("GOMP_parallel", ctypes.CDLL(torch._C.__file__)))
+    except (AttributeError, OSError):
+        return None

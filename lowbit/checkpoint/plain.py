@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from lowbit import compat
+from lowbit.checkpoint.run import Optimizers, Run
 from lowbit.kernels.convert import FLOAT_DTYPES
 from lowbit.optim.masters import exact_shard
 from lowbit.optim.member import shard_like
@@ -41,20 +42,15 @@ def _plain(value: Any, left_out: Collection[str] = ()) -> Any:
     return type(value)(map(_plain, value)) if type(value) in (list, tuple) else value
 
 
-def full_precision_state_dict(model: nn.Module, optimizer: torch.optim.Optimizer | None = None) -> dict[str, Any]:
+def full_precision_state_dict(model: nn.Module, optimizer: Optimizers = None) -> dict[str, Any]:
     """A copy of the model's state dict on the CPU, in plain FP32, from the master weights where there are any.
 
     Tied weights share one tensor. For a sharded model, call it on every rank: each gets the whole result.
     """
-    states = optimizer.state if optimizer else {}
-    copies: dict[int, Any] = {}
-    result = model.state_dict(keep_vars=True)
-    for name, value in result.items():
-        if isinstance(value, Tensor):
-            if id(value) not in copies:
-                copies[id(value)] = (value, _full_precision(value, states.get(value, {})))
-            result[name] = copies[id(value)][1]
-    return result
+    run = Run(model, optimizer)
+    unique = {id(value): value for value in run.entries.values() if isinstance(value, Tensor)}
+    copies = {key: _full_precision(tensor, run.state_of(tensor)) for key, tensor in unique.items()}
+    return {name: copies.get(id(value), value) for name, value in run.entries.items()}
 
 
 @torch.no_grad()

@@ -62,7 +62,12 @@ class AbsmaxCodec(Codec):
         scale = minimum(as_float(largest_bits), _ALMOST_LARGEST) / self.largest_level
         # A subnormal has no finite reciprocal, so such a block becomes zeros.
         vanishes = scale < _SMALLEST_NORMAL
-        code = self.code_of(abs(value) * where(vanishes, 0.0, 1.0 / scale), value, rounding)
+        magnitude = abs(value) * where(vanishes, 0.0, 1.0 / scale)
+        if rounding.dither is not None:  # a maximum that is a last bit short of the top must not round down
+            magnitude = where(
+                equal(magnitude_bits(value), where(vanishes, -1, largest_bits)), self.largest_level, magnitude
+            )
+        code = self.code_of(magnitude, value, rounding)
         code = shortcut(all_finite, code, where(is_finite(value), code, self.nan_code))
         return Encoded(code, (where(vanishes, 0.0, scale),), all_finite)
 
@@ -97,9 +102,9 @@ class LinearCodec(IntegerCodec):
         return float(self.top)
 
     def code_of(self, magnitude: Expr, sign: Expr, rounding: Rounding) -> Expr:
-        if rounding.dither is not None:
-            magnitude = minimum(magnitude + (fraction_of(rounding.dither) - 0.5), self.largest_level)
-        return round_to_int(with_sign_of(magnitude, sign))
+        if rounding.dither is None:
+            return round_to_int(with_sign_of(magnitude, sign))
+        return truncate(with_sign_of(minimum(magnitude + fraction_of(rounding.dither), self.largest_level), sign))
 
     def level_of(self, code: Expr) -> Expr:
         return to_float(code)

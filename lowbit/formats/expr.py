@@ -7,7 +7,7 @@ only exactly rounded FP32 operations and wrapping 32-bit integer ones, so all ba
 from __future__ import annotations
 
 import struct
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -100,6 +100,14 @@ def shortcut(guard: Expr, simple: Expr, general: Expr) -> Expr:
     A back end may compute the simple forms first, and start again with the general ones if a guard fails.
     """
     return _node("shortcut", general.kind, guard, simple, general)
+
+
+def lookup(table: Sequence[float], index: Expr) -> Expr:
+    """`table[index]`, for a table whose length is a power of two. Eight entries fit one vector register."""
+    if len(table) > 8:
+        half = len(table) // 2
+        return where(index < half, lookup(table[:half], index & (half - 1)), lookup(table[half:], index & (half - 1)))
+    return Expr("lookup", "float", index.span, (index,), tuple(table))
 
 
 def fma(x: Value, y: Value, z: Value) -> Expr:

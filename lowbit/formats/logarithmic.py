@@ -72,7 +72,8 @@ class LogCodec(Codec):
         per_fine = 1.0 / spacing.fine
         position = fma(height, 1.0 / spacing.coarse, offset)
         either = maximum(position, fma(height - spacing.lead, per_fine, offset))
-        level = truncate(self._if_even(spacing, position, either))
+        # The maximum must stay, or the decoded values would get other levels when they are encoded again.
+        level = where(equal(bits, high), self.top, truncate(self._if_even(spacing, position, either)))
 
         ordinary = positive & all_finite
         code = shortcut(ordinary, level, where(equal(bits, 0), 0, where(bits < INFINITY_BITS, level, self.top + 1)))

@@ -1,13 +1,13 @@
 """4-bit weight codecs, whose sixteen codes are all numbers."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import reduce
 from itertools import pairwise
 
 from lowbit.formats.absmax import AbsmaxCodec
 from lowbit.formats.codec import Encoded
-from lowbit.formats.expr import Expr, fma, minimum, where, with_sign_of
+from lowbit.formats.expr import Expr, fma, lookup, minimum, where, with_sign_of
 from lowbit.formats.floats import Minifloat, apply_sign_bit, with_sign_bit
 from lowbit.formats.noise import Rounding, fraction_of
 
@@ -55,19 +55,20 @@ class NF4Codec(FullCodec):
 
     def code_of(self, magnitude: Expr, sign: Expr, rounding: Rounding) -> Expr:
         value = with_sign_of(magnitude, sign)
-        passed = []
-        for low, high in pairwise(NF4_LEVELS):
-            threshold = (
-                (low + high) / 2 if rounding.dither is None else fma(fraction_of(rounding.dither), high - low, low)
-            )
-            passed.append(where(value > threshold, 1, 0))
-        return reduce(Expr.__add__, passed)
+        if rounding.dither is None:
+            return _count_below(value, [(low + high) / 2 for low, high in pairwise(NF4_LEVELS)])
+        below = _count_below(value, NF4_LEVELS[1:])
+        gaps = [*(high - low for low, high in pairwise(NF4_LEVELS)), math.inf]
+        threshold = fma(fraction_of(rounding.dither), lookup(gaps, below), self.level_of(below))
+        return below + where(value > threshold, 1, 0)
 
     def level_of(self, code: Expr) -> Expr:
-        # Each bit of the code halves the candidates, which needs no gather from memory.
-        candidates: list[Expr | float] = list(NF4_LEVELS)
-        for bit in range(self.bits):
-            is_set = (code << (31 - bit)) < 0
-            candidates = [where(is_set, odd, even) for even, odd in zip(candidates[0::2], candidates[1::2])]
-        assert isinstance(candidates[0], Expr)
-        return candidates[0]
+        return lookup(NF4_LEVELS, code)
+
+
+def _count_below(value: Expr, bounds: Sequence[float]) -> Expr:
+    """How many of fifteen sorted bounds `value` exceeds, by binary search."""
+    found = where(value > bounds[7], 1, 0)
+    for stride in (8, 4, 2):
+        found = found + found + where(value > lookup(bounds[stride // 2 - 1 :: stride], found), 1, 0)
+    return found

@@ -86,6 +86,8 @@ class _Grid:
                 return self._index()
             case "load":
                 return self._load(node.detail)
+            case "lookup":
+                return torch.tensor(node.detail, dtype=torch.float32, device=self.device)[args[0]]
             case "reduce":
                 ignored, reduce = (SIGN_BIT, torch.amax) if node.detail == "max" else (~SIGN_BIT, torch.amin)
                 inside = pad(self._elements(args[0]), (0, self.width - self.columns), value=ignored)

@@ -12,7 +12,7 @@ from lowbit import compat
 from lowbit.formats.codec import Encoding
 from lowbit.optim import masters, storage
 from lowbit.optim.loading import Loader
-from lowbit.optim.member import Member, check_parameter, members, shard_like
+from lowbit.optim.member import Member, check_parameter, members
 from lowbit.optim.rule import Group
 
 
@@ -48,7 +48,7 @@ class LowBitOptimizer(torch.optim.Optimizer):
             dtype = masters.master_dtype(member)
             if dtype is None or (dtype == torch.float32 and value.dtype != dtype):
                 return None
-            return shard_like(value, masters.converted(compat.local(value).detach(), dtype, device))
+            return masters.for_state(member.param, masters.converted(masters.shard_of(value).detach(), dtype, device))
         if storage.is_dense_float(value) and (value.dim() or value.dtype != torch.float64):
             return storage.copy_as(value, self._encoding_for(member, key, value), member.param)
         return storage.copy_of(value, device)

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from lowbit import compat
 from lowbit.formats.catalog import FORMAT_VERSION, check_version
-from lowbit.optim import masters, storage
-from lowbit.optim.member import members
+from lowbit.optim import foreign, masters, storage
+from lowbit.optim.member import Member, members
 from lowbit.optim.rule import Group
 from lowbit.tensor import QuantizedTensor
 from lowbit.tensor.quantized import has_negatives
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from lowbit.optim.base import LowBitOptimizer
 
 # These say how this optimizer holds and computes things, so a state dict does not change them.
-_KEPT_OPTIONS = (
+KEPT_OPTIONS = (
     "state_format",
     "master_weight_bits",
     "granularity",
@@ -65,8 +65,8 @@ class Loader:
             raise ValueError(f"The state dict is damaged: no group has the parameters {strays}. Restore another copy.")
         for member, (key, group) in zip(members(optimizer), owners):
             if state := saved["state"].get(key):
-                state = optimizer._complete(dict(state))
                 try:
+                    state = self._translated(member._replace(group=group), dict(state))
                     _check_state(state, member.param, optimizer._required_keys(group))
                 except ValueError as error:
                     raise ValueError(
@@ -75,6 +75,13 @@ class Loader:
                     ) from None
                 self._states[member.position] = state
         return {**saved, "state": {}, "param_groups": groups}
+
+    def _translated(self, member: Member, state: dict[str, Any]) -> dict[str, Any]:
+        if foreign.is_foreign(state):  # rounded at once, so that only one parameter's state is ever in FP32
+            state = foreign.decode_state(state)
+            _check_state(state, member.param, self._optimizer._required_keys(member.group))
+            state = {key: self._optimizer._adopt(member, key, value) for key, value in state.items()}
+        return state if state.keys() == {masters.KEY} else self._optimizer._complete(state)
 
     def install(self) -> None:
         for member in members(self._optimizer):
@@ -87,14 +94,18 @@ class Loader:
 
 def _merge(live: Group, saved: Group) -> Group:
     check_version(saved.get("format_version", FORMAT_VERSION), "The optimizer's state dict")
-    merged = live | {name: value for name, value in saved.items() if name not in _KEPT_OPTIONS}
+    merged = live | {name: value for name, value in saved.items() if name not in KEPT_OPTIONS}
     if live["block_size"] is not None or live["state_format"] != saved.get("state_format"):
         merged["block_size"] = live["block_size"]
+    if isinstance(merged.get("lr"), Tensor) and not isinstance(live["lr"], Tensor):  # torchao saves a tensor
+        merged["lr"] = float(merged["lr"])
     merged["state_formats"] = saved.get("state_formats", {}) | live["state_formats"]
     return merged
 
 
 def _check_state(state: Mapping[str, Any], param: Tensor, required: dict[str, bool]) -> None:
+    if state.keys() == {masters.KEY}:  # loaded with the weights, before the first step
+        required = {}
     for key in ["step", *required] if required else []:
         if key not in state:
             raise ValueError(f"{key!r} is missing")
@@ -107,8 +118,10 @@ def _check_state(state: Mapping[str, Any], param: Tensor, required: dict[str, bo
         if not signed and has_negatives(compat.local(value)):
             raise ValueError(f"{key!r} is damaged, with negative values")
     for key, value in state.items():
+        if key == masters.KEY:
+            masters.check_master(value, param)
         if isinstance(value, Tensor):
-            _check_tensor(key, value, param, must_fit=key in required or key == masters.KEY)
+            _check_tensor(key, value, param, must_fit=key in required)
 
 
 def _check_tensor(key: str, value: Tensor, param: Tensor, must_fit: bool) -> None:
@@ -123,8 +136,6 @@ def _check_tensor(key: str, value: Tensor, param: Tensor, must_fit: bool) -> Non
         raise ValueError(f"{key!r} is not sharded like the parameter, as torch.distributed.checkpoint would load it")
     if value.is_meta and not param.is_meta:
         raise ValueError(f"{key!r} is on the meta device, and holds no values")
-    if key == masters.KEY and value.dtype not in masters.DTYPES:
-        raise ValueError(f"{key!r} was cast to {value.dtype}")
     if isinstance(shard, QuantizedTensor) and not shard._payload.packed.has_valid_scales():
         raise ValueError(f"{key!r} is damaged, with scales that are negative, out of order or not finite")
 

@@ -25,7 +25,6 @@ from lowbit.tensor import QuantizedTensor
 KEY = "master_weight"
 
 _LOW_BITS = {32: torch.int16, 24: torch.int8}
-DTYPES = (torch.float32, *_LOW_BITS.values())
 
 
 def master_dtype(member: Member) -> torch.dtype | None:
@@ -39,6 +38,27 @@ def master_dtype(member: Member) -> torch.dtype | None:
     if bits != 32:
         raise ValueError(f"master_weight_bits={bits} is for plain BF16 weights, and {member} is not one. Use 32.")
     return torch.float32
+
+
+def for_state(param: Tensor, shard: Tensor) -> Tensor:
+    """Low bits are stored as int8 with one more dimension, because NCCL and gloo cannot send int16."""
+    if shard.dtype == torch.float32:
+        return shard_like(param, shard)
+    return shard_like(param, shard.unsqueeze(-1).view(torch.int8), (*param.shape, shard.itemsize))
+
+
+def shard_of(master: Tensor | None) -> Any:
+    """This rank's part of what `for_state` made, as kernels take it."""
+    shard = compat.local(master)
+    if shard is None or shard.dtype == torch.float32:
+        return shard
+    return shard.contiguous().view(torch.int16 if shard.shape[-1] == 2 else torch.int8).squeeze(-1)
+
+
+def check_master(master: Any, param: Tensor) -> None:
+    forms = [(torch.float32, param.shape), *((torch.int8, (*param.shape, size)) for size in (1, 2))]
+    if not isinstance(master, Tensor) or (master.dtype, master.shape) not in forms:
+        raise ValueError(f"{KEY!r} is {getattr(master, 'dtype', type(master))} {tuple(getattr(master, 'shape', ()))}")
 
 
 def read_weight(weight: Slot, master: Slot | None) -> Expr:
@@ -93,12 +113,27 @@ def set_exact_values(
 
 def exact_shard(param: Tensor, state: dict[str, Any]) -> Tensor:
     """This rank's part of a parameter in FP32, as exactly as it is known."""
-    weight, master = compat.local(param), compat.local(state.get(KEY))
+    weight, master = compat.local(param), shard_of(state.get(KEY))
     if master is None and isinstance(weight, QuantizedTensor) and weight._payload.initial is not None:
         master = weight._most_exact().float()
     if master is not None and master.dtype != torch.float32 and not _has_low_bits(weight):
         master = None  # the weight has changed its dtype since
     return exact_values(Layout.of(weight.shape), weight_operand(param), master).view(weight.shape)
+
+
+def is_known_exactly(param: Tensor, state: dict[str, Any]) -> bool:
+    """Whether `exact_shard` knows more than the weight holds."""
+    weight = compat.local(param)
+    return KEY in state or (isinstance(weight, QuantizedTensor) and weight._payload.initial is not None)
+
+
+def start_from(member: Member, state: dict[str, Any], values: Tensor) -> None:
+    """Make `values` this rank's master, and derive the weight from it."""
+    weight = compat.local(member.param)
+    master = torch.empty(weight.shape, dtype=master_dtype(member), device=weight.device)
+    exact = values.dequantize(torch.float32) if isinstance(values, QuantizedTensor) else values.float()
+    set_exact_values(Layout.of(weight.shape), weight_operand(member.param), master, exact, noise=None)
+    state[KEY] = for_state(member.param, master)
 
 
 def _has_low_bits(weight: Tensor) -> bool:
@@ -107,7 +142,7 @@ def _has_low_bits(weight: Tensor) -> bool:
 
 def prepare_master(member: Member, state: dict[str, Any]) -> Tensor | None:
     """Create, convert or drop the master to suit the group, and return this rank's part of it."""
-    dtype, weight, master = master_dtype(member), compat.local(member.param), compat.local(state.get(KEY))
+    dtype, weight, master = master_dtype(member), compat.local(member.param), shard_of(state.get(KEY))
     if dtype is None:
         master = None
         state.pop(KEY, None)
@@ -115,7 +150,7 @@ def prepare_master(member: Member, state: dict[str, Any]) -> Tensor | None:
         if master is None and isinstance(weight, QuantizedTensor) and weight._payload.initial is None:
             _warn_of_rounded_start()
         master = converted(exact_shard(member.param, state), dtype, weight.device)
-        state[KEY] = shard_like(member.param, master)
+        state[KEY] = for_state(member.param, master)
     if isinstance(weight, QuantizedTensor):
         weight._payload.initial = None
     return master

@@ -1,7 +1,7 @@
 """A parameter as an optimizer sees it."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -62,9 +62,9 @@ def weight_operand(param: Tensor) -> Operand:
     return weight._packed or weight._payload.packed.region(Region(0, 0, Layout.of(weight.shape)))
 
 
-def shard_like(model: Tensor, shard: Tensor) -> Tensor:
+def shard_like(model: Tensor, shard: Tensor, shape: Sequence[int] | None = None) -> Tensor:
     """`shard` as this rank's part of a tensor that is distributed as `model` is, if it is."""
-    return compat.dtensor_like(model, shard) if compat.is_dtensor(model) else shard
+    return compat.dtensor_like(model, shard, torch.Size(shape or model.shape)) if compat.is_dtensor(model) else shard
 
 
 def noise_for(member: Member, step: int, *purpose: str) -> Noise:
@@ -72,7 +72,7 @@ def noise_for(member: Member, step: int, *purpose: str) -> Noise:
     key, param = noise_key(member.group["seed"], member.position, *purpose), member.param
     if not compat.is_dtensor(param) or param.dim() == 0:
         return Noise(key, step)
-    origin = sum(start * math.prod(param.shape[dim + 1 :]) for dim, start in enumerate(compat.shard_offsets(param)))
+    origin = sum(start * math.prod(param.shape[dim + 1 :]) for dim, start in enumerate(compat.shard_box(param)[0]))
     layout = Layout.of(compat.local(param).shape)
     return Noise(key, step, origin, math.prod(param.shape[1:]) if layout.rows > 1 else None)
 
@@ -95,6 +95,8 @@ def check_parameter(member: Member, takes_sparse: bool) -> None:
             "Give it the parameter's shape, and a float dtype of 16 or 32 bits."
         )
     weight = compat.local(param)
+    if weight is not param:
+        compat.require_version((2, 6), "Training sharded parameters")
     if isinstance(weight, QuantizedTensor) and weight._packed is None and (weight is param or weight.storage_offset()):
         raise TypeError(f"{member} is a view of a quantized tensor. Quantize it on its own, with lowbit.quantize().")
     if weight is not param and grad is not None and compat.placements(grad) != compat.placements(param):

@@ -36,7 +36,7 @@ class Piece:
         self._layout = region.layout if region else self._shard_layout
         self._step = int(stored[COUNTER])
         self._weight = self._cut(weight_operand(param))
-        self._master = cast(Tensor, self._cut(compat.local(stored[masters.KEY]))) if masters.KEY in stored else None
+        self._master = cast(Tensor, self._cut(masters.shard_of(stored[masters.KEY]))) if masters.KEY in stored else None
 
         self._is_in_place = isinstance(self._weight, Tensor) and shard.dtype == torch.float32
         if self._is_in_place:

@@ -209,8 +209,11 @@ class QuantizedTensor(Tensor):
         return twin
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return rebuild, (self._fields(),)
+
+    def _fields(self) -> dict[str, Any]:
         payload = self._payload
-        fields = {
+        return {
             "format_version": FORMAT_VERSION,
             "kind": self._kind,
             "codec": self._encoding.codec.name,
@@ -226,7 +229,6 @@ class QuantizedTensor(Tensor):
             "requires_grad": self.requires_grad,
             "is_parameter": isinstance(self, torch.nn.Parameter),
         }
-        return rebuild, (fields,)
 
 
 def rebuild(fields: dict[str, Any]) -> Tensor:

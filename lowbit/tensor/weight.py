@@ -12,11 +12,15 @@ from lowbit.formats.catalog import weight_encoding
 from lowbit.formats.codec import Encoding
 from lowbit.formats.noise import noise_key
 from lowbit.kernels.convert import FLOAT_DTYPES
+from lowbit.tensor import all_gather
 from lowbit.tensor.quantized import QuantizedTensor, plain
 
 
 class QuantizedWeight(QuantizedTensor, kind="weight"):
     """A weight in "fp8", "int8", "nf4" or "fp4" form. In-place updates round stochastically, so they add up."""
+
+    fsdp_pre_all_gather = all_gather.pack_shard
+    fsdp_post_all_gather = all_gather.unpack_gathered
 
     @classmethod
     def _from_values(cls, values: Tensor, encoding: Encoding, key: int, preserve_init: bool = False) -> QuantizedWeight:

@@ -107,6 +107,13 @@ def test_stochastic_rounding_of_non_negative_values_is_unbiased_in_the_bit_patte
 
 
 @pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("signed", [True, False])
+def test_requantizing_after_stochastic_rounding_changes_nothing(format, signed):
+    rounded = rounded_stochastically(torch.rand(20000, 128) ** 9, format, signed)
+    assert_same(quantize(rounded, format, signed=signed).dequantize(), rounded)
+
+
+@pytest.mark.parametrize("format", FORMATS)
 def test_stochastic_rounding_never_inflates_a_tiny_momentum(format):
     values = torch.full((4000, 128), 1e-6)
     values[:, 0] = 1

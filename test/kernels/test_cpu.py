@@ -1,10 +1,12 @@
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
 from helpers import ROOT, assert_same, make_params, params_of, run_python, train
 
+from lowbit import compat
 from lowbit.kernels import cpu
 from lowbit.kernels.cpu.compiler import tile_function
 from lowbit.optim import AdamW8bit
@@ -37,14 +39,16 @@ def set_threads():
 
 
 @pytest.mark.parametrize("threads", [1, 2, 5])
-def test_thread_count_is_honoured_and_changes_no_bit(threads, set_threads, monkeypatch):
+@pytest.mark.parametrize("has_openmp", [True, False])
+def test_thread_count_is_honoured_and_changes_no_bit(threads, has_openmp, set_threads, monkeypatch):
     set_threads(1)
-    expected = trained()
-    helpers, submit = [], ThreadPoolExecutor.submit
-    monkeypatch.setattr(cpu.ThreadPoolExecutor, "submit", lambda *args: helpers.append(1) or submit(*args))
+    expected, spy = trained(), mock.Mock(wraps=cpu.run_on_threads)
+    monkeypatch.setattr(cpu, "run_on_threads", spy)
+    if not has_openmp:
+        monkeypatch.setattr(compat, "openmp_parallel", lambda: None)
     set_threads(threads)
     assert_same(trained(), expected)
-    assert len(helpers) == 3 * (threads - 1)
+    assert [call.args[2] for call in spy.call_args_list] == [threads] * 3
 
 
 def test_two_optimizers_step_in_two_threads(set_threads):

@@ -34,27 +34,32 @@ def tile_function(program: Program) -> Any:
 
 
 @functools.cache
-def tile_loop() -> Callable[..., None]:
-    """A function that claims and runs tiles until none is left. Any number of threads may share the work."""
+def tile_loop() -> Any:
+    """A C function that claims and runs tiles until none is left. Any number of threads may share the work.
 
-    def run_tiles(function: int, table: Any, tile: int, batch: int, cursor: Any) -> None:
+    Its argument points to int64s: the next unclaimed tile, the tiles in a claim, the size of a tile, the
+    tile function, and the address, length and entry size of the table of jobs.
+    """
+
+    def run_tiles(work: Any) -> None:
+        claim, tile, function, table, jobs, entry_size = work[1], work[2], work[3], work[4], work[5], work[6]
         job, job_start = 0, 0
         while True:
-            first = _fetch_and_add(cursor.ctypes.data, batch)
-            for number in range(first, first + batch):
+            first = _fetch_and_add(work, claim)
+            for number in range(first, first + claim):
                 while True:
-                    if job == len(table):
+                    if job == jobs:
                         return
-                    tiles_per_row = (table[job, 1] + tile - 1) // tile
-                    if number < job_start + table[job, 0] * tiles_per_row:
+                    entry = table + job * entry_size
+                    rows, tiles_per_row = _read(entry), (_read(entry + 8) + tile - 1) // tile
+                    if number < job_start + rows * tiles_per_row:
                         break
-                    job_start += table[job, 0] * tiles_per_row
-                    job += 1
+                    job, job_start = job + 1, job_start + rows * tiles_per_row
                 row, place = divmod(number - job_start, tiles_per_row)
-                _call(function, table.ctypes.data + job * table.strides[0], row, place * tile)
+                _call(function, entry, row, place * tile)
 
-    signature = types.void(types.int64, types.int64[:, ::1], types.int64, types.int64, types.int64[::1])
-    return _compile(run_tiles, "", functools.partial(numba.njit, signature, nogil=True, error_model="numpy"))
+    signature = types.void(types.CPointer(types.int64))
+    return _compile(run_tiles, "", functools.partial(numba.cfunc, signature, error_model="numpy"))
 
 
 def _compile(function: Any, digest: str, decorator: Callable[..., Any]) -> Any:
@@ -95,9 +100,17 @@ def _emit_tile(_: Any, digest: Any, entry: Any, row: Any, column: Any) -> Any:
 @intrinsic
 def _fetch_and_add(_: Any, address: Any, amount: Any) -> Any:
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: list[ir.Value]) -> ir.Value:
-        return builder.atomic_rmw("add", builder.inttoptr(args[0], INT64.as_pointer()), args[1], "monotonic")
+        return builder.atomic_rmw("add", args[0], args[1], "monotonic")
 
-    return types.int64(types.int64, types.int64), emit
+    return types.int64(address, types.int64), emit
+
+
+@intrinsic
+def _read(_: Any, address: Any) -> Any:
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: list[ir.Value]) -> ir.Value:
+        return builder.load(builder.inttoptr(args[0], INT64.as_pointer()))
+
+    return types.int64(types.int64), emit
 
 
 @intrinsic

@@ -43,6 +43,8 @@ class Lanes:
             return builder.select(*args)
         if op in ("sqrt", "fma"):
             return self._call(f"llvm.{op}.v{self.count}f32", args[0].type, args)
+        if op == "lookup":
+            return self._lookup(node.detail, args[0])
         if op in _CASTS:
             return getattr(builder, _CASTS[op])(args[0], self.type(TYPES[node.kind]))
         on_floats = node.args[0].kind == "float"
@@ -101,6 +103,20 @@ class Lanes:
             low, odd = (self._shuffle(codes, codes, range(first, self.count, 2)) for first in (0, 1))
             high = builder.shl(odd, pairs.constant(BYTE, 4))
         pairs.write(base, byte, builder.or_(low, high))
+
+    def _lookup(self, entries: Sequence[float], indices: ir.Value) -> ir.Value:
+        """Eight lanes at a time, a pattern that LLVM turns into one permutation where the CPU has it."""
+        builder = self.builder
+        if self.count > 8:
+            half = Lanes(builder, self.count // 2)
+            parts = [self._shuffle(indices, indices, range(first, first + half.count)) for first in (0, half.count)]
+            return self._shuffle(half._lookup(entries, parts[0]), half._lookup(entries, parts[1]), range(self.count))
+        table = ir.VectorType(FLOAT, 8)([entries[position % len(entries)] for position in range(8)])
+        result = self.type(FLOAT)(None)
+        for lane in map(INT32, range(self.count)):
+            entry = builder.extract_element(table, builder.extract_element(indices, lane))
+            result = builder.insert_element(result, entry, lane)
+        return result
 
     def _nibble_shift(self, position: ir.Value) -> ir.Value:
         odd = self.builder.and_(self.builder.trunc(position, BYTE), BYTE(1))

@@ -1,0 +1,46 @@
+"""Lets FSDP2 all-gather a weight's codes and scales, in place of its values.
+
+The pre-hook takes one argument, because FSDP2 rejects anything that is not shaped like the shard if it
+takes five. It sends one buffer, because a mesh of one passes on only the first.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lowbit import compat
+from lowbit.formats.layout import Layout
+from lowbit.kernels.packed import Packed
+from lowbit.tensor.payload import Payload
+from lowbit.tensor.quantized import QuantizedTensor
+
+
+def pack_shard(shard: QuantizedTensor, mesh: Any) -> tuple[tuple[Tensor], Any]:
+    """A shard is a view of the start of a payload that FSDP2 has padded to the same size on every rank."""
+    compat.require_version((2, 6), "Sharding quantized weights")
+    packed = shard._payload.packed
+    if shard.storage_offset() or not shard.is_contiguous():
+        raise NotImplementedError("Quantized weights are sharded along dimension 0. Leave out shard_placement_fn.")
+    message = torch.cat([packed.scales.flatten().view(torch.uint8), packed.codes.flatten()])
+    return (message,), (packed.encoding, packed.layout, shard.shape[1:], message.numel())
+
+
+def unpack_gathered(
+    shard: QuantizedTensor, outputs: Sequence[Tensor], metadata: Any, dtype: torch.dtype, *, out: Any = None
+) -> tuple[QuantizedTensor, tuple[Tensor, Tensor]] | None:
+    encoding, (rows, columns), row_shape, message_size = metadata
+    messages = outputs[0].view(-1, message_size)
+    # Where blocks span rows, each rank's whole shard is one row of this layout. So nothing is rounded again.
+    layout = Layout(len(messages) * rows, columns)
+    packed = Packed.zeros(encoding, layout, messages.device) if out is None else out._payload.packed
+    scale_bytes = packed.scales.view(torch.uint8).view(len(messages), -1)
+    scale_bytes.copy_(messages[:, : scale_bytes.shape[1]])
+    packed.codes.view(len(messages), -1).copy_(messages[:, scale_bytes.shape[1] :])
+    messages.untyped_storage().resize_(0)  # FSDP2 would keep this second copy until it reshards
+    if out is not None:
+        return None
+    weight = type(shard)(Payload(packed), (layout.numel // math.prod(row_shape), *row_shape), dtype)
+    return weight, (packed.codes, packed.scales)
