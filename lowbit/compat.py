@@ -76,8 +76,10 @@ def bump_versions(tensors: list[Tensor]) -> None:
 
 def increment(counters: list[Tensor]) -> None:
     """One call for all, because a call for each would cost more than a small tensor's whole update."""
-    if counters:
-        torch._foreach_add_(counters, torch.tensor(1.0), alpha=1.0)
+    if counters and counters[0].is_cpu:  # a Python number would be wrapped in a tensor once for each
+        torch._foreach_add_(counters, torch.tensor(1.0, device="cpu"), alpha=1.0)
+    elif counters:
+        torch._foreach_add_(counters, 1)
 
 
 def named_arguments(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:

@@ -11,21 +11,22 @@ from typing import NamedTuple
 
 import torch
 
-from lowbit.kernels.job import Located
+from lowbit.kernels.job import Job, Located
 from lowbit.kernels.program import Program
 
 
 class Backend(NamedTuple):
     name: str
     launch: Callable[[Program, Sequence[Located]], None]
+    can_run: Callable[[Program, torch.device, Job], bool]
 
     @property
     def is_fused(self) -> bool:
         return self.name != "reference"
 
 
-BACKEND_NAMES = ("cpu", "reference")
-_FUSED_BACKENDS = {"cpu": "cpu"}  # by device type
+BACKEND_NAMES = ("cpu", "triton", "reference")
+_FUSED_BACKENDS = {"cpu": "cpu", "cuda": "triton"}  # by device type; ROCm devices are "cuda" too
 _requested: ContextVar[str | None] = ContextVar("lowbit_backend", default=None)
 
 
@@ -39,8 +40,8 @@ def use_backend(name: str | None) -> Iterator[None]:
         _requested.reset(token)
 
 
-def backend_for(device: torch.device) -> Backend:
-    return _choose(device.type, _requested.get() or os.environ.get("LOWBIT_BACKEND") or None)
+def backend_for(device: torch.device, name: str | None = None) -> Backend:
+    return _choose(device.type, name or _requested.get() or os.environ.get("LOWBIT_BACKEND") or None)
 
 
 @functools.cache
@@ -49,11 +50,13 @@ def _choose(device_type: str, requested: str | None) -> Backend:
         raise ValueError(f"Unknown back end {requested!r}. Set LOWBIT_BACKEND to one of {', '.join(BACKEND_NAMES)}.")
     if requested == "reference":
         return _load("reference")
+    if requested == "triton" and device_type == "cpu" and os.environ.get("TRITON_INTERPRET") == "1":
+        return _load("triton")
     if device_type not in _FUSED_BACKENDS:
         return _fall_back(f"lowbit has no fused kernel for {device_type} tensors")
     try:
         return _load(_FUSED_BACKENDS[device_type])
-    except ImportError as error:
+    except (ImportError, AttributeError) as error:  # it is missing, or too old
         return _fall_back(f"lowbit cannot load its fused kernels for {device_type} tensors ({error})")
 
 
@@ -66,4 +69,5 @@ def _fall_back(cause: str) -> Backend:
 
 
 def _load(name: str) -> Backend:
-    return Backend(name, importlib.import_module(f"lowbit.kernels.{name}").launch)
+    module = importlib.import_module(f"lowbit.kernels.{name}")
+    return Backend(name, module.launch, getattr(module, "can_run", lambda *_: True))

@@ -24,7 +24,10 @@ def run(function: KernelFunction, jobs: Iterable[Job]) -> None:
             batches[job.operands[0].device, storages].append(job)
     for (device, storages), batch in batches.items():
         if device.type != "meta":
-            _run_batch(backend_for(device), record(function, storages), device, batch)
+            backend, program = backend_for(device), record(function, storages)
+            if not backend.can_run(program, device, batch[0]):
+                backend = backend_for(device, "reference")
+            _run_batch(backend, program, device, batch)
 
 
 def _run_batch(backend: Backend, program: Program, device: torch.device, jobs: list[Job]) -> None:

@@ -33,7 +33,7 @@ class Noise(NamedTuple):
 class Job(NamedTuple):
     layout: Layout
     operands: Sequence[Operand]
-    scalars: tuple[float, ...] = ()
+    scalars: tuple[float, ...] | Tensor = ()  # a tensor is FP32, and on the job's device
     noise: Noise = Noise()
 
     @property

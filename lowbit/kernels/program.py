@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import itertools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -22,6 +23,7 @@ from lowbit.formats.expr import (
     in_order,
     shortcut,
     sign_extend,
+    truncate,
     where,
 )
 from lowbit.formats.noise import NEAREST, Rounding, dithers
@@ -45,12 +47,18 @@ class Trace:
     def __init__(self) -> None:
         self.stores: dict[Field, Expr] = {}
         self.buffer_count = 0
+        self._scalar_positions = itertools.count()
         self._key, self._step = Expr("key", "int", UNIFORM), Expr("step", "int", UNIFORM)
         self._index = Expr("index", "int", 1)
         self._dithers = dithers(self._key, self._step, self._index)
 
     def scalars(self, count: int) -> list[Expr]:
-        return [Expr("scalar", "float", UNIFORM, detail=position) for position in range(count)]
+        """The job's next `count` scalars."""
+        return [Expr("scalar", "float", UNIFORM, detail=next(self._scalar_positions)) for _ in range(count)]
+
+    def take_step_from_scalars(self) -> None:
+        """Key the noise by the next scalar, which unlike `Noise.step` can live on the device."""
+        self._dithers = dithers(self._key, truncate(self.scalars(1)[0]), self._index)
 
     def stochastic(self) -> Rounding:
         """Fresh noise for one stochastic rounding."""
@@ -177,6 +185,12 @@ class Program:
     @functools.cached_property
     def block_sizes(self) -> list[int]:
         return sorted({storage.block_size for storage in self.storages if isinstance(storage, Encoding)})
+
+    @functools.cached_property
+    def element_buffers(self) -> set[int]:
+        """The buffers that are not scales."""
+        fields = [*self.stores, *(node.detail for node in self.general.nodes if node.op == "load")]
+        return {field.buffer for field in fields if field.span == 1}
 
     @functools.cached_property
     def written_operands(self) -> list[bool]:

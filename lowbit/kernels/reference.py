@@ -79,7 +79,8 @@ class _Grid:
             case "constant":
                 return self._uniform(node.detail, torch.bool if node.kind == "bool" else torch.int32)
             case "scalar":
-                return self._uniform(self.job.scalars[node.detail], torch.float32)
+                value = self.job.scalars[node.detail]
+                return value.view(1, 1, 1) if isinstance(value, Tensor) else self._uniform(value, torch.float32)
             case "key" | "step":
                 return self._uniform(getattr(self.job.noise, node.op), torch.int32)
             case "index":

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +11,7 @@ from torch.optim.optimizer import ParamsT
 from lowbit.formats.expr import Expr, clamp, fma, maximum, sqrt
 from lowbit.kernels.program import Slot, Trace
 from lowbit.optim.fused import FusedOptimizer
-from lowbit.optim.rule import Group, Rule, require_betas, require_non_negative, store_momentum
+from lowbit.optim.rule import Group, Number, Rule, require_betas, require_non_negative, store_momentum
 
 # Feeding back a rounding error never makes a step longer than this many learning rates.
 _LONGEST_CORRECTED_STEP = 3.0
@@ -35,10 +34,10 @@ class AdamRule(Rule):
     def moments(self) -> dict[str, bool]:
         return {"exp_avg": True, "exp_avg_sq": False} | ({"max_exp_avg_sq": False} if self.amsgrad else {})
 
-    def scalars(self, group: Group, step: int) -> tuple[float, ...]:
-        lr, weight_decay = float(group["lr"]), float(group["weight_decay"])
+    def scalars(self, group: Group, lr: Number, step: Number) -> tuple[Number, ...]:
+        weight_decay = float(group["weight_decay"])
         beta1, beta2 = map(float, group["betas"])
-        correction1, correction2 = 1 - beta1**step, math.sqrt(1 - beta2**step)
+        correction1, correction2 = 1 - beta1**step, (1 - beta2**step) ** 0.5
         return (
             *(beta1, 1 - beta1, beta2, 1 - beta2),
             weight_decay if self.decays_through_gradient else 1 - lr * weight_decay,

@@ -43,7 +43,9 @@ class LowBitOptimizer(torch.optim.Optimizer):
         """A copy of loaded state, as this optimizer holds it. `None` for a master that it has no use for."""
         device = compat.local(member.param).device
         if key == "step":
-            return torch.tensor(float(value), dtype=torch.float32, device="cpu")
+            return torch.tensor(
+                float(value), dtype=torch.float32, device=device if member.group.get("capturable") else "cpu"
+            )
         if key == masters.KEY:
             dtype = masters.master_dtype(member)
             if dtype is None or (dtype == torch.float32 and value.dtype != dtype):

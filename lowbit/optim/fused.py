@@ -22,6 +22,8 @@ from lowbit.optim.base import LowBitOptimizer
 from lowbit.optim.member import Member, noise_for, shard_like, weight_operand
 from lowbit.optim.rule import Group, Rule
 
+_CPU = torch.device("cpu")
+
 
 @dataclass(frozen=True)
 class StepKernel:
@@ -30,6 +32,7 @@ class StepKernel:
     stochastic: bool
 
     def __call__(self, trace: Trace, weight: Slot, grad: Slot, *state: Slot) -> None:
+        trace.take_step_from_scalars()
         count = len(self.rule.moments)
         master = state[count] if len(state) > count else None
         gradient = -grad.value if self.maximize else grad.value
@@ -48,39 +51,60 @@ def fused_step(rule_class: type[Rule], states: dict[Tensor, Any], chosen: list[M
 def _step_group(rule: Rule, group: Group, states: dict[Tensor, Any], chosen: list[Member]) -> None:
     large = {key: storage.group_encoding(group, key, signed) for key, signed in rule.moments.items()}
     small = dict.fromkeys(large)
-    scalars: dict[int, tuple[float, ...]] = {}
-    jobs, counters = [], []
+    operands: list[Any] = []
+    counters = []
     for member in chosen:
         param, state = member.param, states[member.param]
-        weight, grad = weight_operand(param), compat.local(param.grad)
-        operands = [weight, grad]
-        operands += _moments(
-            state, param, weight.device, large if param.numel() >= storage.MIN_QUANTIZED_SIZE else small
-        )
-        if (master := masters.prepare_master(member, state)) is not None:
-            operands.append(master)
-        counters.append(state["step"])
-        step = int(state["step"].item()) + 1
-        if step not in scalars:
-            scalars[step] = rule.scalars(group, step)
-        jobs.append(Job(Layout.of(grad.shape), operands, scalars[step], noise_for(member, step)))
+        weight = weight_operand(param)
+        counters.append(_counter(state, weight.device if group["capturable"] else _CPU))
+        moments = _moments(state, param, weight.device, large if param.numel() >= storage.MIN_QUANTIZED_SIZE else small)
+        master = masters.prepare_master(member, state)
+        operands.append([weight, compat.local(param.grad), *moments, *([] if master is None else [master])])
+    scalars = (_scalars_on_device if group["capturable"] else _scalars_on_host)(rule, group, counters)
+    jobs = [
+        Job(Layout.of(own[1].shape), own, numbers, noise_for(each))
+        for each, own, numbers in zip(chosen, operands, scalars)
+    ]
     run(StepKernel(rule, bool(group["maximize"]), bool(group["bf16_stochastic_round"])), jobs)
     compat.increment(counters)
     compat.bump_versions([member.param for member in chosen])
+
+
+def _scalars_on_host(rule: Rule, group: Group, counters: list[Tensor]) -> list[Any]:
+    steps, lr = [counter.item() + 1 for counter in counters], float(group["lr"])
+    by_step = {step: (step, *rule.scalars(group, lr, step)) for step in set(steps)}
+    return [by_step[step] for step in steps]
+
+
+def _scalars_on_device(rule: Rule, group: Group, counters: list[Tensor]) -> list[Any]:
+    if len({counter.device for counter in counters}) > 1:
+        return [_scalars_on_device(rule, group, [counter])[0] for counter in counters]
+    steps, lr = torch.stack(counters).double() + 1, group["lr"]
+    scalars = rule.scalars(group, lr.to(steps) if isinstance(lr, Tensor) else lr, steps)
+    columns = [each.expand_as(steps) if isinstance(each, Tensor) else torch.full_like(steps, each) for each in scalars]
+    return list(torch.stack([steps, *columns], dim=1).float())
+
+
+def _counter(state: dict[str, Any], device: torch.device) -> Tensor:
+    if "step" not in state:
+        state["step"] = torch.zeros((), dtype=torch.float32, device=device)
+    elif state["step"].device != device:
+        state["step"] = state["step"].to(device)
+    return state["step"]
 
 
 def _moments(
     state: dict[str, Any], param: Tensor, device: torch.device, encodings: dict[str, Encoding | None]
 ) -> list[Operand]:
     """Create the state, or bring it in line with a parameter that has moved or a format that has changed."""
-    if "step" not in state:
-        state["step"] = torch.zeros((), dtype=torch.float32, device="cpu")
+    operands = []
     for key, encoding in encodings.items():
         if key not in state:
             state[key] = shard_like(param, storage.zeros(encoding, compat.local(param).shape, device))
         elif not storage.is_held_as(compat.local(state[key]), encoding, device):
             state[key] = storage.copy_as(state[key], encoding, param)
-    return [storage.operand(state[key]) for key in encodings]
+        operands.append(storage.operand(state[key]))
+    return operands
 
 
 class FusedOptimizer(LowBitOptimizer):
@@ -127,7 +151,7 @@ class FusedOptimizer(LowBitOptimizer):
             raise ValueError(
                 f"state_formats names {sorted(unknown)}, but the state is {list(self._required_keys(group))}."
             )
-        for name in ("foreach", "capturable", "differentiable"):
+        for name in ("foreach", "differentiable"):
             if group[name]:
                 raise ValueError(f"lowbit's optimizers do not support {name}=True. Leave the option out.")
 

@@ -11,7 +11,7 @@ from torch.optim.optimizer import ParamsT
 from lowbit.formats.expr import Expr, fma, where
 from lowbit.kernels.program import Slot, Trace
 from lowbit.optim.fused import FusedOptimizer
-from lowbit.optim.rule import Group, Rule, require_betas, require_non_negative
+from lowbit.optim.rule import Group, Number, Rule, require_betas, require_non_negative
 
 
 @dataclass(frozen=True)
@@ -24,8 +24,8 @@ class LionRule(Rule):
         require_betas(group)
         return cls()
 
-    def scalars(self, group: Group, step: int) -> tuple[float, ...]:
-        lr, (beta1, beta2) = float(group["lr"]), map(float, group["betas"])
+    def scalars(self, group: Group, lr: Number, step: Number) -> tuple[Number, ...]:
+        beta1, beta2 = map(float, group["betas"])
         return -lr, 1 - lr * float(group["weight_decay"]), beta1, 1 - beta1, beta2, 1 - beta2
 
     def apply(self, trace: Trace, weight: Expr, grad: Expr, *moments: Slot) -> Expr:

@@ -67,7 +67,7 @@ def shard_like(model: Tensor, shard: Tensor, shape: Sequence[int] | None = None)
     return compat.dtensor_like(model, shard, torch.Size(shape or model.shape)) if compat.is_dtensor(model) else shard
 
 
-def noise_for(member: Member, step: int, *purpose: str) -> Noise:
+def noise_for(member: Member, step: int = 0, *purpose: str) -> Noise:
     """Each element gets the noise of its place in the whole parameter, however that is sharded."""
     key, param = noise_key(member.group["seed"], member.position, *purpose), member.param
     if not compat.is_dtensor(param) or param.dim() == 0:

@@ -10,6 +10,7 @@ from lowbit.formats.noise import Rounding
 from lowbit.kernels.program import Slot, Trace
 
 Group = dict[str, Any]
+Number = Any  # a float, or in capturable mode a tensor on the device
 
 
 class Rule(ABC):
@@ -28,7 +29,7 @@ class Rule(ABC):
         """The keys of the state, each with whether it is signed."""
 
     @abstractmethod
-    def scalars(self, group: Group, step: int) -> tuple[float, ...]:
+    def scalars(self, group: Group, lr: Number, step: Number) -> tuple[Number, ...]:
         """The numbers that `apply` gets from `trace.scalars`. They can change without compiling anything."""
 
     @abstractmethod
@@ -48,7 +49,8 @@ def store_momentum(slot: Slot, momentum: Expr, target: Expr) -> Expr:
 
 def require_non_negative(group: Group, *names: str) -> None:
     for name in names:
-        if not float(group[name]) >= 0:
+        is_on_device = not getattr(group[name], "is_cpu", True)  # reading it would wait for the device
+        if not is_on_device and not float(group[name]) >= 0:
             raise ValueError(f"{name} must be zero or more, not {group[name]}.")
 
 

@@ -11,7 +11,7 @@ from torch.optim.optimizer import ParamsT
 from lowbit.formats.expr import Expr, fma
 from lowbit.kernels.program import Slot, Trace
 from lowbit.optim.fused import FusedOptimizer
-from lowbit.optim.rule import Group, Rule, require_non_negative, store_momentum
+from lowbit.optim.rule import Group, Number, Rule, require_non_negative, store_momentum
 
 
 @dataclass(frozen=True)
@@ -29,11 +29,11 @@ class SGDRule(Rule):
             raise ValueError("nesterov=True needs a momentum and no dampening.")
         return cls(bool(group["nesterov"]))
 
-    def scalars(self, group: Group, step: int) -> tuple[float, ...]:
+    def scalars(self, group: Group, lr: Number, step: Number) -> tuple[Number, ...]:
         momentum = float(group["momentum"])
-        share = 1 - group["dampening"] if step > 1 and momentum else 1.0
+        share = 1 - (step > 1) * float(group["dampening"] if momentum else 0)
         later_steps = momentum ** (1 + self.nesterov) / (1 - momentum)
-        return -float(group["lr"]), float(group["weight_decay"]), momentum, share, 1 / (1 - momentum), later_steps
+        return -lr, float(group["weight_decay"]), momentum, share, 1 / (1 - momentum), later_steps
 
     def apply(self, trace: Trace, weight: Expr, grad: Expr, *moments: Slot) -> Expr:
         step_size, decay, momentum, share, horizon, later_steps = trace.scalars(6)

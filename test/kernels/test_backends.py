@@ -1,62 +1,113 @@
-"""Every back end gives the reference's bits."""
+"""The contract of every back end: it gives the bits of the reference on the CPU.
+
+These tests use a GPU where there is one. `test_triton.py` runs them again under Triton's interpreter.
+"""
 
 import math
+import os
 
 import pytest
 import torch
-from helpers import ADAMW, DTYPES, FORMATS, assert_same, make_params, params_of, train
-from hypothesis import given
+from helpers import ADAMW, DTYPES, FORMATS, WEIGHT_FORMATS, assert_same, make_params, params_of, train
+from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch import nn
 
+import lowbit
 from lowbit import QuantizedState
 from lowbit.kernels import dispatch
 from lowbit.kernels.backends import backend_for, use_backend
+from lowbit.optim import Adam8bit, AdamW4bit, AdamW8bit, Lion4bit, SGDFp8
+
+IS_INTERPRETED = os.environ.get("LOWBIT_BACKEND") == "triton" and not torch.cuda.is_available()
+SHAPES = [(2, 2064), (17, 301), (460, 9), (33,), ()]
+
+
+@pytest.fixture(scope="module", params=["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"])
+def device(request):
+    return request.param
 
 
 def snapshot(optimizer):
     return [param.detach() for param in params_of(optimizer)], optimizer.state_dict()["state"]
 
 
-def awkward_run(build, dtype=torch.float32):
-    """Ordinary steps, and then gradients that fail every guard of the fast path in some tile."""
-    optimizer = train(build(make_params([(3, 2500), (17, 301), (700, 9), (33,), ()], dtype)), 2)
-    for param in params_of(optimizer)[:3]:
+def awkward_run(build, device, dtype, weights=None):
+    """An ordinary step, and then gradients that fail every guard of a fast path in some tile."""
+    params = make_params(SHAPES, dtype, device)
+    if weights:
+        params = list(lowbit.quantize_(nn.ParameterList(params), weights, lambda *_: True, preserve_init=True))
+    optimizer = train(build(params), 1)
+    for param in params[:3]:
         grad = param.grad.view(-1)
         grad[:600], grad[700], grad[1100], grad[2600] = 0, math.inf, math.nan, 6e4
-        grad[3000:3300] *= torch.logspace(-25, 0, 300).to(dtype)
+        grad[3000:3300] *= torch.logspace(-25, 0, 300).to(device, dtype)
     optimizer.step()
-    return snapshot(train(optimizer, 2, start=3))
+    return snapshot(train(optimizer, 1, start=3))
 
 
-@pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize(
-    ("dtype", "options"),
-    [*((dtype, {}) for dtype in DTYPES), (torch.float32, {"amsgrad": True, "maximize": True, "block_size": 16})],
+    ("cls", "options", "dtype", "weights"),
+    [
+        *((cls, {}, dtype, None) for cls in ADAMW.values() for dtype in DTYPES),
+        (Adam8bit, {"amsgrad": True, "maximize": True, "weight_decay": 0.1, "block_size": 16}, torch.float32, None),
+        (AdamW4bit, {"block_size": 2048, "bf16_stochastic_round": False}, torch.bfloat16, None),
+        (SGDFp8, {"momentum": 0.9, "nesterov": True}, torch.float32, None),
+        (Lion4bit, {}, torch.float32, None),
+        *((AdamW8bit, {"master_weight_bits": bits}, torch.bfloat16, None) for bits in (24, 32)),
+        (AdamW8bit, {"master_weight_bits": 32}, torch.float16, None),
+        *((AdamW4bit, {}, torch.bfloat16, weights) for weights in WEIGHT_FORMATS),
+        (AdamW8bit, {"master_weight_bits": 32, "state_formats": {"exp_avg": "4bit"}}, torch.float32, "nf4"),
+    ],
 )
-def test_step_matches_the_reference(format, dtype, options):
+def test_steps(cls, options, dtype, weights, device):
     def build(params):
-        return ADAMW[format](params, **options)
+        return cls(params, **options)
 
     with use_backend("reference"):
-        expected = awkward_run(build, dtype)
-    assert_same(awkward_run(build, dtype), expected)
+        expected = awkward_run(build, "cpu", dtype, weights)
+    assert_same(awkward_run(build, device, dtype, weights), expected)
 
 
 @pytest.mark.parametrize("format", FORMATS)
-@pytest.mark.parametrize("signed", [True, False])
-@given(st.integers(1, 4), st.integers(1, 1400), st.lists(st.floats(width=32), max_size=5))
-def test_codecs_match_the_reference(format, signed, rows, columns, oddities):
+@pytest.mark.parametrize("signed", [True, False, None])
+@settings(max_examples=4 if IS_INTERPRETED else 30)
+@given(rows=st.integers(1, 4), columns=st.integers(1, 1400), oddities=st.lists(st.floats(width=32), max_size=5))
+def test_codecs(format, signed, device, rows, columns, oddities):
     values = torch.randn(rows, columns, generator=torch.Generator().manual_seed(columns))
     values.view(-1)[: len(oddities)] = torch.tensor(oddities)[: values.numel()]
-    values = values if signed else values.abs()
+    values[0 if signed is False else 1 :].abs_()
 
-    def round_trip():
-        state = QuantizedState.from_tensor(values, format, signed=signed)
+    def round_trip(device):
+        state = QuantizedState.from_tensor(values.to(device), format, signed=signed)
         return state.clone(), state.add_(0.01), state.dequantize()
 
     with use_backend("reference"):
-        expected = round_trip()
-    assert_same(round_trip(), expected)
+        expected = round_trip("cpu")
+    assert_same(round_trip(device), expected)
+
+
+@pytest.mark.parametrize("build", [AdamW8bit, Lion4bit, lambda *args, **more: SGDFp8(*args, 0.9, 0.1, **more)])
+def test_capturable_steps_read_the_step_and_the_lr_from_the_device(build, device):
+    lr = torch.tensor(0.5, device=device)
+    capturable = train(build(make_params(SHAPES[1:], device=device), lr, capturable=True), 1)
+    plain = train(build(make_params(SHAPES[1:], device=device), 0.5), 1)
+    lr.fill_(0.25)
+    plain.param_groups[0]["lr"] = 0.25
+    capturable.load_state_dict(capturable.state_dict())
+    torch.testing.assert_close(params_of(train(capturable, 2, 1)), params_of(train(plain, 2, 1)), rtol=1e-6, atol=1e-6)
+    assert {state["step"].device.type for state in capturable.state.values()} == {device}
+
+
+def test_strided_and_misaligned_tensors(device):
+    def run(device):
+        whole = make_params([(64, 129)], device=device)[0].detach()
+        params = [nn.Parameter(whole.clone().t()), nn.Parameter(whole.view(-1)[1:8193].view(64, 128))]
+        return snapshot(train(AdamW8bit(params), 2))
+
+    with use_backend("reference"):
+        expected = run("cpu")
+    assert_same(run(device), expected)
 
 
 @pytest.mark.parametrize("format", ["8bit", "4bit"])
@@ -66,8 +117,8 @@ def test_chunk_size_changes_nothing(format, monkeypatch):
     assert_same(snapshot(train(ADAMW[format](make_params(dtype=torch.bfloat16), fused=False), 2)), expected)
 
 
-def test_the_fused_kernel_is_the_default_on_cpu():
-    assert backend_for(torch.device("cpu")).name == "cpu"
+def test_a_fused_back_end_is_the_default(device):
+    assert backend_for(torch.device(device)).name == ("triton" if IS_INTERPRETED or device == "cuda" else "cpu")
 
 
 def test_an_unknown_back_end_is_refused(monkeypatch):

@@ -16,8 +16,10 @@ _ELEMENTS_PER_CLAIM = 1 << 15
 
 
 def launch(program: Program, jobs: Sequence[Located]) -> None:
-    scalars = {values: np.array(values, np.float32) for values in {job.scalars for job, _ in jobs}}
-    scalars_at = {values: array.ctypes.data for values, array in scalars.items()}
+    scalars = {
+        each: torch.as_tensor(each, dtype=torch.float32, device="cpu") for each in {job.scalars for job, _ in jobs}
+    }
+    scalars_at = {each: tensor.data_ptr() for each, tensor in scalars.items()}
     table = np.array([job.table_entry(scalars_at[job.scalars], addresses) for job, addresses in jobs], np.int64)
     tile = tile_size(program)
     description = [0, _ELEMENTS_PER_CLAIM // tile, tile, tile_function(program).address, table.ctypes.data]
