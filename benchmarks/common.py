@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import importlib
+import json
 import platform
 import re
 import statistics
@@ -101,6 +102,11 @@ def state_bytes(optimizer: torch.optim.Optimizer) -> int:
                 if isinstance(tensor, torch.Tensor):
                     sizes[tensor.data_ptr()] = tensor.nbytes
     return sum(sizes.values())
+
+
+def keep_for_plots(name: str, figures: object) -> None:
+    CACHE.mkdir(exist_ok=True)
+    (CACHE / f"{name}.json").write_text(json.dumps(figures))
 
 
 def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

@@ -1,7 +1,6 @@
 """Final held-out loss of real training, beside an FP32 baseline with a tuned learning rate, on paired seeds."""
 
 import argparse
-import json
 import statistics
 from collections.abc import Callable
 from functools import partial
@@ -13,7 +12,7 @@ from gpt import GPT, held_out_loss, warmup_cosine
 from torch import nn
 
 import lowbit
-from benchmarks.common import CACHE, FP32, OURS, Factory, fused_adamw, peers, print_table
+from benchmarks.common import FP32, OURS, Factory, fused_adamw, keep_for_plots, peers, print_table
 from lowbit.optim import AdamW4bit
 
 
@@ -107,8 +106,7 @@ def main() -> None:
 
     title = f"{arguments.task}: {task.steps} steps at lr {lr}, mean ± standard deviation of {len(seeds)} seeds"
     print_table(title, ["Recipe", "Held-out loss", "Over FP32, paired"], map(row, recipes))
-    CACHE.mkdir(exist_ok=True)
-    (CACHE / f"{arguments.task}.json").write_text(json.dumps(curves))
+    keep_for_plots(arguments.task, curves)
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ from benchmarks.common import (
     OURS,
     Factory,
     fused_adamw,
+    keep_for_plots,
     parameters,
     peak_extra_bytes,
     peers,
@@ -37,13 +38,15 @@ def first_steps(name: str) -> list[str]:
 
 def rows(contenders: dict[str, Factory]) -> Iterator[list[str]]:
     params = parameters(smollm2_shapes())
-    baseline = fused_adamw(params)
+    baseline, points = fused_adamw(params), {}
     for name, factory in contenders.items():
         optimizer = factory(params)
         ratio = time_ratio(optimizer.step, baseline.step, rounds=31 if name in (FP32, *OURS) else 3)
         size = state_bytes(optimizer) / sum(param.numel() for param in params)
         extra = peak_extra_bytes(optimizer.step) / 1e6
         yield [name, f"{ratio:.2f}×", f"{size:.3f}", f"{extra:.1f} MB", *first_steps(name)]
+        points[name] = ratio, size
+    keep_for_plots("step", points)
 
 
 def main() -> None:

@@ -132,14 +132,14 @@ _DISPATCH_LAYERS = (
 )
 
 
-def called_by(*packages: str) -> bool:
+def called_by(*packages: str, through: tuple[str, ...] = ()) -> bool:
     """Whether the operator in progress was called from one of these packages.
 
     PyTorch moves weights with the same operators that a model uses to make activations, such as
     `weight.new_zeros`, and offers no hook that tells the two apart.
     """
     frame: Any = sys._getframe(1)
-    while frame and frame.f_globals.get("__name__", "").startswith(_DISPATCH_LAYERS):
+    while frame and frame.f_globals.get("__name__", "").startswith(_DISPATCH_LAYERS + through):
         frame = frame.f_back
     return bool(frame) and frame.f_globals.get("__name__", "").startswith(packages)
 
@@ -186,13 +186,14 @@ def swap_in(param: nn.Parameter, values: Tensor) -> None:
             setattr(param, name, registered)
 
 
-def set_load_pre_hook(module: nn.Module, hook: Callable[..., None], present: bool) -> None:
-    """Add or remove a hook without a handle, which a deep copy of the module would not have."""
-    hooks = module._load_state_dict_pre_hooks
-    for key in [key for key, wrapper in hooks.items() if getattr(wrapper, "hook", None) is hook]:
-        del hooks[key]
-    if present:
-        module._register_load_state_dict_pre_hook(hook, with_module=True)  # public only from 2.5
+def set_state_dict_hooks(module: nn.Module, on_save: Any, on_load: Any, present: bool) -> None:
+    """Add or remove hooks without handles, which a deep copy of the module would not have."""
+    for hooks in (module._state_dict_hooks, module._load_state_dict_pre_hooks):
+        for key in [key for key, hook in hooks.items() if getattr(hook, "hook", hook) in (on_save, on_load)]:
+            del hooks[key]
+    if present:  # these are public only from 2.5
+        module._register_state_dict_hook(on_save)
+        module._register_load_state_dict_pre_hook(on_load, with_module=True)
 
 
 def is_dtensor(tensor: Any) -> bool:

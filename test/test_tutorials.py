@@ -1,4 +1,5 @@
 import re
+import socket
 import subprocess
 import sys
 
@@ -12,10 +13,9 @@ WESTERN = "Le cœur a ses raisons que la raison ne connaît point. Où est pass�
 RUSSIAN = "Все счастливые семьи похожи друг на друга, каждая несчастливая семья несчастлива по-своему.\n" * 20
 
 
-def run_tutorial(name, *args):
-    result = subprocess.run(
-        [sys.executable, ROOT / "tutorials" / name, *map(str, args)], capture_output=True, text=True
-    )
+def run_tutorial(name, *args, launcher=()):
+    command = [sys.executable, *launcher, ROOT / "tutorials" / name, *args]
+    result = subprocess.run(list(map(str, command)), capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     return result.stdout
 
@@ -26,6 +26,45 @@ def test_train_gpt(tmp_path):
     losses = [float(loss) for loss in re.findall(r"(\d\.\d{4}) ", output)]
     assert losses[0] < 4
     assert losses == pytest.approx(losses[:1] * 4, rel=0.05)
+
+
+def losses_in(output):
+    return [float(loss) for loss in re.findall(r"loss (\d\.\d{4})", output)]
+
+
+def test_any_optimizer():
+    muon, low_bit_muon, schedule_free, low_bit_schedule_free = losses_in(
+        run_tutorial("any_optimizer.py", "--steps", 10)
+    )
+    assert max(muon, schedule_free) < 5
+    assert [low_bit_muon, low_bit_schedule_free] == pytest.approx([muon, schedule_free], rel=0.01)
+
+
+def test_change_precision():
+    in_fp8, loaded, trained, exported = losses_in(run_tutorial("change_precision.py", "--steps", 20))
+    assert loaded == pytest.approx(in_fp8, rel=0.01)
+    assert exported == trained < loaded
+
+
+def test_finetune():
+    output = run_tutorial("finetune.py", "--steps", 2, "--model", "EleutherAI/pythia-14m")
+    fp32, fp8, nf4 = ([float(number) for number in re.findall(r" (\d[\d.]*)", row)] for row in output.splitlines()[1:])
+    assert fp8[0] == pytest.approx(fp32[0], rel=0.05)
+    assert nf4[2] < fp8[2] < fp32[2]
+
+
+def test_sharded(tmp_path):
+    def run(ranks, steps):
+        # A fixed address, since the machine's own name may not resolve.
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            address = ["--master-addr", "127.0.0.1", "--master-port", free.getsockname()[1]]
+        launcher = ["-m", "torch.distributed.run", "--nproc-per-node", ranks, *address]
+        return run_tutorial("sharded.py", tmp_path, "--steps", steps, launcher=launcher)
+
+    first, second = run(2, 5), run(3, 10)
+    assert "step 5 on 3 ranks" in second
+    assert losses_in(second)[0] < losses_in(first)[0] - 1
+    assert (tmp_path / "model.safetensors").exists()
 
 
 @pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])

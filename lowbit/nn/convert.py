@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from lowbit import compat
 from lowbit.formats.catalog import weight_encoding
 from lowbit.formats.noise import noise_key
-from lowbit.nn.loading import watch_loading
+from lowbit.nn.state_dicts import update_hooks
 from lowbit.tensor.weight import QuantizedWeight, check_finite, check_weight
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -42,7 +42,7 @@ def quantize_(
         preserve = preserve_init and weight.requires_grad
         compat.swap_in(weight, QuantizedWeight._from_values(weight.detach(), encoding, noise_key(seed, name), preserve))
     for module in model.modules():
-        watch_loading(module)
+        update_hooks(module)
     return model
 
 
@@ -57,7 +57,7 @@ def dequantize_(model: Model) -> Model:
     for weight in weights.values():
         compat.swap_in(weight, weight.dequantize())
     for module in model.modules():
-        watch_loading(module)
+        update_hooks(module)
     return model
 
 

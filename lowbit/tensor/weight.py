@@ -37,6 +37,10 @@ class QuantizedWeight(QuantizedTensor, kind="weight"):
         weight._payload.continue_noise_of(payload)
         return weight
 
+    def data_ptr(self) -> int:
+        """A wrapper has none. But accelerate tells parameters apart by it, and would take them all for one."""
+        return self.codes.data_ptr() if compat.called_by("accelerate") else 0
+
     @property
     def data(self) -> Tensor:
         return compat.get_data(self)

@@ -1,0 +1,41 @@
+"""Draws the plots in docs/ from what the `step` and `quality` benchmarks last measured."""
+
+import json
+from pathlib import Path
+
+import matplotlib.pyplot as plt
+import numpy as np
+
+from benchmarks.common import CACHE
+
+DOCS = Path(__file__).parent.parent / "docs"
+
+
+def time_against_memory() -> None:
+    figure, axes = plt.subplots(figsize=(7, 3.6), layout="constrained")
+    for name, (ratio, size) in json.loads((CACHE / "step.json").read_text()).items():
+        marker = {"lowbit": "o", "torchao": "s", "torch": "*"}.get(name.split()[0], "^")
+        axes.scatter(size, ratio, label=name, marker=marker, s=60)
+    axes.set(xlabel="State bytes per parameter", ylabel="Step time over fused FP32 AdamW", yscale="log", xlim=(0, 8.5))
+    axes.yaxis.set_major_formatter("{x:g}×")
+    figure.legend(loc="outside right center", frameon=False)
+    figure.savefig(DOCS / "time-and-memory.png", dpi=110)
+
+
+def loss_curves() -> None:
+    figure, panels = plt.subplots(1, 2, figsize=(11, 3.8), layout="constrained")
+    for axes, task in zip(panels, ("from-scratch", "finetune")):
+        for number, (name, curves) in enumerate(json.loads((CACHE / f"{task}.json").read_text()).items()):
+            losses = np.mean(curves, axis=0)[:-1]
+            window = len(losses) // 10
+            smoothed = np.convolve(losses, np.ones(window) / window, "valid")
+            label = name if task == "finetune" else None
+            axes.plot(range(window, len(losses) + 1), smoothed, label=label, linewidth=1, color=plt.cm.tab20(number))
+        axes.set(title=task, xlabel="Step", ylabel="Training loss, smoothed")
+    figure.legend(loc="outside right center", frameon=False, fontsize=8)
+    figure.savefig(DOCS / "loss-curves.png", dpi=100)
+
+
+if __name__ == "__main__":
+    time_against_memory()
+    loss_curves()

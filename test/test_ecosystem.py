@@ -1,0 +1,167 @@
+"""lowbit inside the tools that people train with."""
+
+import copy
+import warnings
+
+import pytest
+import torch
+from helpers import assert_same, relative_error, run_python
+from runs import advance, build, snapshot
+
+import lowbit
+from lowbit.optim import AdamW8bit
+
+transformers = pytest.importorskip("transformers")
+accelerate = pytest.importorskip("accelerate")
+
+TOKENS = torch.randint(64, (48, 12), generator=torch.Generator().manual_seed(0)).sort().values
+
+
+@pytest.fixture(autouse=True)
+def _fresh_accelerator():
+    yield
+    accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+
+
+def tiny_model(seed=0):
+    torch.manual_seed(seed)
+    config = transformers.GPT2Config(
+        vocab_size=64, n_positions=16, n_embd=128, n_layer=1, n_head=2, bos_token_id=0, eos_token_id=0
+    )
+    return transformers.GPT2LMHeadModel(config)
+
+
+def trainer_for(model, folder, optimizer=None, **options):
+    arguments = transformers.TrainingArguments(
+        folder, max_steps=8, save_steps=3, per_device_train_batch_size=2, gradient_accumulation_steps=2,
+        max_grad_norm=0.5, learning_rate=3e-3, use_cpu=True, report_to=[], disable_tqdm=True, **options,
+    )  # fmt: skip
+    data = [{"input_ids": row, "labels": row} for row in TOKENS]
+    return transformers.Trainer(model, arguments, train_dataset=data, optimizer_cls_and_kwargs=optimizer)
+
+
+def loss_of(model):
+    return model.eval()(TOKENS, labels=TOKENS).loss.item()
+
+
+@pytest.mark.parametrize(
+    ("prepare", "optimizer"),
+    [
+        (lambda model: model, (AdamW8bit, {"lr": 3e-3})),
+        (lambda model: model.bfloat16(), (AdamW8bit, {"lr": 3e-3, "master_weight_bits": 32})),
+        (lambda model: lowbit.quantize_(model, "fp8"), (AdamW8bit, {"lr": 3e-3})),
+        (lambda model: lowbit.quantize_(model.bfloat16(), "fp8"), (AdamW8bit, {"lr": 3e-3})),
+        (
+            lambda model: lowbit.quantize_(model, "nf4", preserve_init=True),
+            (AdamW8bit, {"lr": 3e-3, "master_weight_bits": 32}),
+        ),
+        (lambda model: lowbit.quantize_(model, "int8"), None),
+    ],
+    ids=["fp32", "bf16 masters", "fp8", "fp8 as bf16", "nf4 masters", "int8 stock"],
+)
+def test_the_trainer_trains_and_resumes_exactly(prepare, optimizer, tmp_path):
+    model, resumed = prepare(tiny_model()), prepare(tiny_model(seed=1))
+    before = loss_of(model)
+    trainer_for(model, tmp_path / "a", optimizer, bf16=True).train()
+    trainer_for(resumed, tmp_path / "b", optimizer, bf16=True).train(resume_from_checkpoint=tmp_path / "a/checkpoint-3")
+    assert loss_of(model) < before - 0.3
+    if optimizer is None:  # the weight's own stream of noise is not in a plain checkpoint
+        assert loss_of(resumed) == pytest.approx(loss_of(model), rel=0.01)
+        return
+    assert_same(lowbit.full_precision_state_dict(resumed), lowbit.full_precision_state_dict(model))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_save_pretrained_opens_without_lowbit(dtype, tmp_path):
+    model = lowbit.quantize_(tiny_model().to(dtype), "nf4").eval()
+    copy.deepcopy(model).save_pretrained(tmp_path)
+    torch.save((TOKENS, model(TOKENS).logits.detach()), tmp_path / "expected.pt")
+    code = """
+        import sys, torch, transformers
+        sys.modules["lowbit"] = None
+        model = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1])
+        tokens, expected = torch.load(sys.argv[1] + "/expected.pt", weights_only=True)
+        assert model.lm_head.weight is model.transformer.wte.weight
+        torch.testing.assert_close(model(tokens).logits, expected)
+    """
+    run_python(code, tmp_path)
+
+
+@pytest.mark.parametrize("recipe", ["bf16+32", "bf16+24", "nf4+32"])
+def test_accelerate_prepare_changes_no_bit(recipe):
+    run, expected = advance(*build(recipe), 2), advance(*build(recipe), 5)
+    scheduler = torch.optim.lr_scheduler.LambdaLR(run[1], lambda step: 1)
+    model, optimizer, _ = accelerate.Accelerator(cpu=True).prepare(*run, scheduler)
+    assert_same(snapshot(*advance(model, optimizer, 3, 2)), snapshot(*expected))
+
+
+def test_accelerates_fsdp2_path_finds_each_quantized_weight():
+    """Its steps, as far as they run without a GPU: it keys parameters by `data_ptr()`, shards, and swaps them."""
+    model, sharded = (lowbit.quantize_(tiny_model(), "fp8") for _ in range(2))
+    optimizer = AdamW8bit(model.parameters())
+    keys = accelerate.Accelerator(cpu=True)._get_named_parameters(model, drop_refs=True)
+    for position, name in enumerate(keys):
+        optimizer.param_groups[0]["params"][position] = placeholder = torch.empty(1)
+        placeholder.data_ptr = keys[name]
+    mapping = {keys[name]: param for name, param in sharded.named_parameters()}
+    accelerate.utils.fsdp2_switch_optimizer_parameters(optimizer, mapping)
+    assert list(map(id, optimizer.param_groups[0]["params"])) == list(map(id, sharded.parameters()))
+
+
+@pytest.mark.parametrize("format", ["nf4", "fp8"])
+def test_lora_on_a_frozen_base_trains_saves_and_merges(format, tmp_path):
+    peft = pytest.importorskip("peft")
+    base = lowbit.quantize_(tiny_model(), format)
+    frozen = copy.deepcopy(base)
+    model = peft.get_peft_model(
+        base, peft.LoraConfig(target_modules=["c_attn", "c_fc"], fan_in_fan_out=True, r=16, lora_alpha=32)
+    )
+    optimizer, before = (
+        AdamW8bit([param for param in model.parameters() if param.requires_grad], lr=0.01),
+        loss_of(model),
+    )
+    for _ in range(10):
+        model(TOKENS, labels=TOKENS).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    trained = loss_of(model)
+    assert trained < before - 0.3
+    assert_same(base.transformer.h[0].mlp.c_fc.base_layer.weight, frozen.transformer.h[0].mlp.c_fc.weight)
+
+    model.save_pretrained(tmp_path)
+    reloaded = peft.PeftModel.from_pretrained(frozen, tmp_path)
+    assert loss_of(reloaded) == trained
+    exactly = lowbit.dequantize_(reloaded).merge_and_unload()
+    assert loss_of(exactly) == pytest.approx(trained, rel=1e-5)
+    rounded = model.merge_and_unload().transformer.h[0].mlp.c_fc.weight
+    assert rounded.format == format
+    assert relative_error(rounded, exactly.transformer.h[0].mlp.c_fc.weight) < 0.2
+
+
+def test_lightning_fits_checkpoints_and_resumes(tmp_path):
+    lightning = pytest.importorskip("lightning")
+
+    class Module(lightning.LightningModule):
+        def __init__(self, seed):
+            super().__init__()
+            torch.manual_seed(seed)
+            self.layer = lowbit.quantize_(torch.nn.Linear(12, 400), "fp8", preserve_init=True)
+
+        def training_step(self, batch):
+            return self.layer(batch.float()).square().mean()
+
+        def configure_optimizers(self):
+            return AdamW8bit(self.parameters(), master_weight_bits=32)
+
+    def fit(seed, epochs, checkpoint=None):
+        module = Module(seed)
+        options = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "accelerator": "cpu"}
+        trainer = lightning.Trainer(max_epochs=epochs, gradient_clip_val=1.0, **options)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", module="lightning")
+            trainer.fit(module, torch.utils.data.DataLoader(TOKENS, 8), ckpt_path=checkpoint, weights_only=True)
+        trainer.save_checkpoint(tmp_path / f"{epochs}.ckpt")
+        return snapshot(module, trainer.optimizers[0])
+
+    fit(seed=0, epochs=1)
+    assert_same(fit(1, 2, tmp_path / "1.ckpt"), fit(0, 2))
