@@ -25,3 +25,8 @@ $(VENV)/.torch:
 $(VENV)/.tutorials $(VENV)/.dev: $(VENV)/.%: $(VENV)/.torch pyproject.toml
 	$(BIN)/pip install -q -e ".[$*]"
 	touch $@
+
+.PHONY: benchmarks
+benchmarks: $(VENV)/.dev
+	for each in step workloads weights converted training_memory checkpoint sharded gpu_code drift long_run \
+	    "quality from-scratch" "quality finetune" plots; do $(BIN)/python -m benchmarks.$$each || exit; done

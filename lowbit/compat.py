@@ -74,6 +74,17 @@ def bump_versions(tensors: list[Tensor]) -> None:
                 torch.autograd.graph.increment_version(tensor)
 
 
+def version_of(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def reattach_gradient_hooks(param: Tensor) -> None:
+    """`Module.to` swaps the inside of a tensor subclass, and leaves its hooks on the old one."""
+    for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+        if (hooks := getattr(param, name)) is not None:
+            setattr(param, name, hooks)
+
+
 def increment(counters: list[Tensor]) -> None:
     """One call for all, because a call for each would cost more than a small tensor's whole update."""
     if counters and counters[0].is_cpu:  # a Python number would be wrapped in a tensor once for each
@@ -177,13 +188,10 @@ def swap_in(param: nn.Parameter, values: Tensor) -> None:
     other = nn.Parameter(values, param.requires_grad)
     grad, param.grad = param.grad, None
     own = {name: value for name, value in vars(param).items() if name not in ("_payload", "_region", "_packed")}
-    hooks = {name: getattr(param, name) for name in ("_backward_hooks", "_post_accumulate_grad_hooks")}
     torch.utils.swap_tensors(param, other)
     param.grad = grad
     vars(param).update(own)
-    for name, registered in hooks.items():
-        if registered is not None:
-            setattr(param, name, registered)
+    reattach_gradient_hooks(param)
 
 
 def set_state_dict_hooks(module: nn.Module, on_save: Any, on_load: Any, present: bool) -> None:

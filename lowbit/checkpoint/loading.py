@@ -106,9 +106,8 @@ class _ModelLoad:
     def _fill(self, tensor: Tensor, values: Tensor) -> None:
         optimizer, member = self._run.owners.get(id(tensor), (None, None))
         shard = compat.local(tensor).detach()
-        if isinstance(shard, QuantizedTensor):
-            shard._payload.initial = None
-        if isinstance(optimizer, LowBitOptimizer) and member and tensor.requires_grad and masters.master_dtype(member):
+        is_trained = tensor.requires_grad or self._run.state_of(tensor)
+        if isinstance(optimizer, LowBitOptimizer) and member and is_trained and masters.master_dtype(member):
             masters.start_from(member, optimizer.state[tensor], values)
         elif isinstance(shard, QuantizedTensor) and not isinstance(values, QuantizedTensor):
             shard._write(values, stochastic=False)
@@ -185,7 +184,10 @@ class _OptimizerLoad:
             is_on_device = member.group.get("fused") or member.group.get("capturable")
             return storage.copy_of(value, device if is_on_device else torch.device("cpu"))
         if storage.is_dense_float(value) and value.numel() == member.param.numel():
-            return storage.copy_as(value, None, member.param).to(member.param.dtype)
+            # Stock fused steps assume the parameter's strides.
+            shard, weight = compat.local(value), compat.local(member.param)
+            target = torch.zeros_like(weight) if shard.shape == weight.shape else weight.new_zeros(shard.shape)
+            return shard_like(value, target.copy_(shard))
         return storage.copy_of(value, device)
 
 

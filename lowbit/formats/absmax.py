@@ -23,7 +23,7 @@ from lowbit.formats.expr import (
     with_sign_of,
 )
 from lowbit.formats.floats import Minifloat, apply_sign_bit, with_sign_bit
-from lowbit.formats.noise import LEEWAY, Rounding, fraction_of
+from lowbit.formats.noise import LEEWAY, NEAREST, Rounding, fraction_of
 
 _SMALLEST_NORMAL = 2.0**-126
 _ALMOST_LARGEST = 3.402823e38  # leaves room for decoding to round up
@@ -70,6 +70,11 @@ class AbsmaxCodec(Codec):
         code = self.code_of(magnitude, value, rounding)
         code = shortcut(all_finite, code, where(is_finite(value), code, self.nan_code))
         return Encoded(code, (where(vanishes, 0.0, scale),), all_finite)
+
+    def rounds_to_inner_level(self, value: Expr, level: Expr, scale: Expr) -> Expr:
+        """Whether `value` rounds to the decoded `level` under this scale, without being what sets the scale."""
+        code = self.code_of(minimum(abs(value) * (1.0 / scale), self.largest_level), value, NEAREST)
+        return is_finite(value) & equal(self.level_of(code) * scale, level) & (abs(level) < scale * self.largest_level)
 
     def read(self, stored_code: Expr, scales: tuple[Expr, ...]) -> Encoded:
         return Encoded(stored_code, scales, ~self.is_nan(stored_code))

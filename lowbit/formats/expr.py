@@ -16,6 +16,7 @@ Kind = Literal["float", "int", "bool"]
 UNIFORM = 1 << 62  # the span of a value that is the same for a whole tensor
 SIGN_BIT = -(1 << 31)
 INFINITY_BITS = 0x7F800000
+NEUTRAL = {"max": SIGN_BIT, "min": ~SIGN_BIT, "sum": 0}  # what each reduction ignores
 _ROUNDER = 1.5 * 2**23  # floats of this size have no fraction
 
 
@@ -150,6 +151,10 @@ def block_max(x: Expr, block_size: int) -> Expr:
 
 def block_min(x: Expr, block_size: int) -> Expr:
     return Expr("reduce", "int", block_size, (x,), "min")
+
+
+def block_sum(x: Expr, block_size: int) -> Expr:
+    return Expr("reduce", "int", block_size, (x,), "sum")
 
 
 def block_any(condition: Expr, block_size: int) -> Expr:

@@ -41,6 +41,15 @@ def convert(target: Operand, source: Operand, noise: Noise | None = None) -> Non
     run(function, [Job(layout, (target, source), noise=noise or Noise())])
 
 
+def _overwrite(trace: Trace, target: Slot, source: Slot) -> None:
+    target.store(source.value, trace.stochastic())
+
+
+def encode(target: Packed, values: Tensor, noise: Noise) -> None:
+    """Round stochastically. It is quicker than `convert`, because it does not look for unchanged blocks."""
+    run(_overwrite, [Job(target.layout, (target, values.float()), noise=noise)])
+
+
 def decode(packed: Packed, dtype: torch.dtype) -> Tensor:
     """The values, as one dimension."""
     if compat.is_traced(packed.codes):

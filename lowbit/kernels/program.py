@@ -126,7 +126,7 @@ class PackedSlot:
         self._scale_fields = [Field(buffer, 32, self.block_size, plane, count) for plane in range(count)]
         scales = tuple(as_float(_load(field)) for field in self._scale_fields)
         self._held = self.codec.read(_load(self._code_field), scales)
-        self.value = self.codec.decode(self._held)
+        self.value, self.scales = self.codec.decode(self._held), scales
 
     def store(self, value: Expr, rounding: Rounding = NEAREST) -> Expr:
         """Round and write `value`, and return what will be read back."""

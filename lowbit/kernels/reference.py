@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from lowbit.formats.expr import SIGN_BIT, Expr
+from lowbit.formats.expr import NEUTRAL, Expr
 from lowbit.formats.layout import ceil_div
 from lowbit.kernels.job import Job, Located
 from lowbit.kernels.program import Field, Program
@@ -44,6 +44,7 @@ _OPERATIONS: dict[str, Callable[..., Tensor]] = {
     "to_float": lambda x: x.to(torch.float32),
     "truncate": lambda x: x.to(torch.int32),
 }
+_REDUCTIONS: dict[str, Callable[..., Tensor]] = {"max": torch.amax, "min": torch.amin, "sum": torch.sum}
 _INTEGERS = {4: torch.uint8, 8: torch.uint8, 16: torch.int16, 32: torch.int32}
 
 
@@ -90,9 +91,9 @@ class _Grid:
             case "lookup":
                 return torch.tensor(node.detail, dtype=torch.float32, device=self.device)[args[0]]
             case "reduce":
-                ignored, reduce = (SIGN_BIT, torch.amax) if node.detail == "max" else (~SIGN_BIT, torch.amin)
-                inside = pad(self._elements(args[0]), (0, self.width - self.columns), value=ignored)
-                return self._spread(reduce(inside.view(self.rows, -1, node.span), dim=2), node.span)
+                inside = pad(self._elements(args[0]), (0, self.width - self.columns), value=NEUTRAL[node.detail])
+                reduced = _REDUCTIONS[node.detail](inside.view(self.rows, -1, node.span), dim=2)
+                return self._spread(reduced.int(), node.span)
         return _OPERATIONS[node.op](*args)
 
     def store(self, field: Field, value: Tensor) -> None:

@@ -47,6 +47,7 @@ class StepInBackward:
         self._scaler_flag = compat.let_grad_scaler_through(optimizer, True)
         self._optimizer_hooks = [
             optimizer.register_step_pre_hook(self._end_iteration),
+            optimizer.register_step_post_hook(self._free_gradients),
             optimizer.register_load_state_dict_post_hook(lambda _: self._watch_parameters()),
         ]
         self._watch_parameters()
@@ -71,6 +72,11 @@ class StepInBackward:
         for key, member in self._members.items():
             if member.param.requires_grad and key not in self._hooks:
                 self._hooks[key] = member.param.register_post_accumulate_grad_hook(self._step)
+            compat.reattach_gradient_hooks(member.param)
+
+    def _free_gradients(self, *_: Any) -> None:
+        for member in self._members.values():
+            member.param.grad = None
 
     def _step(self, param: Tensor) -> None:
         if self._is_accumulating or param.grad is None:

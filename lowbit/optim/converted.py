@@ -112,7 +112,8 @@ class Converted(LowBitOptimizer):
         is_exact = key in (self._treatment.exact_keys or ()) and key not in member.group["state_formats"]
         if is_exact or value.numel() != member.param.numel() or value.numel() < storage.MIN_QUANTIZED_SIZE:
             return None
-        return storage.group_encoding(member.group, key, self._required_keys(member.group).get(key))
+        known = self._treatment.non_negative_keys
+        return storage.group_encoding(member.group, key, None if known is None else key not in known)
 
     def _adopt(self, member: Member, key: str, value: Any) -> Any:
         group, device = member.group, compat.local(member.param).device
@@ -169,7 +170,7 @@ class Converted(LowBitOptimizer):
     def _prepare(self, member: Member) -> None:
         stored = self.state[member.param]
         masters.prepare_master(member, stored)
-        stored[COUNTER] = stored.get(COUNTER, torch.tensor(0, device="cpu")) + 1
+        stored.setdefault(COUNTER, torch.tensor(0, device="cpu")).add_(1)
         for key, value in stored.items():
             shard = compat.local(value)
             if isinstance(shard, QuantizedTensor):
@@ -195,7 +196,10 @@ class Converted(LowBitOptimizer):
             with self._showing([piece], [member.group], [[piece.param]], {}):
                 own_step(self._original)(self)
             rest = self._commit(piece)
-        stored.update(rest)
+        for key, value in rest.items():
+            # Counters that were allocated anew between the large buffers would fragment the heap.
+            is_counter = region and isinstance(value, Tensor) and value.dim() == 0 and key in stored
+            stored[key] = stored[key].copy_(value) if is_counter else value
 
     def _regions(self, member: Member, stored: dict[str, Any]) -> list[Region | None]:
         shard = compat.local(member.param)

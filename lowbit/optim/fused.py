@@ -86,10 +86,9 @@ def _scalars_on_device(rule: Rule, group: Group, counters: list[Tensor]) -> list
 
 
 def _counter(state: dict[str, Any], device: torch.device) -> Tensor:
-    if "step" not in state:
-        state["step"] = torch.zeros((), dtype=torch.float32, device=device)
-    elif state["step"].device != device:
-        state["step"] = state["step"].to(device)
+    step = state.get("step", 0)
+    if not isinstance(step, Tensor) or step.device != device:
+        state["step"] = torch.as_tensor(step, dtype=torch.float32, device=device)
     return state["step"]
 
 

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from lowbit import compat
-from lowbit.formats.expr import Expr, as_int, block_any, equal, where
+from lowbit.formats.absmax import AbsmaxCodec
+from lowbit.formats.expr import Expr, as_int, block_any, block_sum, equal, shortcut, where
 from lowbit.formats.layout import Layout
 from lowbit.formats.noise import NEAREST
 from lowbit.formats.split import join, split
@@ -67,10 +68,23 @@ def read_weight(weight: Slot, master: Slot | None) -> Expr:
     assert isinstance(master, PlainSlot)
     if not master.is_exact:
         return join(weight.value, master.value, 8 * master.dtype.itemsize)
-    was_changed = ~equal(weight.rounded(master.value), weight.value)
-    if isinstance(weight, PackedSlot):
-        was_changed = block_any(was_changed, weight.block_size)
-    return where(was_changed, weight.value, master.value)
+    is_current = equal(weight.rounded(master.value), weight.value)
+    if isinstance(weight, PlainSlot):
+        return where(is_current, master.value, weight.value)
+    is_untouched = ~block_any(~is_current, weight.block_size)
+    return shortcut(is_untouched, master.value, where(is_untouched, master.value, _after_change(weight, master.value)))
+
+
+def _after_change(weight: PackedSlot, master: Expr) -> Expr:
+    """A block that was only clamped or masked keeps its other masters, or small updates would never add up.
+
+    In a block that was replaced, a few would fit by chance. A vote among the non-zero weights tells which it is.
+    """
+    assert isinstance(weight.codec, AbsmaxCodec)
+    is_zero = equal(weight.value, 0.0)
+    fits = weight.codec.rounds_to_inner_level(master, weight.value, weight.scales[0])
+    votes = block_sum(where(is_zero, 0, where(fits, 1, -1)), weight.block_size)
+    return where(fits & (votes > 0), master, weight.value)
 
 
 def write_weight(trace: Trace, value: Expr, weight: Slot, master: Slot | None, stochastic: bool) -> None:
@@ -114,10 +128,10 @@ def set_exact_values(
 def exact_shard(param: Tensor, state: dict[str, Any]) -> Tensor:
     """This rank's part of a parameter in FP32, as exactly as it is known."""
     weight, master = compat.local(param), shard_of(state.get(KEY))
-    if master is None and isinstance(weight, QuantizedTensor) and weight._payload.initial is not None:
-        master = weight._most_exact().float()
     if master is not None and master.dtype != torch.float32 and not _has_low_bits(weight):
         master = None  # the weight has changed its dtype since
+    if master is None and isinstance(weight, QuantizedTensor) and weight._payload.initial is not None:
+        master = weight._most_exact().float()
     return exact_values(Layout.of(weight.shape), weight_operand(param), master).view(weight.shape)
 
 
@@ -134,6 +148,8 @@ def start_from(member: Member, state: dict[str, Any], values: Tensor) -> None:
     exact = values.dequantize(torch.float32) if isinstance(values, QuantizedTensor) else values.float()
     set_exact_values(Layout.of(weight.shape), weight_operand(member.param), master, exact, noise=None)
     state[KEY] = for_state(member.param, master)
+    if isinstance(weight, QuantizedTensor):
+        weight._payload.initial = None
 
 
 def _has_low_bits(weight: Tensor) -> bool:
@@ -147,7 +163,8 @@ def prepare_master(member: Member, state: dict[str, Any]) -> Tensor | None:
         master = None
         state.pop(KEY, None)
     elif master is None or master.dtype != dtype or master.device != weight.device:
-        if master is None and isinstance(weight, QuantizedTensor) and weight._payload.initial is None:
+        is_new = master is None or master.dtype != dtype
+        if is_new and isinstance(weight, QuantizedTensor) and weight._payload.initial is None:
             _warn_of_rounded_start()
         master = converted(exact_shard(member.param, state), dtype, weight.device)
         state[KEY] = for_state(member.param, master)

@@ -12,7 +12,7 @@ from torch import Tensor
 from lowbit import compat
 from lowbit.formats.codec import Encoding
 from lowbit.formats.layout import Layout, Region
-from lowbit.kernels.convert import convert, decode
+from lowbit.kernels.convert import decode, encode
 from lowbit.kernels.job import Noise, Operand
 from lowbit.kernels.packed import Packed
 from lowbit.optim import masters, storage
@@ -38,7 +38,10 @@ class Piece:
         self._weight = self._cut(weight_operand(param))
         self._master = cast(Tensor, self._cut(masters.shard_of(stored[masters.KEY]))) if masters.KEY in stored else None
 
-        self._is_in_place = isinstance(self._weight, Tensor) and shard.dtype == torch.float32
+        # Stock fused steps assume that weight, gradient and state have the same strides, and do not check.
+        is_fp32 = isinstance(self._weight, Tensor) and shard.dtype == torch.float32
+        self._is_in_place = is_fp32 and _is_row_major(param) and _is_row_major(param.grad)
+        self._version = compat.version_of(param)
         if self._is_in_place:
             self.param: Any = self._weight if region else param
         else:
@@ -47,13 +50,20 @@ class Piece:
         if self.param is not param:
             assert param.grad is not None
             grad: Any = self._cut(compat.local(param.grad)) if region else param.grad
-            self.param.requires_grad_(param.requires_grad).grad = grad.float()
+            self.param.requires_grad_(param.requires_grad).grad = (
+                grad if _is_row_major(grad) else grad.contiguous()
+            ).float()
         self.state = {key: self._decoded(value) for key, value in stored.items() if key not in OWN_KEYS}
         self.was_rounded = any(isinstance(compat.local(value), QuantizedTensor) for value in stored.values())
 
     def commit(self, stored: dict[str, Any], encoding_of: Callable[[str, Tensor], Encoding | None]) -> dict[str, Any]:
         """Write the weight and the per-element state, and return the rest of the state."""
         if not self._is_in_place:
+            if compat.version_of(self.member.param) != self._version:
+                raise RuntimeError(
+                    f"The optimizer changed {self.member} through a reference of its own, not through param_groups, "
+                    "so it cannot be converted. If it wraps another optimizer, convert that one."
+                )
             is_stochastic = self.member.group["bf16_stochastic_round"] or isinstance(self._weight, Packed)
             noise = self._noise("weight") if is_stochastic else None
             masters.set_exact_values(self._layout, self._weight, self._master, compat.local(self.param).detach(), noise)
@@ -71,7 +81,7 @@ class Piece:
                 stored[key] = shard_like(model, storage.zeros(encoding, shard.shape, shard.device))
             target = self._cut(storage.operand(stored[key]))
             if isinstance(target, Packed):
-                convert(target, compat.local(value), self._noise(key))
+                encode(target, compat.local(value), self._noise(key))
             elif target.data_ptr() != value.data_ptr():
                 target.copy_(value)
         return rest
@@ -101,6 +111,10 @@ class Piece:
     def _noise(self, purpose: str) -> Noise:
         noise = noise_for(self.member, self._step, purpose)
         return noise.within(self._shard_layout, self._region) if self._region else noise
+
+
+def _is_row_major(tensor: Any) -> bool:
+    return tensor.layout != torch.strided or compat.local(tensor).is_contiguous()
 
 
 def can_be_chunked(param: Tensor, stored: dict[str, Any]) -> bool:

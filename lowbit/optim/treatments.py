@@ -22,16 +22,18 @@ def _keep_variance_positive(state: dict[str, Tensor]) -> None:
 class Treatment(NamedTuple):
     granularity: str = "all"
     exact_keys: tuple[str, ...] | None = None  # state that holds weights or learning rates, if that is known
+    non_negative_keys: tuple[str, ...] | None = None  # if known, this spares deciding it for each block
     repair: Callable[[dict[str, Tensor]], None] | None = None  # runs on state that was just decoded
 
 
-_ELEMENTWISE = Treatment("chunk", ())
+_NON_NEGATIVE = ("exp_avg_sq", "max_exp_avg_sq", "exp_inf", "square_avg", "acc_delta", "sum", "variance", "step_size")
+_ELEMENTWISE = Treatment("chunk", (), _NON_NEGATIVE)
 _STOCK = {
     **dict.fromkeys(["Adadelta", "Adagrad", "Adam", "AdamW", "Adamax", "NAdam", "RAdam", "SGD"], _ELEMENTWISE),
-    **dict.fromkeys(["Adafactor", "Muon", "SparseAdam"], Treatment("parameter", ())),
-    "ASGD": Treatment("chunk", ("ax",)),
-    "Rprop": Treatment("chunk", ("step_size",)),
-    "RMSprop": Treatment("chunk", (), _keep_variance_positive),
+    **dict.fromkeys(["Adafactor", "Muon", "SparseAdam"], Treatment("parameter", (), _NON_NEGATIVE)),
+    "ASGD": Treatment("chunk", ("ax",), _NON_NEGATIVE),
+    "Rprop": Treatment("chunk", ("step_size",), _NON_NEGATIVE),
+    "RMSprop": Treatment("chunk", (), _NON_NEGATIVE, _keep_variance_positive),
 }
 
 

@@ -21,6 +21,7 @@ class Payload:
     noise_key: int = 0
     roundings: int = 0
     initial: Tensor | None = None  # flat, and never on an accelerator
+    has_had_gradient: bool = False  # tracked only while there are initial values
 
     def keep_initial_values(self, dtype: torch.dtype) -> None:
         device = "meta" if self.packed.device.type == "meta" else "cpu"

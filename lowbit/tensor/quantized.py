@@ -132,6 +132,17 @@ class QuantizedTensor(Tensor):
             return self.dequantize(torch.promote_types(self.dtype, torch.float32))
         return self._window(self._payload.initial_in(self._region)).to(self.device, copy=True)
 
+    def _note_gradient(self) -> None:
+        """Aliases such as `.data` have no gradient of their own, so the payload remembers it for them."""
+        if self._payload.initial is not None and self.is_leaf and self.grad is not None:
+            self._payload.has_had_gradient = True
+
+    def _before_update(self) -> None:
+        """Once training has begun with no master weights, initial values have no use."""
+        self._note_gradient()
+        if self._payload.has_had_gradient:
+            self._payload.initial = None
+
     def _write(self, values: Tensor, stochastic: bool) -> None:
         """Round plain `values`, which must broadcast to this tensor's shape, into its codes."""
         values = values.detach().expand(self.shape)

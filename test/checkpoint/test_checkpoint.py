@@ -9,7 +9,7 @@ import random
 import numpy as np
 import pytest
 import torch
-from helpers import ROUNDING_ERROR, assert_same, flat, relative_error, run_python
+from helpers import ROUNDING_ERROR, assert_same, flat, relative_error, run_python, train
 from runs import RECIPES, Net, advance, build, snapshot
 from torch import nn
 
@@ -241,3 +241,21 @@ def test_a_kill_at_any_moment_leaves_a_whole_checkpoint(tmp_path):
         print(len(seen) > 1, len(os.listdir(sys.argv[1])))
     """
     assert run_python(code, tmp_path).split()[:2] == ["True", "2"]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_stock_optimizer_gets_state_with_its_parameters_strides_and_dtype(dtype, tmp_path):
+    models = [nn.Conv2d(32, 32, 3).to(dtype=dtype, memory_format=torch.channels_last) for _ in range(2)]
+    saved, resumed = (torch.optim.AdamW(model.parameters()) for model in models)
+    save_checkpoint(tmp_path, models[0], train(saved, 2))
+    load_checkpoint(tmp_path, models[1], resumed)
+    assert resumed.state[models[1].weight]["exp_avg"].stride() == models[1].weight.stride()
+    assert_same(resumed.state_dict()["state"], saved.state_dict()["state"])
+
+
+def test_exact_weights_reach_frozen_parameters_and_models_loaded_alone(tmp_path):
+    saved, frozen, (alone, _) = advance(*build("fp8+32"), 3), build("fp8+32", seed=1), build("fp8+32", seed=2)
+    save_checkpoint(tmp_path, *saved)
+    load_checkpoint(tmp_path, frozen[0].requires_grad_(False), frozen[1])
+    load_checkpoint(tmp_path, alone)
+    assert_same([snapshot(*frozen), snapshot(alone, None)], [snapshot(*saved)] * 2)

@@ -193,6 +193,14 @@ def test_parameters_without_gradients_are_left_alone():
     assert len(optimizer.state) == 1
 
 
+def test_a_step_count_can_be_reset_by_hand():
+    optimizer = train(AdamW8bit(make_params([(3,)])), 2)
+    (state,) = optimizer.state.values()
+    state["step"] = 0
+    train(optimizer, 1)
+    assert state["step"] == 1
+
+
 def test_autograd_sees_the_update():
     (param,) = make_params([(64, 128)])
     loss = param.square().sum()

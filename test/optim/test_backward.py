@@ -102,3 +102,13 @@ def test_optimizers_that_may_need_all_gradients_are_refused():
     ):
         with pytest.raises(TypeError, match="Prodigy may need all gradients at once"):
             step_in_backward(optimizer)
+
+
+def test_it_survives_moving_a_quantized_model():
+    model = quantize_(tied_model(), "int8")
+    optimizer = AdamW8bit(model.parameters())
+    step_in_backward(optimizer)
+    loss_of(model.to("cpu")).backward()
+    optimizer.step()
+    loss_of(model).backward()
+    assert all(param.grad is None and optimizer.state[param]["step"] == 2 for param in model.parameters())

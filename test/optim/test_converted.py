@@ -184,3 +184,30 @@ def test_state_of_another_shape_is_refused():
     saved = train(torch.optim.RMSprop(make_params([(64, 128)])), 1).state_dict()
     with pytest.raises(ValueError, match=r"'square_avg' has the shape \(64, 128\)"):
         quantize_optimizer_(torch.optim.RMSprop(make_params([(128, 64)])), "8bit").load_state_dict(saved)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.4", reason="fused optimizers run on CPUs from PyTorch 2.4")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_stock_fused_step_sees_matching_strides(dtype):
+    def run(memory_format):
+        param = nn.Parameter(make_params([(32, 32, 3, 3)], dtype)[0].detach().contiguous(memory_format=memory_format))
+        optimizer = quantize_optimizer_(torch.optim.SGD([param], momentum=0.9, fused=True), "8bit")
+        for step in range(3):
+            param.grad = gradient(param.shape, step).to(dtype, memory_format=memory_format)
+            optimizer.step()
+        return param
+
+    assert_same(run(torch.channels_last), run(torch.contiguous_format))
+
+
+def test_an_optimizer_that_bypasses_its_groups_is_reported():
+    class Wrapper(torch.optim.Optimizer):
+        def __init__(self, params):
+            super().__init__(params, {})
+            self.inner = torch.optim.SGD(params)
+
+        def step(self, closure=None):
+            self.inner.step()
+
+    with pytest.raises(RuntimeError, match="through a reference of its own"):
+        train(quantize_optimizer_(Wrapper(make_params(dtype=torch.bfloat16)), "8bit"), 1)

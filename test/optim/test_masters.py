@@ -143,3 +143,47 @@ def test_a_master_that_was_cast_is_refused():
     saved["state"][0]["master_weight"] = saved["state"][0]["master_weight"].bfloat16()
     with pytest.raises(ValueError, match="parameter 0.*'master_weight' is torch.bfloat16"):
         optimizer.load_state_dict(saved)
+
+
+@pytest.mark.parametrize("format", ["int8", "fp8", "nf4"])
+@pytest.mark.parametrize("constrain", [lambda w: w.clamp_(-0.1, 0.1), lambda w: w.mul_(torch.arange(64) % 2)])
+def test_constraining_some_weights_after_each_step_lets_the_others_train(format, constrain):
+    layer = lowbit.quantize_(nn.Linear(64, 64), format, preserve_init=True)
+    optimizer = AdamW8bit([layer.weight], lr=1e-4, weight_decay=0, master_weight_bits=32)
+    (start,) = exact([layer.weight], optimizer)
+    for _ in range(200):
+        layer.weight.grad = -torch.ones(64, 64)
+        optimizer.step()
+        constrain(layer.weight.data)
+    is_free = (start.abs() < 0.06) & (torch.arange(64) % 2 == 1)
+    assert (exact([layer.weight], optimizer)[0] - start)[is_free].mean().item() == pytest.approx(0.02, rel=0.15)
+
+
+def test_replaced_weights_leave_no_trace_of_their_masters():
+    model, optimizer = advance(*build("nf4+32"), 2)
+    model.load_state_dict(Net().state_dict())
+    assert_same(snapshot(model, optimizer)[1]["down.weight"], model.down.weight.dequantize(torch.float32))
+
+
+def test_values_preserved_after_a_warm_up_in_bf16_are_used():
+    layer = nn.Linear(64, 64, bias=False).bfloat16()
+    optimizer = train(AdamW8bit(layer.parameters(), master_weight_bits=32), 1)
+    expected, optimizer.param_groups[0]["lr"] = layer.weight.detach().float(), 0
+    lowbit.quantize_(layer, "nf4", preserve_init=True)
+    assert_same(exact([layer.weight], train(optimizer, 1)), [expected])
+
+
+@pytest.mark.parametrize(
+    "update",
+    [
+        lambda weight: weight.data.sub_(weight.grad, alpha=5e-5),
+        lambda weight: nn.utils.vector_to_parameters(nn.utils.parameters_to_vector([weight]).float() - 5e-5, [weight]),
+    ],
+)
+def test_hand_written_updates_add_up_despite_preserved_values(update):
+    weight = lowbit.quantize_(nn.Linear(64, 64).bfloat16(), "int8", preserve_init=True).weight
+    start = weight.dequantize(torch.float32)
+    for _ in range(100):
+        weight.grad = torch.ones(64, 64, dtype=weight.dtype)
+        update(weight)
+    assert (start - weight.dequantize(torch.float32)).mean().item() == pytest.approx(0.005, rel=0.05)

@@ -12,6 +12,7 @@ TYPES = {"float": FLOAT, "int": INT32, "bool": ir.IntType(1)}
 
 _INTEGER_OPERATIONS = {"and": "and_", "or": "or_", "shr": "ashr"}
 _COMPARISONS = {"less": "<", "equal": "=="}
+_REDUCTIONS = {"max": "smax", "min": "smin", "sum": "add", "and": "and"}
 _CASTS = {"as_int": "bitcast", "as_float": "bitcast", "to_float": "sitofp", "truncate": "fptosi"}
 
 
@@ -52,13 +53,15 @@ class Lanes:
             return (builder.fcmp_ordered if on_floats else builder.icmp_signed)(_COMPARISONS[op], *args)
         return getattr(builder, f"f{op}" if on_floats else _INTEGER_OPERATIONS.get(op, op))(*args)
 
-    def extreme(self, which: str, left: ir.Value, right: ir.Value) -> ir.Value:
-        """The "max" or "min" of two integers."""
-        return self.builder.select(self.builder.icmp_signed(">" if which == "max" else "<", left, right), left, right)
+    def combine(self, how: str, left: ir.Value, right: ir.Value) -> ir.Value:
+        """The "max", "min" or "sum" of two integers."""
+        if how == "sum":
+            return self.builder.add(left, right)
+        return self.builder.select(self.builder.icmp_signed(">" if how == "max" else "<", left, right), left, right)
 
     def reduce(self, how: str, vector: ir.Value) -> ir.Value:
         element = vector.type.element
-        return self._call(f"llvm.vector.reduce.{how}.v{self.count}{element}", element, [vector])
+        return self._call(f"llvm.vector.reduce.{_REDUCTIONS[how]}.v{self.count}{element}", element, [vector])
 
     def read(self, base: ir.Value, position: ir.Value, element: ir.Type) -> ir.Value:
         return self.builder.load(self._pointer(base, position, element), align=1)

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from llvmlite import ir
 from numba.core import cgutils
 
-from lowbit.formats.expr import SIGN_BIT, Expr, in_order
+from lowbit.formats.expr import NEUTRAL, Expr, in_order
 from lowbit.kernels.cpu.lanes import BYTE, FLOAT, INT32, INT64, TYPES, Lanes
 from lowbit.kernels.cpu.sweeps import Sweep, plan_sweeps
 from lowbit.kernels.job import TABLE_HEADER
@@ -16,7 +16,6 @@ from lowbit.kernels.program import Field, Graph, Program
 # The narrower loops finish a ragged row.
 _WIDTHS = (32, 8, 1)
 _MIN_TILE = 1024
-_NEUTRAL = {"max": SIGN_BIT, "min": ~SIGN_BIT}
 
 Values = dict[Expr, ir.Value]
 
@@ -99,7 +98,7 @@ class _GraphEmitter:
         cell = min([tile.size, *(node.span for node in [*per_block, *sweep.reductions])])
         for node in sweep.reductions:
             with self._loop(INT64(0), INT64(tile.size // node.span), 1) as block:
-                self.scalar.write(self.stack[node], block, self.scalar.constant(INT32, _NEUTRAL[node.detail]))
+                self.scalar.write(self.stack[node], block, self.scalar.constant(INT32, NEUTRAL[node.detail]))
         with self._loop(INT64(0), tile.length, cell) as start:
             values = self._per_block(per_block, start)
             if not sweep.computed and sweep.guards:
@@ -117,7 +116,7 @@ class _GraphEmitter:
     def _emit_loop(self, sweep: Sweep, lanes: Lanes, start: ir.Value, stop: ir.Value, values: Values) -> None:
         builder = self.builder
         running = {
-            node: cgutils.alloca_once_value(builder, lanes.constant(INT32, _NEUTRAL[node.detail]))
+            node: cgutils.alloca_once_value(builder, lanes.constant(INT32, NEUTRAL[node.detail]))
             for node in sweep.reductions
         }
         with self._loop(start, stop, lanes.count) as position:
@@ -136,14 +135,14 @@ class _GraphEmitter:
             if sweep.guards:
                 self._require(lanes, [values[guard] for guard in sweep.guards])
             for node, so_far in running.items():
-                builder.store(lanes.extreme(node.detail, builder.load(so_far), values[node.args[0]]), so_far)
+                builder.store(lanes.combine(node.detail, builder.load(so_far), values[node.args[0]]), so_far)
             for field, value in sweep.stores.items():
                 lanes.store(self.bases[field], position, field.bits, values[value])
         for node, so_far in running.items():
             block = builder.udiv(start, INT64(node.span))
-            found = self.scalar.splat(lanes.reduce(f"s{node.detail}", builder.load(so_far)))
+            found = self.scalar.splat(lanes.reduce(node.detail, builder.load(so_far)))
             earlier = self.scalar.read(self.stack[node], block, INT32)
-            self.scalar.write(self.stack[node], block, self.scalar.extreme(node.detail, earlier, found))
+            self.scalar.write(self.stack[node], block, self.scalar.combine(node.detail, earlier, found))
 
     def _per_element(self, lanes: Lanes, node: Expr, position: ir.Value, values: Values) -> ir.Value:
         if node.op == "load":

@@ -4,7 +4,7 @@ A kernel instance takes a tile of cells, where a cell is the program's smallest 
 rows are numbered through, so a tile may span rows and a ragged row wastes less than one block.
 """
 
-from lowbit.formats.expr import SIGN_BIT, UNIFORM, Expr
+from lowbit.formats.expr import NEUTRAL, UNIFORM, Expr
 from lowbit.kernels.job import TABLE_HEADER
 from lowbit.kernels.program import Field, Program
 
@@ -115,7 +115,7 @@ class _Writer:
         return self.templates[node.op].format(*args)
 
     def _reduce(self, node: Expr, argument: str) -> str:
-        neutral = f"tl.full((), {SIGN_BIT if node.detail == 'max' else ~SIGN_BIT}, tl.int32)"
+        neutral = f"tl.full((), {NEUTRAL[node.detail]}, tl.int32)"
         result = f"tl.{node.detail}(tl.where(inside, {argument}, {neutral}), 1)"
         if (per_block := node.span // self.cell) > 1:
             shape = (self.cells // per_block, per_block)

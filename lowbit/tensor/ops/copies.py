@@ -16,6 +16,7 @@ from lowbit.tensor.weight import QuantizedWeight
 aten = torch.ops.aten
 
 _APPEARANCES = (*FLOAT_DTYPES, torch.float64)
+_LOADERS = ("torch.distributed", "torch.nn.modules", "torch.nn.init")
 _SHARDERS_AND_STAGERS = (
     "torch.distributed.fsdp",
     "torch.distributed._state_dict_utils",
@@ -62,7 +63,10 @@ def copy_into(op: compat.Op, target: Tensor, source: Tensor, non_blocking: bool 
     if isinstance(source, QuantizedTensor):
         _copy_quantized(target, source, blocks)
     else:
-        target._write(source, stochastic=isinstance(target, QuantizedWeight) and _is_update(target, source))
+        is_update = isinstance(target, QuantizedWeight) and _is_update(target, source)
+        if is_update:
+            target._before_update()
+        target._write(source, stochastic=is_update)
     return target
 
 
@@ -82,7 +86,7 @@ def _copy_quantized(target: QuantizedTensor, source: QuantizedTensor, blocks: Pa
 
 def _is_update(target: QuantizedWeight, source: Tensor) -> bool:
     """Optimizers copy updated weights, which need unbiased rounding. Values that are levels already need none."""
-    if source.is_meta or source.dtype not in FLOAT_DTYPES or compat.called_by("torch.distributed", "torch.nn"):
+    if source.is_meta or source.dtype not in FLOAT_DTYPES or compat.called_by(*_LOADERS):
         return False
     return not torch.equal(QuantizedWeight._from_values(source.detach(), target._encoding, key=0).dequantize(), source)
 

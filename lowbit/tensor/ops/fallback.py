@@ -14,6 +14,9 @@ aten = torch.ops.aten
 _ASSIGNMENTS = {
     aten.zero_,
     aten.fill_,
+    aten.clamp_,
+    aten.clamp_min_,
+    aten.clamp_max_,
     aten.masked_fill_,
     aten.index_fill_,
     aten.uniform_,
@@ -49,10 +52,9 @@ def _update_in_fp32(op: compat.Op, args: Any, kwargs: Any, written: list[Tensor]
     originals = {id(tensor): tensor for tensor in compat.tensors_in((args, kwargs))}
     copies = {key: widened(tensor) for key, tensor in originals.items()}
     for tensor in written:
-        if isinstance(tensor, QuantizedTensor) and tensor._payload.initial is not None:
-            if tensor.is_leaf and tensor.grad is not None:  # training has begun, with no master weights
-                tensor._payload.initial = None
-            else:  # an initialiser, which must give what it would on the unquantized weight
+        if isinstance(tensor, QuantizedTensor):
+            tensor._before_update()
+            if tensor._payload.initial is not None:  # an initialiser must give what it would on the plain weight
                 exact = tensor._most_exact()
                 copies[id(tensor)] = exact if len(originals) == 1 else widened(exact)
     args, kwargs = compat.map_tensors(lambda tensor: copies[id(tensor)], (args, kwargs))

@@ -21,6 +21,7 @@ def view(op: compat.Op, tensor: QuantizedTensor, /, *args: Any, **kwargs: Any) -
         with torch.inference_mode(tensor.is_inference()):
             return type(tensor)(tensor._payload, model.shape, model.dtype, model.stride(), int(model.storage_offset()))
 
+    tensor._note_gradient()
     if op is aten.detach.default:
         return shaped_like(tensor)
     with compat.untraced():

@@ -1,0 +1,54 @@
+"""Writes the golden files of the current format version: `PYTHONPATH=test python test/golden/write.py`.
+
+Run it once for each new version. The files of a released version never change.
+"""
+
+from pathlib import Path
+
+import torch
+from helpers import FORMATS, WEIGHT_FORMATS, train
+from torch import nn
+
+import lowbit
+from lowbit.formats.catalog import FORMAT_VERSION
+
+
+def build():
+    """Uses every codec, both layouts and every form of master weight."""
+    torch.manual_seed(0)
+    shapes = {"fp8": (31, 133), "int8": (133, 31), "nf4": (31, 133), "fp4": (133, 31), "32": (5,), "24": (5,)}
+    model = nn.ParameterDict({name: torch.randn(shape).bfloat16() for name, shape in shapes.items()})
+    for format in WEIGHT_FORMATS:
+        model[format] = nn.Parameter(lowbit.quantize(model[format], format))
+    groups = [{"params": [model[weights]], "state_format": state} for weights, state in zip(WEIGHT_FORMATS, FORMATS)]
+    groups += [{"params": [model[str(bits)]], "master_weight_bits": bits} for bits in (32, 24)]
+    model["half"] = nn.Parameter(torch.randn(5).half())
+    groups += [{"params": [model["half"]], "master_weight_bits": 32}]
+    return model, lowbit.optim.AdamW8bit(groups, lr=0.01)
+
+
+def decoded(value):
+    return {
+        name: tensor.dequantize(torch.float32) if hasattr(tensor, "codes") else tensor for name, tensor in value.items()
+    }
+
+
+def contents(model, optimizer):
+    state = {number: decoded(each) for number, each in optimizer.state_dict()["state"].items()}
+    return {"weights": lowbit.full_precision_state_dict(model, optimizer), "state": state}
+
+
+if __name__ == "__main__":
+    folder = Path(__file__).parent / f"v{FORMAT_VERSION}"
+    folder.mkdir()
+    model, optimizer = build()
+    train(optimizer, 3)
+    values = torch.randn(2, 300) * torch.logspace(-9, 0, 300)
+    values[0].abs_()
+    mixed = {format: lowbit.QuantizedState.from_tensor(values, format, signed=None) for format in FORMATS}
+    torch.save(
+        {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "mixed": mixed}, folder / "state_dicts.pt"
+    )
+    lowbit.save_checkpoint(folder / "checkpoint", model, optimizer, {"step": 3})
+    lowbit.save_safetensors(model.state_dict(), folder / "model.safetensors")
+    torch.save(contents(model, optimizer) | {"mixed": decoded(mixed)}, folder / "expected.pt")
