@@ -33,7 +33,9 @@ def test_imports_point_down_the_layers():
 def test_the_public_surface_is_documented_and_changes_only_on_purpose():
     names = [*lowbit.__all__, *lowbit.optim.__all__]
     assert [name for name in names if name not in (ROOT / "docs/api.md").read_text()] == []
-    assert_expected_inline("\n".join(names), """\
+    assert_expected_inline(
+        "\n".join(names),
+        """\
 QuantizedState
 QuantizedTensor
 QuantizedWeight
@@ -62,7 +64,8 @@ Lion8bit
 LionFp8
 SGD4bit
 SGD8bit
-SGDFp8""")
+SGDFp8""",
+    )
 
 
 def test_importing_is_silent_and_loads_nothing_heavy():

@@ -6,13 +6,13 @@ from collections.abc import Iterable
 import torch
 
 from lowbit.kernels.backends import Backend, backend_for
-from lowbit.kernels.job import Job, Located, stage, unstage
+from lowbit.kernels.job import Job, Located, stage, unstage, view_of
 from lowbit.kernels.packed import Packed
 from lowbit.kernels.program import KernelFunction, Program, Storage, record
 
-# Elements copied at a time. The reference holds some twenty temporaries of this size.
+# Elements copied at a time. The reference holds some twenty temporaries of its chunk's size.
 CHUNK_SIZE = 1 << 17
-ACCELERATOR_CHUNK_SIZE = 1 << 18
+FUSED_CHUNK_SIZE = 1 << 20
 
 
 def run(function: KernelFunction, jobs: Iterable[Job]) -> None:
@@ -48,10 +48,17 @@ def _run_batch(backend: Backend, program: Program, device: torch.device, jobs: l
 
 @torch.no_grad()
 def _run_in_chunks(backend: Backend, program: Program, device: torch.device, job: Job) -> None:
-    for region in job.layout.regions(CHUNK_SIZE if device.type == "cpu" else ACCELERATOR_CHUNK_SIZE):
-        staged = [stage(operand, job.layout, region, device) for operand in job.operands]
-        part = Job(region.layout, staged, job.scalars, job.noise.within(job.layout, region))
-        backend.launch(program, [(part, [buffer.data_ptr() for buffer in part.buffers] if backend.is_fused else [])])
-        for operand, copy, written in zip(job.operands, staged, program.written_operands):
-            if written:
+    for region in job.layout.regions(FUSED_CHUNK_SIZE if backend.is_fused else CHUNK_SIZE):
+        direct = [view_of(operand, job.layout, region, device) for operand in job.operands]
+        parts = [
+            stage(each, job.layout, region, device) if view is None else view
+            for each, view in zip(job.operands, direct)
+        ]
+        part = Job(region.layout, parts, job.scalars, job.noise.within(job.layout, region))
+        addresses = part.addresses(device) if backend.is_fused else []
+        if addresses is None:
+            raise RuntimeError("A tensor's memory has been freed, as FSDP does to a gathered weight when it reshards.")
+        backend.launch(program, [(part, addresses)])
+        for operand, view, copy, is_written in zip(job.operands, direct, parts, program.written_operands):
+            if is_written and view is None:
                 unstage(operand, job.layout, region, copy)

@@ -69,6 +69,17 @@ class Job(NamedTuple):
 Located = tuple[Job, list[int]]  # a job and the addresses of its buffers
 
 
+def view_of(operand: Operand, layout: Layout, region: Region, device: torch.device) -> Operand | None:
+    """One region of an operand that a kernel can use where it lies."""
+    if operand.device != device:
+        return None
+    if isinstance(operand, Packed):
+        return operand.region(region) if operand.is_plain_memory else None
+    if not is_plain_memory(operand):
+        return None
+    return operand.detach().view(-1).narrow(0, layout.start_of(region), region.layout.numel)
+
+
 def stage(operand: Operand, layout: Layout, region: Region, device: torch.device) -> Operand:
     """A contiguous copy of one region, whatever the operand's strides and device."""
     if isinstance(operand, Packed):

@@ -57,7 +57,8 @@ class LowBitOptimizer(torch.optim.Optimizer):
 
     def _check_member(self, member: Member) -> None:
         check_parameter(member, self._takes_sparse)
-        masters.master_dtype(member)
+        if member.group["master_weight_bits"]:
+            masters.master_dtype(member)
 
     def add_param_group(self, param_group: Group) -> None:
         super().add_param_group(param_group)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import warnings
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Any, ClassVar
@@ -66,8 +68,19 @@ def _step_group(rule: Rule, group: Group, states: dict[Tensor, Any], chosen: lis
         for each, own, numbers in zip(chosen, operands, scalars)
     ]
     run(StepKernel(rule, bool(group["maximize"]), bool(group["bf16_stochastic_round"])), jobs)
+    if not all(own[1].is_contiguous() for own in operands):
+        _warn_of_strides()
     compat.increment(counters)
     compat.bump_versions([member.param for member in chosen])
+
+
+@functools.cache
+def _warn_of_strides() -> None:
+    warnings.warn(
+        "lowbit steps tensors that are not contiguous, such as channels_last ones, through copies. "
+        "The result is the same, and the step is slower.",
+        stacklevel=1,
+    )
 
 
 def _scalars_on_host(rule: Rule, group: Group, counters: list[Tensor]) -> list[Any]:
@@ -96,8 +109,12 @@ def _moments(
     state: dict[str, Any], param: Tensor, device: torch.device, encodings: dict[str, Encoding | None]
 ) -> list[Operand]:
     """Create the state, or bring it in line with a parameter that has moved or a format that has changed."""
-    operands = []
+    operands: list[Any] = []
     for key, encoding in encodings.items():
+        packed = getattr(state.get(key), "_packed", None)
+        if packed is not None and packed.encoding == encoding and packed.device == device:
+            operands.append(packed)  # the usual case, in few calls, since these add up over many small tensors
+            continue
         if key not in state:
             state[key] = shard_like(param, storage.zeros(encoding, compat.local(param).shape, device))
         elif not storage.is_held_as(compat.local(state[key]), encoding, device):

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from lowbit import compat
 from lowbit.formats.absmax import AbsmaxCodec
-from lowbit.formats.expr import Expr, as_int, block_any, block_sum, equal, shortcut, where
+from lowbit.formats.expr import Expr, as_int, block_any, block_sum, equal, fma, shortcut, where
 from lowbit.formats.layout import Layout
 from lowbit.formats.noise import NEAREST
 from lowbit.formats.split import join, split
@@ -82,9 +82,13 @@ def _after_change(weight: PackedSlot, master: Expr) -> Expr:
     """
     assert isinstance(weight.codec, AbsmaxCodec)
     is_zero = equal(weight.value, 0.0)
-    fits = weight.codec.rounds_to_inner_level(master, weight.value, weight.scales[0])
-    votes = block_sum(where(is_zero, 0, where(fits, 1, -1)), weight.block_size)
-    return where(fits & (votes > 0), master, weight.value)
+    # A new scale moves the levels a little. A master that just misses its level's edge is drawn inside it.
+    nearer = fma(master - weight.value, 0.875, weight.value)
+    fits, nearly_fits = (
+        weight.codec.rounds_to_inner_level(each, weight.value, *weight.scales) for each in (master, nearer)
+    )
+    is_kept = block_sum(where(is_zero, 0, where(fits, 1, -1)), weight.block_size) > 0
+    return where(is_kept & fits, master, where(is_kept & nearly_fits, nearer, weight.value))
 
 
 def write_weight(trace: Trace, value: Expr, weight: Slot, master: Slot | None, stochastic: bool) -> None:
@@ -158,6 +162,8 @@ def _has_low_bits(weight: Tensor) -> bool:
 
 def prepare_master(member: Member, state: dict[str, Any]) -> Tensor | None:
     """Create, convert or drop the master to suit the group, and return this rank's part of it."""
+    if member.group["master_weight_bits"] is None and KEY not in state and type(member.param) is torch.nn.Parameter:
+        return None
     dtype, weight, master = master_dtype(member), compat.local(member.param), shard_of(state.get(KEY))
     if dtype is None:
         master = None

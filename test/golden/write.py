@@ -22,8 +22,8 @@ def build():
         model[format] = nn.Parameter(lowbit.quantize(model[format], format))
     groups = [{"params": [model[weights]], "state_format": state} for weights, state in zip(WEIGHT_FORMATS, FORMATS)]
     groups += [{"params": [model[str(bits)]], "master_weight_bits": bits} for bits in (32, 24)]
-    model["half"] = nn.Parameter(torch.randn(5).half())
-    groups += [{"params": [model["half"]], "master_weight_bits": 32}]
+    model["fp16"] = nn.Parameter(torch.randn(5).half())
+    groups += [{"params": [model["fp16"]], "master_weight_bits": 32}]
     return model, lowbit.optim.AdamW8bit(groups, lr=0.01)
 
 

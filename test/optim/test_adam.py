@@ -11,6 +11,7 @@ from torch.optim import lr_scheduler
 
 import lowbit
 from lowbit.optim import Adam8bit, AdamW8bit
+from lowbit.optim.fused import _warn_of_strides
 
 every_format = pytest.mark.parametrize("format", FORMATS)
 DRIFT = {"8bit": 0.015, "fp8": 0.03, "4bit": 0.12}
@@ -95,6 +96,15 @@ def test_strides_change_nothing(format, restride, shape):
             optimizer.step()
     assert_same([param, strided_grad_only], [twin, twin])
     assert param.stride() == strides
+
+
+def test_strided_tensors_warn_once():
+    _warn_of_strides.cache_clear()
+    param = nn.Parameter(torch.zeros(64, 128).t())
+    param.grad, optimizer = torch.ones_like(param), AdamW8bit([param])
+    with pytest.warns(UserWarning, match="not contiguous") as caught:
+        optimizer.step(), optimizer.step()
+    assert len(caught) == 1
 
 
 @every_format
