@@ -87,7 +87,7 @@ def replay(workload: Workload, contenders: dict[str, Factory], beta2: float, ste
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=1500)
+    parser.add_argument("--steps", type=int, default=1000)
     parser.add_argument("--no-peers", action="store_true")
     arguments = parser.parse_args()
     contenders = {"torch AdamW": fused_adamw} | OURS | ({} if arguments.no_peers else peers())

@@ -17,8 +17,8 @@ from typing import Any, BinaryIO
 import torch
 from torch import Tensor
 
-from lowbit.checkpoint.records import dtype_name, dtype_named
 from lowbit.formats.catalog import FORMAT_VERSION, check_version
+from lowbit.formats.dtypes import dtype_name, dtype_named
 
 MANIFEST = "manifest.json"
 

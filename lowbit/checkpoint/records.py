@@ -2,22 +2,10 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from lowbit.formats.catalog import FORMAT_VERSION
 from lowbit.tensor import QuantizedTensor, rebuild
-
-
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
-
-
-def dtype_named(name: str) -> torch.dtype:
-    dtype = vars(torch).get(name)
-    if not isinstance(dtype, torch.dtype):
-        raise ValueError(f"Unknown dtype {name!r}. Upgrade PyTorch.")
-    return dtype
 
 
 def take_apart(tensor: Tensor) -> tuple[dict[str, Tensor], dict[str, Any] | None]:
@@ -27,12 +15,12 @@ def take_apart(tensor: Tensor) -> tuple[dict[str, Tensor], dict[str, Any] | None
         return {"values": tensor.cpu().resolve_conj().contiguous()}, None
     fields = tensor._fields()
     buffers = {name: fields.pop(name).cpu().contiguous() for name in ("codes", "scales")}
-    kept = ("kind", "codec", "block_size", "layout", "noise", "shape", "strides", "offset")
-    return buffers, {name: fields[name] for name in kept} | {"dtype": dtype_name(tensor.dtype)}
+    kept = ("kind", "codec", "block_size", "layout", "noise", "shape", "strides", "offset", "dtype")
+    return buffers, {name: fields[name] for name in kept}
 
 
 def put_together(buffers: dict[str, Tensor], description: dict[str, Any] | None) -> Tensor:
     if description is None:
         return buffers["values"]
     constant = {"format_version": FORMAT_VERSION, "requires_grad": False, "is_parameter": False}
-    return rebuild(description | buffers | constant | {"dtype": dtype_named(description["dtype"])})
+    return rebuild(description | buffers | constant)

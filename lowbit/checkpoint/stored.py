@@ -12,7 +12,8 @@ from torch.distributed.checkpoint.planner_helpers import create_read_items_for_c
 
 from lowbit import compat
 from lowbit.checkpoint import folder
-from lowbit.checkpoint.records import dtype_named, put_together
+from lowbit.checkpoint.records import put_together
+from lowbit.formats.dtypes import dtype_named
 from lowbit.formats.layout import Layout
 from lowbit.tensor import QuantizedTensor
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import warnings
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -27,7 +28,7 @@ from lowbit.tensor import QuantizedTensor
 AnyOptimizer = TypeVar("AnyOptimizer", bound=torch.optim.Optimizer)
 
 # Elements in a chunk: enough to outweigh the cost of calling `step`, and on a CPU few enough to stay in cache.
-CPU_CHUNK_SIZE = 1 << 19
+CPU_CHUNK_SIZE = 1 << 20
 ACCELERATOR_CHUNK_SIZE = 1 << 24
 
 
@@ -134,19 +135,20 @@ class Converted(LowBitOptimizer):
         for member in stepped:
             state = self.state[member.param]
             if self._treatment.exact_keys is None:
-                self._exempt_weights(state, masters.exact_shard(member.param, state))
+                self._exempt_weights(member, state, masters.exact_shard(member.param, state))
         for member in stepped:
             state = self.state[member.param]
             for key, value in state.items():
                 state[key] = self._adopt(member, key, value) if key == "step" else super()._adopt(member, key, value)
 
-    def _exempt_weights(self, state: dict[str, Any], weight: Tensor) -> None:
+    def _exempt_weights(self, member: Member, state: dict[str, Any], weight: Tensor) -> None:
+        """Look at each tensor that is about to be quantized for the first time."""
+        stored = self.state[member.param]
         for key, value in state.items():
-            shard = compat.local(value)
-            is_comparable = (
-                storage.is_dense_float(shard) and shard.numel() == weight.numel() >= storage.MIN_QUANTIZED_SIZE // 16
-            )
-            if is_comparable and key not in self.defaults["state_formats"] and resembles(shard.float(), weight):
+            is_new = storage.is_dense_float(value) and not isinstance(compat.local(stored.get(key)), QuantizedTensor)
+            if not is_new or compat.local(value).numel() != weight.numel() or key in member.group["state_formats"]:
+                continue
+            if self._encoding_for(member, key, member.param) and resembles(compat.local(value).float(), weight):
                 for options in (self.defaults, *self.param_groups):
                     options["state_formats"] = {key: "fp32"} | options["state_formats"]
 
@@ -166,6 +168,9 @@ class Converted(LowBitOptimizer):
             for member in rest:
                 self._step_alone(member)
         compat.bump_versions([member.param for member in rest])
+        for member in chosen[:1]:
+            for key in member.group["state_formats"].keys() - self.state[member.param].keys():
+                _warn_of_unknown_key(key)
 
     def _prepare(self, member: Member) -> None:
         stored = self.state[member.param]
@@ -203,7 +208,7 @@ class Converted(LowBitOptimizer):
 
     def _regions(self, member: Member, stored: dict[str, Any]) -> list[Region | None]:
         shard = compat.local(member.param)
-        is_all_fp32 = member.group["state_format"] == "fp32" and weight_is_fp32(shard)
+        is_all_fp32 = member.group["state_format"] == "fp32" and _weight_is_fp32(shard)
         if self.defaults["granularity"] != "chunk" or is_all_fp32 or not can_be_chunked(member.param, stored):
             return [None]
         return list(Layout.of(shard.shape).regions(CPU_CHUNK_SIZE if shard.is_cpu else ACCELERATOR_CHUNK_SIZE))
@@ -225,18 +230,20 @@ class Converted(LowBitOptimizer):
             self.state = stored
         for piece in pieces:
             piece.state = shown.pop(piece.param)
-            if self._treatment.exact_keys is None:
-                held = stored[piece.member.param]
-                new = {
-                    k: v for k, v in piece.state.items() if not isinstance(compat.local(held.get(k)), QuantizedTensor)
-                }
-                self._exempt_weights(new, compat.local(piece.param))
+        if self._treatment.exact_keys is None:
+            for piece in pieces:
+                self._exempt_weights(piece.member, piece.state, compat.local(piece.param))
 
     def _commit(self, piece: Piece) -> dict[str, Any]:
         return piece.commit(self.state[piece.member.param], functools.partial(self._encoding_for, piece.member))
 
 
-def weight_is_fp32(weight: Tensor) -> bool:
+@functools.cache
+def _warn_of_unknown_key(key: str) -> None:
+    warnings.warn(f"lowbit's state_formats names {key!r}, but the optimizer keeps no such state.", stacklevel=1)
+
+
+def _weight_is_fp32(weight: Tensor) -> bool:
     return weight.dtype == torch.float32 and not isinstance(weight, QuantizedTensor)
 
 

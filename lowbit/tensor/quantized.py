@@ -13,6 +13,7 @@ from torch import Tensor
 from lowbit import compat
 from lowbit.formats.catalog import CODECS, FORMAT_NAMES, FORMAT_VERSION, check_version
 from lowbit.formats.codec import Encoding
+from lowbit.formats.dtypes import dtype_name, dtype_named
 from lowbit.formats.layout import Layout, Region, check_block_size
 from lowbit.kernels.convert import convert, decode
 from lowbit.kernels.packed import Packed
@@ -236,7 +237,7 @@ class QuantizedTensor(Tensor):
             "shape": tuple(self.shape),
             "strides": self.stride(),
             "offset": self.storage_offset(),
-            "dtype": self.dtype,
+            "dtype": dtype_name(self.dtype),
             "requires_grad": self.requires_grad,
             "is_parameter": isinstance(self, torch.nn.Parameter),
         }
@@ -251,7 +252,7 @@ def rebuild(fields: dict[str, Any]) -> Tensor:
         packed = Packed(encoding, Layout(*fields["layout"]), fields["codes"], fields["scales"])
         cls = QuantizedTensor._kinds[fields["kind"]]
         payload = Payload(packed, *fields["noise"])
-        tensor = cls(payload, fields["shape"], fields["dtype"], fields["strides"], fields["offset"])
+        tensor = cls(payload, fields["shape"], dtype_named(fields["dtype"]), fields["strides"], fields["offset"])
         if fields["is_parameter"]:
             return torch.nn.Parameter(tensor, fields["requires_grad"])
         return tensor.requires_grad_(fields["requires_grad"])

@@ -3,7 +3,6 @@
 import copy
 import itertools
 import json
-import os
 import sys
 import traceback
 from datetime import timedelta
@@ -388,9 +387,7 @@ def main(root, rank, world, *wanted):
     root, rank, world = Path(root), int(rank), int(world)
     torch.set_num_threads(1)
     store = dist.FileStore(str(root / f"store{world}"), world)
-    dist.init_process_group(
-        "gloo", store=store, rank=rank, world_size=world, timeout=timedelta(seconds=int(os.environ.get("DT", 120)))
-    )
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=world, timeout=timedelta(seconds=120))
     for name, (function, arguments) in SCENARIOS.items():
         if wanted and not any(word in name for word in wanted):
             continue

@@ -87,6 +87,12 @@ def test_formats_can_be_set_for_each_key(build):
     assert {key: getattr(state[key], "format", "fp32") for key in formats} == formats
 
 
+def test_a_misspelt_key_is_reported():
+    optimizer = quantize_optimizer_(torch.optim.NAdam(make_params()), "8bit", state_formats={"exp_avgsq": "fp32"})
+    with pytest.warns(UserWarning, match="'exp_avgsq', but the optimizer keeps no such state"):
+        train(optimizer, 1)
+
+
 def test_stock_adamw_takes_the_fused_kernel():
     converted_adamw = quantize_optimizer_(torch.optim.AdamW(make_params(dtype=torch.bfloat16)), "8bit")
     assert_same(params_of(train(converted_adamw, 3)), params_of(train(AdamW8bit(make_params(dtype=torch.bfloat16)), 3)))
