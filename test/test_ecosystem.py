@@ -95,6 +95,16 @@ def test_accelerate_prepare_changes_no_bit(recipe):
     assert_same(snapshot(*advance(model, optimizer, 3, 2)), snapshot(*expected))
 
 
+def test_accelerate_takes_a_converted_optimizer_with_frozen_weights():
+    def make():
+        model, _ = build("fp32")
+        model.down.requires_grad_(False)
+        return model, lowbit.quantize_optimizer_(torch.optim.RMSprop(model.parameters()), "8bit")
+
+    prepared = accelerate.Accelerator(cpu=True).prepare(*make())
+    assert_same(snapshot(*advance(*prepared, 3)), snapshot(*advance(*make(), 3)))
+
+
 def test_accelerates_fsdp2_path_finds_each_quantized_weight():
     """Its steps, as far as they run without a GPU: it keys parameters by `data_ptr()`, shards, and swaps them."""
     model, sharded = (lowbit.quantize_(tiny_model(), "fp8") for _ in range(2))

@@ -6,6 +6,7 @@ A save fills a new data folder and then replaces the manifest, so the previous s
 import hashlib
 import json
 import math
+import mmap
 import os
 import re
 import shutil
@@ -102,12 +103,20 @@ def verify(path: Path, place: Json) -> None:
 
 
 def read(path: Path, place: Json) -> Tensor:
-    tensor = torch.empty(place["shape"], dtype=dtype_named(place["dtype"]), device="cpu")
+    tensor = _transient(place["shape"], dtype_named(place["dtype"]))
     with path.open("rb") as file:
         file.seek(place["start"])
         if file.readinto(_bytes_of(tensor)) != tensor.nbytes:
             raise _damaged(path, "it ends early")
     return tensor
+
+
+def _transient(shape: list[int], dtype: torch.dtype) -> Tensor:
+    """Large buffers get pages of their own. On the heap they would leave holes between the tensors that stay."""
+    size = math.prod(shape) * dtype.itemsize
+    if size < 1 << 18:
+        return torch.empty(shape, dtype=dtype, device="cpu")
+    return torch.frombuffer(mmap.mmap(-1, size, access=mmap.ACCESS_COPY), dtype=dtype).view(shape)
 
 
 def _bytes_of(tensor: Tensor) -> memoryview:
