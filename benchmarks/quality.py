@@ -31,7 +31,7 @@ def from_scratch() -> Task:
 def finetune(name: str = "EleutherAI/pythia-14m") -> Task:
     from pretrained import LanguageModel, tokenized_corpus
 
-    return Task(partial(LanguageModel, name), tokenized_corpus(name, batch_size=2), 50, [3e-6, 1e-5, 3e-5, 1e-4], 0.999)
+    return Task(partial(LanguageModel, name), tokenized_corpus(name, batch_size=2), 50, [1e-5, 3e-5, 1e-4, 3e-4], 0.999)
 
 
 class RoundingIntoMomentum(AdamW4bit):
