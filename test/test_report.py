@@ -19,9 +19,9 @@ def test_the_report_counts_real_bytes_and_says_what_stayed_plain():
                      Bytes         In FP32  Bytes per parameter
 Weights             42,240          98,560                 1.71
 Gradients           98,560          98,560                 4.00
-State              124,452         197,144                 5.05
+State              123,940         197,144                 5.03
 Masters             65,536               0                 2.66
-Total              330,788         394,264                13.42
+Total              330,276         394,264                13.40
 Not quantized, as quantize_ did not choose it: 0.weight
 Not quantized, as it has under two dimensions: 1.bias
 Not quantized, as it holds weights or learning rates, or state_formats says so: 0.weight:step_size, 1.weight:step_size
