@@ -64,7 +64,8 @@ class Loader:
         if strays := others - self._shared_state.keys():
             raise ValueError(f"The state dict is damaged: no group has the parameters {strays}. Restore another copy.")
         for member, (key, group) in zip(members(optimizer), owners):
-            if state := saved["state"].get(key):
+            state = saved["state"].get(key, {})
+            if any(value is not None for value in state.values()):  # older SGD saves a momentum of None
                 try:
                     state = self._translated(member._replace(group=group), dict(state))
                     _check_state(state, member.param, optimizer._required_keys(group))
