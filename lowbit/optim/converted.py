@@ -20,7 +20,7 @@ from lowbit.optim.adam import AdamRule
 from lowbit.optim.base import LowBitOptimizer
 from lowbit.optim.fused import fused_step
 from lowbit.optim.member import Member, check_parameter, members, showing
-from lowbit.optim.piece import COUNTER, OWN_KEYS, Piece, can_be_chunked
+from lowbit.optim.piece import COUNTER, OWN_KEYS, Piece, can_be_chunked, is_plain_fp32
 from lowbit.optim.rule import Group
 from lowbit.optim.treatments import GRANULARITIES, Treatment, check_supported, own_step, resembles, treatment_of
 from lowbit.tensor import QuantizedTensor
@@ -208,7 +208,7 @@ class Converted(LowBitOptimizer):
 
     def _regions(self, member: Member, stored: dict[str, Any]) -> list[Region | None]:
         shard = compat.local(member.param)
-        is_all_fp32 = member.group["state_format"] == "fp32" and _weight_is_fp32(shard)
+        is_all_fp32 = member.group["state_format"] == "fp32" and is_plain_fp32(shard)
         if self.defaults["granularity"] != "chunk" or is_all_fp32 or not can_be_chunked(member.param, stored):
             return [None]
         return list(Layout.of(shard.shape).regions(CPU_CHUNK_SIZE if shard.is_cpu else ACCELERATOR_CHUNK_SIZE))
@@ -241,10 +241,6 @@ class Converted(LowBitOptimizer):
 @functools.cache
 def _warn_of_unknown_key(key: str) -> None:
     warnings.warn(f"lowbit's state_formats names {key!r}, but the optimizer keeps no such state.", stacklevel=1)
-
-
-def _weight_is_fp32(weight: Tensor) -> bool:
-    return weight.dtype == torch.float32 and not isinstance(weight, QuantizedTensor)
 
 
 _classes: dict[type, type[Converted]] = {}

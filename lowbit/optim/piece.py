@@ -39,8 +39,7 @@ class Piece:
         self._master = cast(Tensor, self._cut(masters.shard_of(stored[masters.KEY]))) if masters.KEY in stored else None
 
         # Stock fused steps assume that weight, gradient and state have the same strides, and do not check.
-        is_fp32 = isinstance(self._weight, Tensor) and shard.dtype == torch.float32
-        self._is_in_place = is_fp32 and _is_row_major(param) and _is_row_major(param.grad)
+        self._is_in_place = is_plain_fp32(shard) and _is_row_major(param) and _is_row_major(param.grad)
         self._version = compat.version_of(param)
         if self._is_in_place:
             self.param: Any = self._weight if region else param
@@ -111,6 +110,10 @@ class Piece:
     def _noise(self, purpose: str) -> Noise:
         noise = noise_for(self.member, self._step, purpose)
         return noise.within(self._shard_layout, self._region) if self._region else noise
+
+
+def is_plain_fp32(weight: Tensor) -> bool:
+    return weight.dtype == torch.float32 and not isinstance(weight, QuantizedTensor)
 
 
 def _is_row_major(tensor: Any) -> bool:
