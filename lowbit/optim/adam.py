@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from lowbit.formats.expr import Expr, clamp, fma, maximum, sqrt
+from lowbit.formats.expr import Expr, clamp, fma, maximum, minimum, sqrt
 from lowbit.kernels.program import Slot, Trace
 from lowbit.optim.fused import FusedOptimizer
 from lowbit.optim.rule import Group, Number, Rule, require_betas, require_non_negative, store_momentum
@@ -45,10 +46,11 @@ class AdamRule(Rule):
             -lr * correction2 / correction1,
             correction1 * beta1 / (1 - beta1),
             _LONGEST_CORRECTED_STEP * correction1 / correction2,
+            _largest_ratio(beta1, beta2),
         )
 
     def apply(self, trace: Trace, weight: Expr, grad: Expr, *moments: Slot) -> Expr:
-        beta1, share1, beta2, share2, decay, eps, step_size, later_steps, longest = trace.scalars(9)
+        beta1, share1, beta2, share2, decay, eps, step_size, later_steps, longest, largest_ratio = trace.scalars(10)
         if self.decays_through_gradient:
             grad = fma(weight, decay, grad)
         else:
@@ -64,10 +66,16 @@ class AdamRule(Rule):
         denominator = sqrt(second) + eps
 
         lost = store_momentum(moments[0], first, grad)
-        if not moments[0].is_exact:
-            bound = maximum(abs(first), denominator * longest)
+        if not all(moment.is_exact for moment in moments):
+            # Beyond the largest ratio, the second moment must have been rounded too far down.
+            bound = maximum(minimum(abs(first), denominator * largest_ratio), denominator * longest)
             first = clamp(fma(lost, later_steps, first), -bound, bound)
         return fma(first / denominator, step_size, weight)
+
+
+def _largest_ratio(beta1: float, beta2: float) -> float:
+    """The most that exact moments can give for |m| / √v, whatever the gradients: the Cauchy-Schwarz inequality."""
+    return (1 - beta1) / math.sqrt((1 - beta2) * (1 - beta1**2 / beta2)) if beta1**2 < beta2 else math.inf
 
 
 class _Adam(FusedOptimizer):
