@@ -25,3 +25,10 @@ def second_device():
 
     ts_backend.init()
     return torch.device("lazy", 0)
+
+
+@pytest.fixture
+def set_threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)

@@ -19,6 +19,7 @@ class Backend(NamedTuple):
     name: str
     launch: Callable[[Program, Sequence[Located]], None]
     can_run: Callable[[Program, torch.device, Job], bool]
+    launch_strided: Callable[[Program, Job], bool]  # returns whether it could
 
     @property
     def is_fused(self) -> bool:
@@ -70,4 +71,5 @@ def _fall_back(cause: str) -> Backend:
 
 def _load(name: str) -> Backend:
     module = importlib.import_module(f"lowbit.kernels.{name}")
-    return Backend(name, module.launch, getattr(module, "can_run", lambda *_: True))
+    can_run = getattr(module, "can_run", lambda *_: True)
+    return Backend(name, module.launch, can_run, getattr(module, "launch_strided", lambda *_: False))

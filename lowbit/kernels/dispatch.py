@@ -15,35 +15,43 @@ CHUNK_SIZE = 1 << 17
 FUSED_CHUNK_SIZE = 1 << 20
 
 
-def run(function: KernelFunction, jobs: Iterable[Job]) -> None:
-    """Run `function` for each job, on the device of the job's first operand, which it must write."""
+def run(function: KernelFunction, jobs: Iterable[Job]) -> list[Job]:
+    """Run `function` for each job, on the device of the job's first operand, which it must write.
+
+    Returns the jobs that went through copies.
+    """
     batches: dict[tuple[torch.device, tuple[Storage, ...]], list[Job]] = defaultdict(list)
     for job in jobs:
         if job.layout.numel:
             storages = tuple([each.encoding if isinstance(each, Packed) else each.dtype for each in job.operands])
             batches[job.operands[0].device, storages].append(job)
+    staged: list[Job] = []
     for (device, storages), batch in batches.items():
         if device.type != "meta":
             backend, program = backend_for(device), record(function, storages)
             if not backend.can_run(program, device, batch[0]):
                 backend = backend_for(device, "reference")
-            _run_batch(backend, program, device, batch)
+            staged += _run_batch(backend, program, device, batch)
+    return staged
 
 
-def _run_batch(backend: Backend, program: Program, device: torch.device, jobs: list[Job]) -> None:
-    in_place: dict[int, Located] = {}
-    in_chunks = []
+def _run_batch(backend: Backend, program: Program, device: torch.device, jobs: list[Job]) -> list[Job]:
+    together: dict[int, Located] = {}
+    alone, staged, is_fused = [], [], backend.is_fused
     for job in jobs:
-        addresses = job.addresses(device) if backend.is_fused else None
+        addresses = job.addresses(device) if is_fused else None
         # Two jobs that write the same memory must not run side by side.
-        if addresses and addresses[0] not in in_place:
-            in_place[addresses[0]] = job, addresses
+        if addresses and addresses[0] not in together:
+            together[addresses[0]] = job, addresses
         else:
-            in_chunks.append(job)
-    if in_place:
-        backend.launch(program, list(in_place.values()))
-    for job in in_chunks:
-        _run_in_chunks(backend, program, device, job)
+            alone.append(job)
+    if together:
+        backend.launch(program, list(together.values()))
+    for job in alone:
+        if not backend.launch_strided(program, job):
+            _run_in_chunks(backend, program, device, job)
+            staged.append(job)
+    return staged
 
 
 @torch.no_grad()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -43,21 +43,25 @@ class Job(NamedTuple):
             buffers += (operand.codes, operand.scales) if isinstance(operand, Packed) else (operand,)
         return buffers
 
-    def addresses(self, device: torch.device) -> list[int] | None:
-        """Where each buffer lies, if all are plain memory on `device`."""
-        layout, found = self.layout, []
-        numel = layout.rows * layout.columns
+    def addresses(
+        self, device: torch.device, is_usable: Callable[[Tensor], bool] = is_plain_memory
+    ) -> list[int] | None:
+        """Where each buffer lies, if a kernel on `device` can use all of them there."""
+        layout, numel = self.layout, self.layout.numel
+        found: list[int] = []
         for operand in self.operands:
             if isinstance(operand, Packed):
-                fits, is_plain = operand.layout == layout, operand.is_plain_memory
-                found += [operand.codes.data_ptr(), operand.scales.data_ptr()] if is_plain else [0]
+                if operand.layout != layout:
+                    raise ValueError(f"An operand does not have the layout {layout} of its job.")
+                if not operand.is_plain_memory or operand.device != device:
+                    return None
+                found += operand.codes.data_ptr(), operand.scales.data_ptr()
             else:
-                fits = operand.numel() == numel
-                found.append(operand.data_ptr() if is_plain_memory(operand) else 0)
-            if not fits:
-                raise ValueError(f"An operand does not have the {numel} elements of its job.")
-            if operand.device != device:
-                return None
+                if operand.numel() != numel:
+                    raise ValueError(f"An operand does not have the {numel} elements of its job.")
+                if not is_usable(operand) or operand.device != device:
+                    return None
+                found.append(operand.data_ptr())
         return found if all(found) else None
 
     def table_entry(self, scalars_address: int, addresses: list[int]) -> list[int]:

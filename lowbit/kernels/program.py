@@ -193,11 +193,14 @@ class Program:
         return {field.buffer for field in fields if field.span == 1}
 
     @functools.cached_property
+    def written_buffers(self) -> set[int]:
+        return {field.buffer for field in self.stores}
+
+    @functools.cached_property
     def written_operands(self) -> list[bool]:
-        written = {field.buffer for field in self.stores}
         flags, buffer = [], 0
         for storage in self.storages:
-            flags.append(buffer in written)
+            flags.append(buffer in self.written_buffers)
             buffer += 2 if isinstance(storage, Encoding) else 1
         return flags
 

@@ -53,32 +53,31 @@ def fused_step(rule_class: type[Rule], states: dict[Tensor, Any], chosen: list[M
 def _step_group(rule: Rule, group: Group, states: dict[Tensor, Any], chosen: list[Member]) -> None:
     large = {key: storage.group_encoding(group, key, signed) for key, signed in rule.moments.items()}
     small = dict.fromkeys(large)
-    operands: list[Any] = []
-    counters = []
-    for member in chosen:
-        param, state = member.param, states[member.param]
-        weight = weight_operand(param)
-        counters.append(_counter(state, weight.device if group["capturable"] else _CPU))
-        moments = _moments(state, param, weight.device, large if param.numel() >= storage.MIN_QUANTIZED_SIZE else small)
-        master = masters.prepare_master(member, state)
-        operands.append([weight, compat.local(param.grad), *moments, *([] if master is None else [master])])
-    scalars = (_scalars_on_device if group["capturable"] else _scalars_on_host)(rule, group, counters)
-    jobs = [
-        Job(Layout.of(own[1].shape), own, numbers, noise_for(each))
-        for each, own, numbers in zip(chosen, operands, scalars)
-    ]
-    run(StepKernel(rule, bool(group["maximize"]), bool(group["bf16_stochastic_round"])), jobs)
-    if not all(own[1].is_contiguous() for own in operands):
+    params: list[Any] = [member.param for member in chosen]
+    capturable, has_masters = group["capturable"], group["master_weight_bits"] is not None
+    counters = [_counter(states[param], param.device if capturable else _CPU) for param in params]
+    scalars = (_scalars_on_device if capturable else _scalars_on_host)(rule, group, counters)
+    jobs = []
+    for member, param, numbers in zip(chosen, params, scalars):
+        state, is_plain = states[param], type(param) is torch.nn.Parameter  # the usual case gets the fewest calls
+        weight, grad = (param, param.grad) if is_plain else (weight_operand(param), compat.local(param.grad))
+        encodings = large if param.numel() >= storage.MIN_QUANTIZED_SIZE else small
+        operands = [weight, grad, *_moments(state, param, weight.device, encodings)]
+        if has_masters or masters.KEY in state or not is_plain:
+            master = masters.prepare_master(member, state)
+            operands += [] if master is None else [master]
+        jobs.append(Job(Layout.of(grad.shape), operands, numbers, noise_for(member)))
+    staged = run(StepKernel(rule, bool(group["maximize"]), bool(group["bf16_stochastic_round"])), jobs)
+    if not all(buffer.is_contiguous() for job in staged for buffer in job.buffers):
         _warn_of_strides()
     compat.increment(counters)
-    compat.bump_versions([member.param for member in chosen])
+    compat.bump_versions(params)
 
 
 @functools.cache
 def _warn_of_strides() -> None:
     warnings.warn(
-        "lowbit steps tensors that are not contiguous, such as channels_last ones, through copies. "
-        "The result is the same, and the step is slower.",
+        "lowbit steps tensors that are not contiguous through copies. The result is the same, and the step is slower.",
         stacklevel=1,
     )
 
@@ -101,8 +100,8 @@ def _scalars_on_device(rule: Rule, group: Group, counters: list[Tensor]) -> list
 def _counter(state: dict[str, Any], device: torch.device) -> Tensor:
     step = state.get("step", 0)
     if not isinstance(step, Tensor) or step.device != device:
-        state["step"] = torch.as_tensor(step, dtype=torch.float32, device=device)
-    return state["step"]
+        step = state["step"] = torch.as_tensor(step, dtype=torch.float32, device=device)
+    return step
 
 
 def _moments(

@@ -162,8 +162,6 @@ def _has_low_bits(weight: Tensor) -> bool:
 
 def prepare_master(member: Member, state: dict[str, Any]) -> Tensor | None:
     """Create, convert or drop the master to suit the group, and return this rank's part of it."""
-    if member.group["master_weight_bits"] is None and KEY not in state and type(member.param) is torch.nn.Parameter:
-        return None
     dtype, weight, master = master_dtype(member), compat.local(member.param), shard_of(state.get(KEY))
     if dtype is None:
         master = None

@@ -69,7 +69,8 @@ def shard_like(model: Tensor, shard: Tensor, shape: Sequence[int] | None = None)
 
 def noise_for(member: Member, step: int = 0, *purpose: str) -> Noise:
     """Each element gets the noise of its place in the whole parameter, however that is sharded."""
-    key, param = noise_key(member.group["seed"], member.position, *purpose), member.param
+    param, group, position = member
+    key = noise_key(group["seed"], position, *purpose)
     if not compat.is_dtensor(param) or param.dim() == 0:
         return Noise(key, step)
     origin = sum(start * math.prod(param.shape[dim + 1 :]) for dim, start in enumerate(compat.shard_box(param)[0]))
@@ -94,6 +95,8 @@ def check_parameter(member: Member, takes_sparse: bool) -> None:
             f"The gradient of {member} is {grad.dtype} {tuple(grad.shape)}. "
             "Give it the parameter's shape, and a float dtype of 16 or 32 bits."
         )
+    if type(param) is torch.nn.Parameter:
+        return
     weight = compat.local(param)
     if weight is not param:
         compat.require_version((2, 6), "Training sharded parameters")

@@ -14,7 +14,6 @@ from lowbit.optim import AdamW8bit
 LARGE = [(1000, 700), (300_001,)]
 FINGERPRINT = """
     import lowbit, torch
-    from lowbit.kernels.cpu.compiler import tile_loop
     param = torch.nn.Parameter(torch.linspace(-1, 1, 5001))
     param.grad = param.detach() * param.detach()
     optimizer = lowbit.optim.AdamW8bit([param])
@@ -29,13 +28,6 @@ def trained():
 
 def fingerprint(output):
     return next(line for line in output.splitlines() if line.startswith("weights"))
-
-
-@pytest.fixture
-def set_threads():
-    before = torch.get_num_threads()
-    yield torch.set_num_threads
-    torch.set_num_threads(before)
 
 
 @pytest.mark.parametrize("threads", [1, 2, 5])

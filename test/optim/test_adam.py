@@ -84,13 +84,14 @@ def test_large_odd_shapes_are_compressed(format, bound, shape):
         lambda x: torch.stack([x, x], dim=-1)[..., 1],
     ],
 )
-@pytest.mark.parametrize("shape", [(20, 31, 3, 3), (9001, 2, 3, 3), (2, 9, 130, 131)])
-def test_strides_change_nothing(format, restride, shape):
-    (twin,) = make_params([shape], torch.bfloat16)
+@pytest.mark.parametrize("shape", [(20, 31, 3, 3), (9001, 2, 3, 3), (2, 9, 130, 131), (70, 64, 4, 4)])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_strides_change_nothing(format, restride, shape, dtype):
+    (twin,) = make_params([shape], dtype)
     param, strided_grad_only = nn.Parameter(restride(twin.detach().clone())), nn.Parameter(twin.detach().clone())
     strides, optimizers = param.stride(), [ADAMW[format]([each]) for each in (twin, param, strided_grad_only)]
     for step in range(2):
-        twin.grad = gradient(shape, step).bfloat16()
+        twin.grad = gradient(shape, step).to(dtype)
         param.grad = strided_grad_only.grad = restride(twin.grad)
         for optimizer in optimizers:
             optimizer.step()
@@ -105,6 +106,39 @@ def test_strided_tensors_warn_once():
     with pytest.warns(UserWarning, match="not contiguous") as caught:
         optimizer.step(), optimizer.step()
     assert len(caught) == 1
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("shape", [(300, 37, 3, 3), (9, 17, 3, 3, 3)])
+def test_channels_last_needs_no_slow_path_and_suits_masters_and_threads(shape, set_threads):
+    set_threads(3)
+    _warn_of_strides.cache_clear()
+    (twin,) = make_params([shape], torch.bfloat16)
+    param = nn.Parameter(twin.detach().movedim(1, -1).contiguous().movedim(-1, 1))
+    optimizers = [AdamW8bit([each], master_weight_bits=32) for each in (twin, param)]
+    for step in range(3):
+        twin.grad = gradient(shape, step).bfloat16()
+        param.grad = torch.empty_like(param).copy_(twin.grad)
+        for optimizer in optimizers:
+            optimizer.step()
+    assert_same([param, optimizers[1].state[param]], [twin, optimizers[0].state[twin]])
+
+
+@every_format
+@pytest.mark.parametrize("beta2", [0.999, 0.95])
+def test_no_step_is_longer_than_adam_can_take(format, beta2):
+    """Silent elements stretch their blocks' levels, so the others' second moments can be rounded far down."""
+    sizes, is_active = torch.logspace(-2, 0, 128), torch.arange(128) % 3 > 0
+    gradients = [torch.randn(32, 128) * sizes * (is_active + 1e-18 * (step == 0)) for step in range(300)]
+    longest = follow(ADAMW[format], gradients, lr=1.0, betas=(0.9, beta2)).diff(dim=0).abs().max()
+    assert longest < {0.999: 7.28, 0.95: 3.001}[beta2]
+
+
+@pytest.mark.parametrize("betas", [(0.9, 0.999), (0.99, 0.999), (0.9, 0.5)])
+def test_the_longest_step_that_adam_can_take_is_not_cut_short(betas):
+    gradients = [torch.zeros(32, 128)] * 3000 + [torch.ones(32, 128) * (betas[1] / betas[0]) ** n for n in range(25)]
+    path, expected = (follow(cls, gradients, betas=betas, eps=1e-20) for cls in (AdamW8bit, torch.optim.AdamW))
+    torch.testing.assert_close(path[-1] - path[-2], expected[-1] - expected[-2], rtol=1e-3, atol=0)
 
 
 @every_format

@@ -63,6 +63,17 @@ class Lanes:
         element = vector.type.element
         return self._call(f"llvm.vector.reduce.{_REDUCTIONS[how]}.v{self.count}{element}", element, [vector])
 
+    def transpose(self, rows: list[ir.Value]) -> list[ir.Value]:
+        """Of a square. Each round swaps the off-diagonal quarters of ever larger squares."""
+        for side in (1 << power for power in range(self.count.bit_length() - 1)):
+            upper = [lane - side + self.count if lane & side else lane for lane in range(self.count)]
+            lower = [lane + side for lane in upper]
+            rows = [
+                self._shuffle(rows[row & ~side], rows[row | side], lower if row & side else upper)
+                for row in range(self.count)
+            ]
+        return rows
+
     def read(self, base: ir.Value, position: ir.Value, element: ir.Type) -> ir.Value:
         return self.builder.load(self._pointer(base, position, element), align=1)
 

@@ -6,9 +6,22 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+import torch
+
 from lowbit import compat
 
 _FUNCTION = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+_ELEMENTS_PER_THREAD = 1 << 15  # less work than this does not pay for waking a thread
+_CLAIMS_PER_THREAD = 32
+
+
+def share_out(elements: int) -> tuple[int, int]:
+    """How many threads to use, and how many elements each claims at a time.
+
+    Claims are long, because a core prefetches past the end of its own, and takes those lines from another.
+    """
+    threads = max(min(torch.get_num_threads(), elements // _ELEMENTS_PER_THREAD), 1)
+    return threads, max(elements // (threads * _CLAIMS_PER_THREAD), _ELEMENTS_PER_THREAD)
 
 
 def run_on_threads(function: int, argument: int, threads: int, keep_alive: Any) -> None:

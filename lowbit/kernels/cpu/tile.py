@@ -15,7 +15,7 @@ from lowbit.kernels.program import Field, Graph, Program
 # Several registers wide, because one chain of dependent operations leaves most of a core idle.
 # The narrower loops finish a ragged row.
 _WIDTHS = (32, 8, 1)
-_MIN_TILE = 1024
+_MIN_TILE = 2048
 
 Values = dict[Expr, ir.Value]
 
