@@ -22,16 +22,26 @@ class Task(NamedTuple):
     steps: int
     learning_rates: list[float]
     beta2: float
+    seeds: int
+    held_out_batches: int
 
 
 def from_scratch() -> Task:
-    return Task(GPT, Corpus.of_bytes(standard_library()), 800, [1e-3, 2e-3, 4e-3, 8e-3], 0.95)
+    return Task(
+        GPT, Corpus.of_bytes(standard_library()), 500, [1e-3, 2e-3, 4e-3, 8e-3], 0.95, seeds=8, held_out_batches=150
+    )
 
 
 def finetune(name: str = "EleutherAI/pythia-14m") -> Task:
     from pretrained import LanguageModel, tokenized_corpus
 
-    return Task(partial(LanguageModel, name), tokenized_corpus(name, batch_size=2), 50, [1e-5, 3e-5, 1e-4, 3e-4], 0.999)
+    corpus, rates = tokenized_corpus(name, batch_size=4), [3e-6, 1e-5, 3e-5, 1e-4]
+    return Task(partial(LanguageModel, name), corpus, 50, rates, 0.999, seeds=3, held_out_batches=30)
+
+
+def nudged_adamw(params: Any, lr: float, **options: Any) -> torch.optim.Optimizer:
+    """A control: how much does a harmless change move the loss?"""
+    return fused_adamw(params, lr=1.01 * lr, **options)
 
 
 class RoundingIntoMomentum(AdamW4bit):
@@ -79,22 +89,26 @@ def train(task: Task, lr: float, seed: int, factory: Factory, weights: str = "",
         model.zero_grad()
         scheduler.step()
         losses.append(loss.item())
-    return [*losses, held_out_loss(model, task.corpus.held_out(30))]
+    return [*losses, held_out_loss(model, task.corpus.held_out(task.held_out_batches))]
 
 
 def main() -> None:
     tasks = {"from-scratch": from_scratch, "finetune": finetune}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("task", choices=tasks)
-    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--seeds", type=int)
     arguments = parser.parse_args()
-    task, seeds = tasks[arguments.task](), range(arguments.seeds)
+    task = tasks[arguments.task]()
+    seeds = range(arguments.seeds or task.seeds)
 
-    tuning = {lr: train(task, lr, 0, fused_adamw)[-1] for lr in task.learning_rates}
-    print("FP32 loss by learning rate:", {lr: round(loss, 4) for lr, loss in tuning.items()})
+    # On seeds of its own, so that the choice does not flatter the baseline.
+    tuning = {
+        lr: statistics.mean(train(task, lr, seed, fused_adamw)[-1] for seed in (100, 101)) for lr in task.learning_rates
+    }
+    print("FP32 loss by learning rate:", {lr: round(loss, 4) for lr, loss in tuning.items()}, flush=True)
     lr = min(tuning, key=tuning.__getitem__)
-    recipes = {name: (factory,) for name, factory in ({FP32: fused_adamw} | OURS).items()} | LOW_BIT_WEIGHTS
-    recipes |= {name: (factory,) for name, factory in peers().items()}
+    optimizers = {FP32: fused_adamw, "torch AdamW, lr 1% higher": nudged_adamw} | OURS | peers()
+    recipes = {name: (factory,) for name, factory in optimizers.items()} | LOW_BIT_WEIGHTS
     curves: dict[str, list[list[float]]] = {}
 
     def row(name: str) -> list[str]:
