@@ -105,19 +105,6 @@ def test_accelerate_takes_a_converted_optimizer_with_frozen_weights():
     assert_same(snapshot(*advance(*prepared, 3)), snapshot(*advance(*make(), 3)))
 
 
-def test_accelerates_fsdp2_path_finds_each_quantized_weight():
-    """Its steps, as far as they run without a GPU: it keys parameters by `data_ptr()`, shards, and swaps them."""
-    model, sharded = (lowbit.quantize_(tiny_model(), "fp8") for _ in range(2))
-    optimizer = AdamW8bit(model.parameters())
-    keys = accelerate.Accelerator(cpu=True)._get_named_parameters(model, drop_refs=True)
-    for position, name in enumerate(keys):
-        optimizer.param_groups[0]["params"][position] = placeholder = torch.empty(1)
-        placeholder.data_ptr = keys[name]
-    mapping = {keys[name]: param for name, param in sharded.named_parameters()}
-    accelerate.utils.fsdp2_switch_optimizer_parameters(optimizer, mapping)
-    assert list(map(id, optimizer.param_groups[0]["params"])) == list(map(id, sharded.parameters()))
-
-
 @pytest.mark.parametrize("format", ["nf4", "fp8"])
 def test_lora_on_a_frozen_base_trains_saves_and_merges(format, tmp_path):
     peft = pytest.importorskip("peft")

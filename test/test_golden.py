@@ -1,12 +1,21 @@
 """What every released format version saved still opens, whole."""
 
+import hashlib
+import pickle
+import pickletools
+
 import pytest
 import torch
-from golden.write import build, contents, decoded
+from expecttest import assert_expected_inline
+from golden.write import build, build_converted, contents, decoded
 from helpers import ROOT, WEIGHT_FORMATS, assert_same, train
 
 import lowbit
 from lowbit.formats.catalog import CODECS, FORMAT_VERSION
+from lowbit.formats.codec import Encoding
+from lowbit.formats.layout import Layout
+from lowbit.kernels.convert import decode
+from lowbit.kernels.packed import Packed
 
 
 @pytest.fixture(params=range(1, FORMAT_VERSION + 1))
@@ -28,6 +37,18 @@ def test_a_run_opens_and_continues(folder, route):
     assert all(state["step"] == 4 for state in train(optimizer, 1).state.values())
 
 
+@pytest.mark.parametrize("route", ["state dicts", "checkpoint"])
+def test_a_converted_optimizer_opens_and_continues(folder, route):
+    (model, optimizer), saved = build_converted(), torch.load(folder / "converted.pt", weights_only=True)
+    if route == "checkpoint":
+        lowbit.load_checkpoint(folder / "converted", model, optimizer)
+    else:
+        model.load_state_dict(saved["model"])
+        optimizer.load_state_dict(saved["optimizer"])
+    assert_same(contents(model, optimizer), saved["expected"])
+    assert all(state["step"] == state["rounding_step"] == 4 for state in train(optimizer, 1).state.values())
+
+
 def test_packed_weights_open(folder):
     weights, expected = (
         lowbit.load_safetensors(folder / "model.safetensors"),
@@ -41,3 +62,53 @@ def test_packed_weights_open(folder):
 def test_the_golden_files_use_every_codec():
     saved = b"".join(path.read_bytes() for path in (ROOT / "test/golden").glob("v*/state_dicts.pt"))
     assert [name for name in CODECS if name.encode() not in saved] == []
+
+
+def test_every_code_keeps_its_value():
+    lines = []
+    for name, codec in CODECS.items():
+        codes = torch.arange(1 << codec.bits, dtype=torch.uint8)
+        stored = codes if codec.bits == 8 else codes[0::2] | codes[1::2] << 4
+        scales = torch.tensor([[[2.0**-40, 1.0][-codec.scale_count :]]])
+        levels = decode(Packed(Encoding(codec, 256), Layout(1, len(codes)), stored[None], scales), torch.float32)
+        finite = levels[levels.isfinite()]
+        if codec.scale_count == 2:
+            assert (finite.diff() > 0).all()
+        digest = hashlib.sha256(repr(levels.tolist()).encode()).hexdigest()[:12]
+        lines.append(f"{name}: {len(finite.unique())} levels from {finite.min():g} to {finite.max():g}, {digest}")
+    assert_expected_inline(
+        "\n".join(lines),
+        """\
+sqrt8: 255 levels from -16129 to 16129, 67c02695decd
+log8: 255 levels from 0 to 1, e44fc5a21197
+sqrt8+log8: 255 levels from 0 to 1, e44fc5a21197
+e4m3: 253 levels from -448 to 448, 951f825e0d4a
+log7: 127 levels from 0 to 1, e91461c05e23
+e4m3+log7: 127 levels from 0 to 1, e91461c05e23
+sqrt4: 15 levels from -49 to 49, ad68f53e2205
+log4: 15 levels from 0 to 1, 3ead4531346e
+sqrt4+log4: 15 levels from 0 to 1, 3ead4531346e
+e4m3-weight: 253 levels from -448 to 448, 951f825e0d4a
+int8: 255 levels from -127 to 127, 0f7805b1d183
+nf4: 16 levels from -1 to 1, 0762ede7910f
+e2m1: 15 levels from -6 to 6, d076180b016b""",
+    )
+
+
+def test_pickles_of_whole_objects_name_only_paths_that_stay():
+    model = lowbit.quantize_(torch.nn.Linear(128, 128), "fp8")
+    converted = lowbit.quantize_optimizer_(torch.optim.RMSprop(model.parameters()), "8bit")
+    own = [getattr(lowbit.optim, name)(model.parameters()) for name in ("AdamW8bit", "SGD8bit", "Lion8bit")]
+    data = pickle.dumps([model, *(train(optimizer, 1) for optimizer in (converted, *own))], protocol=2)
+    paths = {name for op, name, _ in pickletools.genops(data) if op.name == "GLOBAL" and name.startswith("lowbit")}
+    assert_expected_inline(
+        "\n".join(sorted(paths)),
+        """\
+lowbit.nn.state_dicts _decode_for_hugging_face
+lowbit.nn.state_dicts _round_incoming_weights
+lowbit.optim.adam AdamW8bit
+lowbit.optim.converted _blank_converted
+lowbit.optim.lion Lion8bit
+lowbit.optim.sgd SGD8bit
+lowbit.tensor rebuild""",
+    )

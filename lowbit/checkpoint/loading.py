@@ -152,12 +152,12 @@ class _OptimizerLoad:
         optimizer = self._optimizer
         optimizer.load_state_dict(self._outline)  # frees the old state before the new one is read
         for member, state in zip(members(optimizer), self._states):
-            is_low_bit = isinstance(optimizer, LowBitOptimizer)
-            for key, value in (
-                optimizer._complete(state) if isinstance(optimizer, LowBitOptimizer) and state else state
-            ).items():
-                if is_low_bit or key not in OWN_KEYS:
-                    optimizer.state[member.param][key] = self._adopt(member, key, self._read(member, value))
+            if not isinstance(optimizer, LowBitOptimizer):
+                state = {key: value for key, value in state.items() if key not in OWN_KEYS}
+            elif state:
+                state = optimizer._complete(state)
+            for key, value in state.items():
+                optimizer.state[member.param][key] = self._adopt(member, key, self._read(member, value))
 
     def _read(self, member: Member, value: Any) -> Any:
         if isinstance(value, Stored) and (like := _sharding(value, member)) is not None:
@@ -170,11 +170,9 @@ class _OptimizerLoad:
         """Enough for the optimizer to check, with no memory for the large tensors."""
         if isinstance(value, Stored) and value.shape and (like := _sharding(value, member)) is not None:
             return shard_like(like, torch.zeros((), dtype=value.dtype).expand(compat.local(like).shape))
-        return (
-            self._read(member, value)
-            if isinstance(value, Stored) and not value.shape
-            else _map_stored(lambda _: None, value)
-        )
+        if isinstance(value, Stored) and not value.shape:
+            return self._read(member, value)
+        return _map_stored(lambda _: None, value)
 
     def _adopt(self, member: Member, key: str, value: Any) -> Any:
         if isinstance(self._optimizer, LowBitOptimizer):

@@ -8,6 +8,8 @@ from torch import Tensor, nn
 from lowbit import compat
 from lowbit.tensor.weight import QuantizedWeight
 
+_OWN_FRAMES = ("lowbit.nn", "torch.nn")
+
 
 def update_hooks(module: nn.Module) -> None:
     """Give the module the hooks if it owns a quantized weight, and otherwise take them away."""
@@ -17,26 +19,39 @@ def update_hooks(module: nn.Module) -> None:
 
 def _decode_for_hugging_face(module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
     """`save_pretrained`, and so every checkpoint of the Trainer, can write only plain tensors."""
-    if not compat.called_by("transformers", "peft", "accelerate", through=("lowbit.nn", "torch.nn")):
+    if not compat.called_by("transformers", "peft", "accelerate", through=_OWN_FRAMES):
         return
+    # accelerate broadcasts these into tensors of the apparent dtype. Otherwise only FP32 gives the same codes back.
+    is_broadcast = compat.called_by("accelerate.utils.fsdp_utils", through=_OWN_FRAMES)
     decoded = vars(state).setdefault("_decoded_weights", {}) if hasattr(state, "__dict__") else {}
     for name, weight in module.named_parameters(recurse=False):
         if isinstance(weight, QuantizedWeight) and prefix + name in state:
             if id(weight) not in decoded:  # ties are recognised by their shared memory
-                decoded[id(weight)] = weight.dequantize(torch.float32).cpu()  # only FP32 gives the same codes back
+                values = weight._most_exact().to(weight.dtype) if is_broadcast else weight.dequantize(torch.float32)
+                decoded[id(weight)] = values if values.is_meta else values.cpu()
             state[prefix + name] = decoded[id(weight)]
 
 
 def _round_incoming_weights(module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any, *_: Any) -> None:
     # Left alone, `copy_` would round stochastically, and `assign=True` would put plain weights in.
-    for name, weight in module.named_parameters(recurse=False):
+    is_assigned = metadata.get("assign_to_params_buffers")
+    for name, param in module.named_parameters(recurse=False):
         value = state.get(prefix + name)
-        if isinstance(weight, QuantizedWeight) and isinstance(value, Tensor) and value.shape == weight.shape:
-            if isinstance(value, QuantizedWeight) and value._encoding == weight._encoding:
-                converted = value
-            else:
-                converted = weight._like_self(value.detach() if value.is_floating_point() else value.float())
-            state[prefix + name] = _shared(weight, converted) if metadata.get("assign_to_params_buffers") else converted
+        fits = isinstance(value, Tensor) and value.shape == param.shape
+        if (
+            fits
+            and isinstance(compat.local(param), QuantizedWeight)
+            and compat.placements(value) == compat.placements(param)
+        ):
+            shard = _in_format_of(compat.local(param), compat.local(value))
+            rounded = compat.dtensor_like(param, shard, param.shape) if compat.is_dtensor(param) else shard
+            state[prefix + name] = _shared(param, rounded) if is_assigned else rounded
+
+
+def _in_format_of(weight: QuantizedWeight, value: Tensor) -> Tensor:
+    if isinstance(value, QuantizedWeight) and value._encoding == weight._encoding:
+        return value
+    return weight._like_self(value.detach() if value.is_floating_point() else value.float())
 
 
 def _shared(replaced: Tensor, value: Tensor) -> Tensor:

@@ -3,6 +3,7 @@
 import copy
 import itertools
 import json
+import os
 import sys
 import traceback
 from datetime import timedelta
@@ -33,6 +34,7 @@ from lowbit.checkpoint import folder
 from lowbit.optim import AdamW4bit, AdamW8bit, Lion8bit, SGD4bit
 
 SCENARIOS = {}
+SKIPPED = "a package is missing"
 RECIPES = {  # dtype, weight format, master bits
     "fp32": (torch.float32, None, None),
     "bf16": (torch.bfloat16, None, None),
@@ -245,6 +247,19 @@ def meta_initialisation_gives_exact_masters(_, short_rows):
     assert_same(exact(run), lowbit.full_precision_state_dict(make(quantize=False)))
 
 
+@scenario(["fp8+32", "nf4"], [True, False])
+def plain_shards_are_assigned_as_quantized_ones(_, recipe, short_rows):
+    plain, _ = build("fp32" if recipe == "fp8+32" else "bf16", line(), short_rows=short_rows)
+    with torch.device("meta"):
+        model, _ = build(recipe, short_rows=short_rows)
+    fully_shard(model, mesh=line()).load_state_dict(plain.state_dict(), assign=True)
+    expected = build(recipe, line(), seed=1, short_rows=short_rows)
+    expected[0].load_state_dict(plain.state_dict())
+    run = advance(model, AdamW8bit(model.parameters(), master_weight_bits=RECIPES[recipe][2]), 3)
+    assert isinstance(model.second.weight.to_local(), lowbit.QuantizedWeight)
+    assert_same(exact(run), exact(advance(*expected, 3)))
+
+
 @scenario(["bf16", "fp8+32"])
 def step_in_backward_under_fsdp(_, recipe):
     model, optimizer = build(recipe, line())
@@ -273,6 +288,40 @@ def ddp_replicas_stay_equal(_, recipe, kind):
     before = copy.deepcopy(model.state_dict())
     DistributedDataParallel(model)  # as on a resume
     assert_same(model.state_dict(), before)
+
+
+@scenario()
+def ddp_replicas_stay_equal_across_a_resume(path):
+    def start(seed):
+        model, optimizer = build("bf16", seed=seed + dist.get_rank())
+        return DistributedDataParallel(model), optimizer
+
+    unbroken, resumed = advance(*start(0), 25), start(10)
+    through_lowbit(path, unbroken, resumed)
+    assert_equal_on_all_ranks(exact(advance(*resumed, 25, 25)))
+    if dist.get_world_size() == 2:  # a sum of three depends on DDP's buckets, which it rebuilds after a step
+        assert_same(exact(resumed), exact(advance(*unbroken, 25, 25)))
+
+
+@scenario(["bf16+32", "fp8+32", "nf4"], ["all ranks load", "rank 0 loads"])
+def accelerate_fsdp2(_, recipe, loading):
+    accelerate = pytest.importorskip("accelerate")
+    accelerator = accelerate.Accelerator(cpu=True)
+    # accelerate chooses FSDP only on accelerators, but nothing else in that path needs one.
+    plugin = accelerate.FullyShardedDataParallelPlugin(
+        fsdp_version=2,
+        cpu_ram_efficient_loading=loading == "rank 0 loads",
+        auto_wrap_policy="size_based_wrap",
+        min_num_params=1,
+    )
+    settings = {"distributed_type": accelerate.DistributedType.FSDP, "fsdp_plugin": plugin}
+    with mock.patch.dict(vars(accelerator.state), settings):
+        model, optimizer = accelerator.prepare(*build(recipe))
+    expected = build(recipe, line())
+    if loading == "rank 0 loads" and recipe == "nf4":  # the weights travel in BF16
+        expected[0].load_state_dict(lowbit.dequantize_state_dict(expected[0].state_dict()))
+    assert type(model.second.weight.to_local()) is type(expected[0].second.weight.to_local())
+    assert_same(exact(advance(model, optimizer, 3)), exact(advance(*expected, 3)))
 
 
 @scenario()
@@ -386,6 +435,9 @@ def a_failure_on_one_rank_raises_on_all(path, failing):
 def main(root, rank, world, *wanted):
     root, rank, world = Path(root), int(rank), int(world)
     torch.set_num_threads(1)
+    os.environ.update(
+        RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(world), MASTER_ADDR="127.0.0.1"
+    )  # for accelerate
     store = dist.FileStore(str(root / f"store{world}"), world)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=world, timeout=timedelta(seconds=120))
     for name, (function, arguments) in SCENARIOS.items():
@@ -394,6 +446,8 @@ def main(root, rank, world, *wanted):
         failure = None
         try:
             function(root / str(world) / name, *arguments)
+        except pytest.skip.Exception:
+            failure = SKIPPED
         except BaseException:
             failure = traceback.format_exc()
         with (root / f"results-{world}-{rank}").open("a") as file:

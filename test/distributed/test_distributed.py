@@ -12,7 +12,7 @@ from helpers import ROOT
 if torch.__version__ < "2.6":
     pytest.skip("FSDP2 is public from PyTorch 2.6", allow_module_level=True)
 
-from distributed.scenarios import SCENARIOS
+from distributed.scenarios import SCENARIOS, SKIPPED
 
 pytestmark = pytest.mark.xdist_group("distributed")
 
@@ -41,4 +41,6 @@ def failures(tmp_path_factory):
 def test_scenario(name, world, failures):
     for rank in range(world):
         failure = failures[world, rank].get(name, "an earlier scenario stopped this rank")
+        if failure == SKIPPED:
+            pytest.skip(SKIPPED)
         assert failure is None, f"rank {rank}: {failure}"

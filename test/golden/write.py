@@ -27,6 +27,12 @@ def build():
     return model, lowbit.optim.AdamW8bit(groups, lr=0.01)
 
 
+def build_converted():
+    torch.manual_seed(0)
+    model = nn.ParameterList([torch.randn(31, 133).bfloat16()])
+    return model, lowbit.quantize_optimizer_(torch.optim.RMSprop(model.parameters(), momentum=0.9), "4bit")
+
+
 def decoded(value):
     return {
         name: tensor.dequantize(torch.float32) if hasattr(tensor, "codes") else tensor for name, tensor in value.items()
@@ -52,3 +58,9 @@ if __name__ == "__main__":
     lowbit.save_checkpoint(folder / "checkpoint", model, optimizer, {"step": 3})
     lowbit.save_safetensors(model.state_dict(), folder / "model.safetensors")
     torch.save(contents(model, optimizer) | {"mixed": decoded(mixed)}, folder / "expected.pt")
+
+    model, optimizer = build_converted()
+    train(optimizer, 3)
+    saved = {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "expected": contents(model, optimizer)}
+    torch.save(saved, folder / "converted.pt")
+    lowbit.save_checkpoint(folder / "converted", model, optimizer)

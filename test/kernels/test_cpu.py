@@ -110,14 +110,13 @@ def test_it_runs_with_no_writable_cache_no_compiler_and_a_generic_cpu(tmp_path):
     assert fingerprint(output) == fingerprint(run_python(FINGERPRINT))
 
 
-def test_without_numba_it_warns_once_and_trains_the_same():
-    output = run_python("""
-        import sys
-        sys.modules["numba"] = sys.modules["triton"] = None
+def test_without_numba_or_triton_every_optimizer_warns_once_and_trains_the_same():
+    code = """
         from helpers import *
-        results = [params_of(train(cls(make_params()), 2)) for cls in ADAMW.values()]
-        print(flat(results[0]).sum().item())
-    """)
+        builders = [getattr(lowbit.optim, name) for name in lowbit.optim.__all__]
+        builders.append(lambda params: lowbit.quantize_optimizer_(torch.optim.RMSprop(params), "8bit"))
+        print("weights", [flat(params_of(train(build(make_params()), 2))).sum().item() for build in builders])
+    """
+    output = run_python(f"\n        import sys; sys.modules['numba'] = sys.modules['triton'] = None{code}", PATH="")
     assert output.count("much slower") == 1
-    expected = torch.cat([param.detach().double().flatten() for param in params_of(train(AdamW8bit(make_params()), 2))])
-    assert float(output.splitlines()[0]) == pytest.approx(expected.sum().item(), rel=1e-12)
+    assert fingerprint(output) == fingerprint(run_python(code))

@@ -73,6 +73,20 @@ def test_the_model_keeps_its_classes_keys_ties_and_flags(format):
     assert b"lowbit" not in pickle.dumps(model.odd)
 
 
+@pytest.mark.parametrize("chosen", [{"embedding"}, {"head"}, {"embedding", "head"}])
+def test_a_tie_survives_with_summed_gradients_and_one_state(chosen):
+    model = quantize_(Model(), "fp8", lambda module, name: name in chosen)
+    assert model.head.weight is model.embedding.weight
+    assert quantized_names(model) == ["embedding.weight"]
+    untied = dequantize_(copy.deepcopy(model))
+    untied.head.weight = nn.Parameter(untied.head.weight.detach().clone())
+    outputs_and_gradients(model), outputs_and_gradients(untied)
+    assert_close([model.head.weight.grad], [untied.head.weight.grad + untied.embedding.weight.grad], 1e-6)
+    optimizer = lowbit.optim.AdamW8bit(model.parameters())
+    optimizer.step()
+    assert [state["step"] for state in optimizer.state.values() if state["exp_avg"].shape == (50, 132)] == [1]
+
+
 def test_hugging_face_conv1d_is_taken_by_default():
     layer = pytest.importorskip("transformers.pytorch_utils").Conv1D(15, 33)
     assert quantized_names(quantize_(layer, "fp8")) == ["weight"]

@@ -204,15 +204,18 @@ def test_one_bad_gradient_harms_only_its_own_element(format, bad):
 
 @pytest.mark.parametrize("dtype", DTYPES[1:])
 def test_weight_decay_survives_sixteen_bit_weights(dtype):
-    def shrinkage(**options):
+    def shrinkage(build=AdamW8bit, **options):
         param = nn.Parameter((torch.rand(64, 256) + 1).to(dtype))
         param.grad, start = torch.zeros_like(param), flat([param]).mean()
-        optimizer = AdamW8bit([param], **options)
+        optimizer = build([param], **options)
         for _ in range(2000):
             optimizer.step()
         return 1 - (flat([param]).mean() / start).item()
 
-    assert shrinkage() == pytest.approx(1 - (1 - 1e-5) ** 2000, rel=0.03)
+    def converted(params):
+        return lowbit.quantize_optimizer_(torch.optim.AdamW(params), "fp32")
+
+    assert [shrinkage(), shrinkage(converted)] == pytest.approx([1 - (1 - 1e-5) ** 2000] * 2, rel=0.03)
     assert shrinkage(bf16_stochastic_round=False) == 0
 
 

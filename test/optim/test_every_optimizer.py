@@ -1,5 +1,6 @@
 """One table of optimizers, and the promises that each of them keeps."""
 
+import contextlib
 import copy
 import importlib
 import inspect
@@ -16,6 +17,7 @@ from helpers import (
     flat,
     make_params,
     params_of,
+    run_python,
     through_file,
     train,
     values,
@@ -139,6 +141,27 @@ def test_resuming_and_copying_are_exact(name, weights):
     train(optimizer, 5, start=4)
     for twin in twins:
         assert_same(params_of(train(twin, 5, start=4)), params_of(optimizer))
+
+
+def test_a_new_process_resumes_each_of_them(tmp_path):
+    runs = {}
+    for name in TABLE:
+        with contextlib.suppress(pytest.skip.Exception):  # it is not installed
+            optimizer = train(build(name, WEIGHTS["bf16"](), "8bit", seed=2), 5)
+            saved = copy.deepcopy([params_of(optimizer), optimizer.state_dict()])
+            runs[name] = [*saved, params_of(train(optimizer, 5, start=5))]
+    torch.save(runs, tmp_path / "runs.pt")
+    code = """
+        import sys
+        from optim.test_every_optimizer import *
+        converted.CPU_CHUNK_SIZE = 4096
+        for name, (params, state, expected) in torch.load(sys.argv[1], weights_only=True).items():
+            optimizer = build(name, params, "8bit", use_options=False)
+            optimizer.load_state_dict(state)
+            assert_same(params_of(train(optimizer, 5, start=5)), expected)
+            print(f"resumed {name}")
+    """
+    assert run_python(code, tmp_path / "runs.pt").count("resumed ") == len(runs) > 20
 
 
 @every_optimizer
