@@ -7,12 +7,14 @@ import pytest
 import torch
 from helpers import assert_same, relative_error, run_python
 from runs import advance, build, snapshot
+from safetensors import torch as safetensors
 
 import lowbit
 from lowbit.optim import AdamW8bit
 
 transformers = pytest.importorskip("transformers")
 accelerate = pytest.importorskip("accelerate")
+huggingface_hub = pytest.importorskip("huggingface_hub")
 
 TOKENS = torch.randint(64, (48, 12), generator=torch.Generator().manual_seed(0)).sort().values
 
@@ -93,6 +95,28 @@ def test_accelerate_prepare_changes_no_bit(recipe):
     scheduler = torch.optim.lr_scheduler.LambdaLR(run[1], lambda step: 1)
     model, optimizer, _ = accelerate.Accelerator(cpu=True).prepare(*run, scheduler)
     assert_same(snapshot(*advance(model, optimizer, 3, 2)), snapshot(*expected))
+
+
+@pytest.mark.parametrize("recipe", ["bf16+32", "nf4+32"])
+def test_accelerate_saves_and_loads_its_state(recipe, tmp_path):
+    accelerators = [accelerate.Accelerator(cpu=True) for _ in range(2)]
+    run, resumed = (each.prepare(*build(recipe, seed=seed)) for seed, each in enumerate(accelerators))
+    advance(*run, 2)
+    accelerators[0].save_state(tmp_path)
+    accelerators[1].load_state(tmp_path)
+    assert_same(snapshot(*advance(*resumed, 5, 2)), snapshot(*advance(*run, 5, 2)))
+
+
+def test_safetensors_and_the_hub_write_a_quantized_model_or_name_the_remedy(tmp_path):
+    model = lowbit.quantize_(tiny_model(), "nf4")
+    safetensors.save_model(model, tmp_path / "own.safetensors")
+    huggingface_hub.save_torch_model(model, tmp_path)
+    for name in ("own", "model"):
+        other = lowbit.quantize_(tiny_model(seed=1), "nf4")
+        safetensors.load_model(other, tmp_path / f"{name}.safetensors")
+        assert_same(other.state_dict(), model.state_dict())
+    with pytest.raises(TypeError, match="Use lowbit.save_safetensors"):
+        safetensors.save_file(model.state_dict(), tmp_path / "refused.safetensors")
 
 
 def test_accelerate_takes_a_converted_optimizer_with_frozen_weights():

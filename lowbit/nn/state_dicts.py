@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from lowbit import compat
 from lowbit.tensor.weight import QuantizedWeight
 
+_PLAIN_SAVERS = ("transformers", "peft", "accelerate", "safetensors", "huggingface_hub")
 _OWN_FRAMES = ("lowbit.nn", "torch.nn")
 
 
@@ -19,7 +20,7 @@ def update_hooks(module: nn.Module) -> None:
 
 def _decode_for_hugging_face(module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
     """`save_pretrained`, and so every checkpoint of the Trainer, can write only plain tensors."""
-    if not compat.called_by("transformers", "peft", "accelerate", through=_OWN_FRAMES):
+    if not compat.called_by(*_PLAIN_SAVERS, through=_OWN_FRAMES):
         return
     # accelerate broadcasts these into tensors of the apparent dtype. Otherwise only FP32 gives the same codes back.
     is_broadcast = compat.called_by("accelerate.utils.fsdp_utils", through=_OWN_FRAMES)

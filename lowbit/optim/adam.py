@@ -46,7 +46,7 @@ class AdamRule(Rule):
             -lr * correction2 / correction1,
             correction1 * beta1 / (1 - beta1),
             _LONGEST_CORRECTED_STEP * correction1 / correction2,
-            _largest_ratio(beta1, beta2),
+            _largest_ratio(beta1, beta2, step),
         )
 
     def apply(self, trace: Trace, weight: Expr, grad: Expr, *moments: Slot) -> Expr:
@@ -73,9 +73,12 @@ class AdamRule(Rule):
         return fma(first / denominator, step_size, weight)
 
 
-def _largest_ratio(beta1: float, beta2: float) -> float:
+def _largest_ratio(beta1: float, beta2: float, step: Number) -> Number:
     """The most that exact moments can give for |m| / √v, whatever the gradients: the Cauchy-Schwarz inequality."""
-    return (1 - beta1) / math.sqrt((1 - beta2) * (1 - beta1**2 / beta2)) if beta1**2 < beta2 else math.inf
+    if beta1**2 >= beta2:  # the ratio then grows for as long as a gradient stays away
+        return math.inf
+    fading = beta1**2 / beta2
+    return (1 - beta1) * ((1 - fading**step) / (1 - fading) / (1 - beta2)) ** 0.5
 
 
 class _Adam(FusedOptimizer):

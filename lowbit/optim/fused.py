@@ -25,6 +25,7 @@ from lowbit.optim.member import Member, noise_for, shard_like, weight_operand
 from lowbit.optim.rule import Group, Rule
 
 _CPU = torch.device("cpu")
+_WORTH_A_WARNING = 1 << 16  # elements; a network's first convolution is smaller, and costs nothing to copy
 
 
 @dataclass(frozen=True)
@@ -68,7 +69,7 @@ def _step_group(rule: Rule, group: Group, states: dict[Tensor, Any], chosen: lis
             operands += [] if master is None else [master]
         jobs.append(Job(Layout.of(grad.shape), operands, numbers, noise_for(member)))
     staged = run(StepKernel(rule, bool(group["maximize"]), bool(group["bf16_stochastic_round"])), jobs)
-    if not all(buffer.is_contiguous() for job in staged for buffer in job.buffers):
+    if any(each.numel() >= _WORTH_A_WARNING and not each.is_contiguous() for job in staged for each in job.buffers):
         _warn_of_strides()
     compat.increment(counters)
     compat.bump_versions(params)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import numbers
+import warnings
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -85,12 +86,21 @@ class Loader:
         return state if state.keys() == {masters.KEY} else self._optimizer._complete(state)
 
     def install(self) -> None:
+        lacks_masters = False
         for member in members(self._optimizer):
             for key, value in self._states.pop(member.position, {}).items():
                 adopted = self._optimizer._adopt(member, key, value)
                 if adopted is not None or key != masters.KEY:
                     self._optimizer.state[member.param][key] = adopted
+                elif member.group["master_weight_bits"] is None:
+                    lacks_masters = True
         self._optimizer.state.update(copy.deepcopy(self._shared_state))
+        if lacks_masters:
+            warnings.warn(
+                "lowbit left out the saved master weights, so training continues from the rounded ones. "
+                "Build the optimizer with master_weight_bits to keep them.",
+                stacklevel=1,
+            )
 
 
 def _merge(live: Group, saved: Group) -> Group:

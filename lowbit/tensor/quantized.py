@@ -179,6 +179,14 @@ class QuantizedTensor(Tensor):
                 return super().to(*args, **kwargs)
             return torch.ops.aten._to_copy(self, device=device, dtype=dtype or self.dtype)
 
+    def untyped_storage(self) -> Any:
+        if compat.called_by("safetensors"):  # it would fail with a word about invalid storages
+            raise TypeError(
+                "safetensors cannot write a quantized tensor. Use lowbit.save_safetensors(), "
+                "or pass the state dict through lowbit.dequantize_state_dict()."
+            )
+        return super().untyped_storage()
+
     def share_memory_(self) -> Self:
         self._payload.packed.map(Tensor.share_memory_)
         return self

@@ -101,7 +101,7 @@ def test_strides_change_nothing(format, restride, shape, dtype):
 
 def test_strided_tensors_warn_once():
     _warn_of_strides.cache_clear()
-    param = nn.Parameter(torch.zeros(64, 128).t())
+    param = nn.Parameter(torch.zeros(512, 128).t())
     param.grad, optimizer = torch.ones_like(param), AdamW8bit([param])
     with pytest.warns(UserWarning, match="not contiguous") as caught:
         optimizer.step(), optimizer.step()
@@ -109,7 +109,7 @@ def test_strided_tensors_warn_once():
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("shape", [(300, 37, 3, 3), (9, 17, 3, 3, 3)])
+@pytest.mark.parametrize("shape", [(300, 37, 3, 3), (150, 17, 3, 3, 3)])
 def test_channels_last_needs_no_slow_path_and_suits_masters_and_threads(shape, set_threads):
     set_threads(3)
     _warn_of_strides.cache_clear()
@@ -125,13 +125,12 @@ def test_channels_last_needs_no_slow_path_and_suits_masters_and_threads(shape, s
 
 
 @every_format
-@pytest.mark.parametrize("beta2", [0.999, 0.95])
-def test_no_step_is_longer_than_adam_can_take(format, beta2):
+@pytest.mark.parametrize(("betas", "limit"), [((0.9, 0.999), 7.28), ((0.9, 0.95), 3.001), ((0.99, 0.99), 3.001)])
+def test_no_step_is_longer_than_adam_can_take(format, betas, limit):
     """Silent elements stretch their blocks' levels, so the others' second moments can be rounded far down."""
     sizes, is_active = torch.logspace(-2, 0, 128), torch.arange(128) % 3 > 0
     gradients = [torch.randn(32, 128) * sizes * (is_active + 1e-18 * (step == 0)) for step in range(300)]
-    longest = follow(ADAMW[format], gradients, lr=1.0, betas=(0.9, beta2)).diff(dim=0).abs().max()
-    assert longest < {0.999: 7.28, 0.95: 3.001}[beta2]
+    assert follow(ADAMW[format], gradients, lr=1.0, betas=betas).diff(dim=0).abs().max() < limit
 
 
 @pytest.mark.parametrize("betas", [(0.9, 0.999), (0.99, 0.999), (0.9, 0.5)])

@@ -133,7 +133,8 @@ def test_masters_convert_between_their_forms():
     narrow.load_state_dict(optimizer.state_dict())
     torch.testing.assert_close(snapshot(model, narrow)[1], snapshot(model, optimizer)[1], rtol=2**-15, atol=0)
     without = AdamW8bit(model.parameters())
-    without.load_state_dict(optimizer.state_dict())
+    with pytest.warns(UserWarning, match="left out the saved master weights"):
+        without.load_state_dict(optimizer.state_dict())
     assert lowbit.memory_report(model, without).bytes["masters"] == 0
 
 
