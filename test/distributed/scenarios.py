@@ -252,7 +252,9 @@ def plain_shards_are_assigned_as_quantized_ones(_, recipe, short_rows):
     plain, _ = build("fp32" if recipe == "fp8+32" else "bf16", line(), short_rows=short_rows)
     with torch.device("meta"):
         model, _ = build(recipe, short_rows=short_rows)
-    fully_shard(model, mesh=line()).load_state_dict(plain.state_dict(), assign=True)
+    for module in (*model.children(), model):
+        fully_shard(module, mesh=line())
+    model.load_state_dict(plain.state_dict(), assign=True)
     expected = build(recipe, line(), seed=1, short_rows=short_rows)
     expected[0].load_state_dict(plain.state_dict())
     run = advance(model, AdamW8bit(model.parameters(), master_weight_bits=RECIPES[recipe][2]), 3)
