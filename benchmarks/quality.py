@@ -1,4 +1,4 @@
-"""Final held-out loss of real training, beside an FP32 baseline with a tuned learning rate, on paired seeds."""
+"""Final held-out loss of real training, beside an FP32 baseline with tuned hyperparameters, on paired seeds."""
 
 import argparse
 import statistics
@@ -16,27 +16,32 @@ from benchmarks.common import FP32, OURS, Factory, fused_adamw, keep_for_plots, 
 from lowbit.optim import AdamW4bit
 
 
+class Setting(NamedTuple):
+    lr: float
+    beta1: float = 0.9
+
+
 class Task(NamedTuple):
     model: Callable[[], nn.Module]
     corpus: Corpus
     steps: int
-    learning_rates: list[float]
+    candidates: list[Setting]
     beta2: float
     seeds: int
     held_out_batches: int
 
 
 def from_scratch() -> Task:
-    return Task(
-        GPT, Corpus.of_bytes(standard_library()), 500, [1e-3, 2e-3, 4e-3, 8e-3], 0.95, seeds=8, held_out_batches=150
-    )
+    # β₁ is tuned too. Coarse momentum has a shorter memory, and would beat a baseline whose own is too long.
+    candidates = [Setting(lr, beta1) for lr in (1e-3, 2e-3, 4e-3) for beta1 in (0.7, 0.8, 0.9)]
+    return Task(GPT, Corpus.of_bytes(standard_library()), 500, candidates, 0.95, seeds=6, held_out_batches=150)
 
 
 def finetune(name: str = "EleutherAI/pythia-14m") -> Task:
     from pretrained import LanguageModel, tokenized_corpus
 
-    corpus, rates = tokenized_corpus(name, batch_size=4), [3e-6, 1e-5, 3e-5, 1e-4]
-    return Task(partial(LanguageModel, name), corpus, 50, rates, 0.999, seeds=3, held_out_batches=30)
+    corpus, candidates = tokenized_corpus(name, batch_size=4), [Setting(lr) for lr in (3e-6, 1e-5, 3e-5, 1e-4)]
+    return Task(partial(LanguageModel, name), corpus, 50, candidates, 0.999, seeds=3, held_out_batches=30)
 
 
 def nudged_adamw(params: Any, lr: float, **options: Any) -> torch.optim.Optimizer:
@@ -73,13 +78,15 @@ LOW_BIT_WEIGHTS: dict[str, tuple[Factory, str, bool]] = {
 }
 
 
-def train(task: Task, lr: float, seed: int, factory: Factory, weights: str = "", masters: bool = False) -> list[float]:
+def train(
+    task: Task, setting: Setting, seed: int, factory: Factory, weights: str = "", masters: bool = False
+) -> list[float]:
     """The training loss at each step, and then the held-out loss."""
     torch.manual_seed(seed)
     model = task.model()
     if weights:
         lowbit.quantize_(model, weights, preserve_init=masters)
-    optimizer = factory(model.parameters(), lr=lr, betas=(0.9, task.beta2), weight_decay=0.01)
+    optimizer = factory(model.parameters(), lr=setting.lr, betas=(setting.beta1, task.beta2), weight_decay=0.01)
     scheduler, losses = warmup_cosine(optimizer, task.steps), []
     for step in range(task.steps):
         loss = model(task.corpus.batch(seed * task.steps + step))
@@ -103,22 +110,23 @@ def main() -> None:
 
     # On seeds of its own, so that the choice does not flatter the baseline.
     tuning = {
-        lr: statistics.mean(train(task, lr, seed, fused_adamw)[-1] for seed in (100, 101)) for lr in task.learning_rates
+        each: statistics.mean(train(task, each, seed, fused_adamw)[-1] for seed in (100, 101))
+        for each in task.candidates
     }
-    print("FP32 loss by learning rate:", {lr: round(loss, 4) for lr, loss in tuning.items()}, flush=True)
-    lr = min(tuning, key=tuning.__getitem__)
+    print("FP32 loss by lr and β₁:", {tuple(each): round(loss, 4) for each, loss in tuning.items()}, flush=True)
+    best = min(tuning, key=tuning.__getitem__)
     optimizers = {FP32: fused_adamw, "torch AdamW, lr 1% higher": nudged_adamw} | OURS | peers()
     recipes = {name: (factory,) for name, factory in optimizers.items()} | LOW_BIT_WEIGHTS
     curves: dict[str, list[list[float]]] = {}
 
     def row(name: str) -> list[str]:
-        curves[name] = [train(task, lr, seed, *recipes[name]) for seed in seeds]
+        curves[name] = [train(task, best, seed, *recipes[name]) for seed in seeds]
         finals = [curve[-1] for curve in curves[name]]
         gaps = [100 * (final / baseline[-1] - 1) for final, baseline in zip(finals, curves[FP32])]
         loss = f"{statistics.mean(finals):.4f} ± {statistics.stdev(finals):.4f}"
         return [name, loss, f"{statistics.mean(gaps):+.2f}% ± {statistics.stdev(gaps):.2f}%"]
 
-    title = f"{arguments.task}: {task.steps} steps at lr {lr}, mean ± standard deviation of {len(seeds)} seeds"
+    title = f"{arguments.task}: {task.steps} steps at {best}, mean ± standard deviation of {len(seeds)} seeds"
     print_table(title, ["Recipe", "Held-out loss", "Over FP32, paired"], map(row, recipes))
     keep_for_plots(arguments.task, curves)
 

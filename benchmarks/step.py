@@ -41,7 +41,7 @@ def rows(contenders: dict[str, Factory]) -> Iterator[list[str]]:
     baseline, points = fused_adamw(params), {}
     for name, factory in contenders.items():
         optimizer = factory(params)
-        ratio = time_ratio(optimizer.step, baseline.step, rounds=31 if name in (FP32, *OURS) else 3)
+        ratio = time_ratio(optimizer.step, baseline.step, rounds=101 if name in (FP32, *OURS) else 3)
         size = state_bytes(optimizer) / sum(param.numel() for param in params)
         extra = peak_extra_bytes(optimizer.step) / 1e6
         yield [name, f"{ratio:.2f}×", f"{size:.3f}", f"{extra:.1f} MB", *first_steps(name)]

@@ -18,14 +18,16 @@ def over_fused() -> Iterator[list[str]]:
         "400 LoRA tensors": (lora, torch.float32, AdamW8bit),
     }
     for name, (shapes, dtype, factory) in cases.items():
-        ratio = time_ratio(factory(parameters(shapes, dtype)).step, fused_adamw(parameters(shapes)).step, rounds=31)
+        ratio = time_ratio(factory(parameters(shapes, dtype)).step, fused_adamw(parameters(shapes)).step, rounds=101)
         yield [name, f"{ratio:.2f}× fused AdamW"]
 
 
 def over_clean_case() -> Iterator[list[str]]:
     def per_parameter(params: list[nn.Parameter], clean: list[nn.Parameter]) -> str:
         sizes = [sum(param.numel() for param in each) for each in (params, clean)]
-        return f"{time_ratio(AdamW8bit(params).step, AdamW8bit(clean).step) * sizes[1] / sizes[0]:.2f}× the clean case"
+        return (
+            f"{time_ratio(AdamW8bit(params).step, AdamW8bit(clean).step, 51) * sizes[1] / sizes[0]:.2f}× the clean case"
+        )
 
     clean = parameters([(512, 512, 3, 3)] * 12)
     yield ["Ten times the parameters", per_parameter(parameters([(512, 512, 3, 3)] * 120), clean)]
