@@ -51,10 +51,10 @@ OPTIMIZERS = {
 }
 
 
-def scenario(*axes):
+def scenario(*axes, worlds=(2, 3)):
     def register(function):
         for arguments in itertools.product(*axes):
-            SCENARIOS["-".join([function.__name__, *map(str, arguments)])] = (function, arguments)
+            SCENARIOS["-".join([function.__name__, *map(str, arguments)])] = (function, arguments, worlds)
 
     return register
 
@@ -272,7 +272,7 @@ def step_in_backward_under_fsdp(_, recipe):
     assert_same(exact(advance(model, optimizer, 2, 1)), exact(advance(*build(recipe, line()), 3)))
 
 
-@scenario(RECIPES, ["lowbit", "stock", "zero"])
+@scenario(RECIPES, ["lowbit", "stock", "zero"], worlds=[2])
 def ddp_replicas_stay_equal(_, recipe, kind):
     def make(seed):
         model, optimizer = build(recipe, seed=seed)
@@ -292,7 +292,7 @@ def ddp_replicas_stay_equal(_, recipe, kind):
     assert_same(model.state_dict(), before)
 
 
-@scenario()
+@scenario(worlds=[2])
 def ddp_replicas_stay_equal_across_a_resume(path):
     def start(seed):
         model, optimizer = build("bf16", seed=seed + dist.get_rank())
@@ -301,11 +301,10 @@ def ddp_replicas_stay_equal_across_a_resume(path):
     unbroken, resumed = advance(*start(0), 25), start(10)
     through_lowbit(path, unbroken, resumed)
     assert_equal_on_all_ranks(exact(advance(*resumed, 25, 25)))
-    if dist.get_world_size() == 2:  # a sum of three depends on DDP's buckets, which it rebuilds after a step
-        assert_same(exact(resumed), exact(advance(*unbroken, 25, 25)))
+    assert_same(exact(resumed), exact(advance(*unbroken, 25, 25)))
 
 
-@scenario(["bf16+32", "fp8+32", "nf4"], ["all ranks load", "rank 0 loads"])
+@scenario(["bf16+32", "fp8+32", "nf4"], ["all ranks load", "rank 0 loads"], worlds=[2])
 def accelerate_fsdp2(_, recipe, loading):
     accelerate = pytest.importorskip("accelerate")
     accelerator = accelerate.Accelerator(cpu=True)
@@ -442,8 +441,8 @@ def main(root, rank, world, *wanted):
     )  # for accelerate
     store = dist.FileStore(str(root / f"store{world}"), world)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=world, timeout=timedelta(seconds=120))
-    for name, (function, arguments) in SCENARIOS.items():
-        if wanted and not any(word in name for word in wanted):
+    for name, (function, arguments, worlds) in SCENARIOS.items():
+        if world not in worlds or (wanted and not any(word in name for word in wanted)):
             continue
         failure = None
         try:

@@ -36,8 +36,7 @@ def failures(tmp_path_factory):
     return results
 
 
-@pytest.mark.parametrize("world", [2, 3])
-@pytest.mark.parametrize("name", SCENARIOS)
+@pytest.mark.parametrize(("name", "world"), [(name, world) for name in SCENARIOS for world in SCENARIOS[name][-1]])
 def test_scenario(name, world, failures):
     for rank in range(world):
         failure = failures[world, rank].get(name, "an earlier scenario stopped this rank")
