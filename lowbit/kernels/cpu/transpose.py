@@ -1,4 +1,4 @@
-"""Lets a tile function work on `channels_last` tensors, through row-major copies that stay in the cache."""
+"""Vector code that transposes a row of a `channels_last` tensor, to row-major order or back."""
 
 from llvmlite import ir
 from numba.core import cgutils
