@@ -25,7 +25,7 @@ OPTIMIZERS = {
 
 def build(name: str, steps: int) -> dict:
     model = GPT(width=192)
-    optimizer = OPTIMIZERS[name](model.parameters(), lr=2e-3, betas=(0.9, 0.95))  # the only line that differs
+    optimizer = OPTIMIZERS[name](model.parameters(), lr=2e-3, betas=(0.8, 0.95))  # the only line that differs
     return {"model": model, "optimizer": optimizer, "scheduler": warmup_cosine(optimizer, steps)}
 
 
