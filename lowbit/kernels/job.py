@@ -51,17 +51,15 @@ class Job(NamedTuple):
         found: list[int] = []
         for operand in self.operands:
             if isinstance(operand, Packed):
-                if operand.layout != layout:
-                    raise ValueError(f"An operand does not have the layout {layout} of its job.")
-                if not operand.is_plain_memory or operand.device != device:
-                    return None
-                found += operand.codes.data_ptr(), operand.scales.data_ptr()
+                fits, is_plain = operand.layout == layout, operand.is_plain_memory
+                found += [operand.codes.data_ptr(), operand.scales.data_ptr()] if is_plain else [0]
             else:
-                if operand.numel() != numel:
-                    raise ValueError(f"An operand does not have the {numel} elements of its job.")
-                if not is_usable(operand) or operand.device != device:
-                    return None
-                found.append(operand.data_ptr())
+                fits = operand.numel() == numel
+                found.append(operand.data_ptr() if is_usable(operand) else 0)
+            if not fits:
+                raise ValueError(f"An operand does not have the {numel} elements of its job.")
+            if operand.device != device:
+                return None
         return found if all(found) else None
 
     def table_entry(self, scalars_address: int, addresses: list[int]) -> list[int]:
