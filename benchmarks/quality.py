@@ -32,7 +32,7 @@ class Task(NamedTuple):
 
 
 def from_scratch() -> Task:
-    # β₁ is tuned too. Coarse momentum has a shorter memory, and would beat a baseline whose own is too long.
+    # β₁ is tuned too. Otherwise 4-bit state beats the baseline, which says nothing of its accuracy.
     candidates = [Setting(lr, beta1) for lr in (1e-3, 2e-3, 4e-3) for beta1 in (0.7, 0.8, 0.9)]
     return Task(GPT, Corpus.of_bytes(standard_library()), 500, candidates, 0.95, seeds=6, held_out_batches=150)
 
