@@ -13,7 +13,8 @@ from helpers import ROOT, run_python
 
 import lowbit
 
-LAYERS = {"compat": 0, "formats": 1, "kernels": 2, "tensor": 3, "nn": 4, "optim": 4, "checkpoint": 5, "report": 5}
+ORDER = ["compat notices", "ir", "formats", "kernels", "tensor", "nn optim", "checkpoint report", "integrations"]
+LAYERS = {name: level for level, names in enumerate(ORDER) for name in names.split()}
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 

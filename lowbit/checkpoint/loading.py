@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from lowbit import compat
-from lowbit.checkpoint import folder, tree
-from lowbit.checkpoint.ranks import failing_together
+from lowbit.checkpoint import folder, manifest, sharing, tree
+from lowbit.checkpoint.ranks import Ranks
 from lowbit.checkpoint.run import Optimizers, Run, family
 from lowbit.checkpoint.stored import Stored
 from lowbit.optim import masters, storage
@@ -24,14 +25,23 @@ from lowbit.optim.piece import OWN_KEYS
 from lowbit.tensor import QuantizedTensor
 
 
-@torch.no_grad()
 def load(path: str | os.PathLike[str], model: nn.Module, optimizers: Optimizers, group: Any) -> Any:
-    with failing_together(group):
+    # The default device may be another one, such as meta.
+    with torch.no_grad(), torch.device("cpu"), ExitStack() as closing:
+        return _load(path, model, optimizers, Ranks(group), closing)
+
+
+def _load(path: Any, model: nn.Module, optimizers: Optimizers, ranks: Ranks, closing: ExitStack) -> Any:
+    with ranks.failing_together():
         root = Path(path)
-        contents = folder.read_manifest(root)
+        data = closing.enter_context(sharing.loading(root)) if ranks.rank == 0 else None
+    data = ranks.broadcast(data)  # if each rank read the manifest itself, a save could get in between them
+    with ranks.failing_together():
+        contents, files = manifest.parse(data, root / manifest.MANIFEST), folder.DataFiles(root, closing)
+        folder.check_sizes(root, contents)
         saved = {
-            part: tree.decode(contents[part], lambda name: Stored(root, contents["tensors"][name]))
-            for part in ("model", "optimizers", "extra")
+            part: tree.decode(contents[part], lambda name: Stored(files, contents["tensors"][name]))
+            for part in manifest.PARTS
         }
         run = Run(model, optimizers)
         try:
@@ -40,7 +50,7 @@ def load(path: str | os.PathLike[str], model: nn.Module, optimizers: Optimizers,
         except _Mismatch as error:
             raise ValueError(f"The checkpoint at {root} does not fit: {error}. Nothing was loaded.") from None
         extra = _read_whole(saved["extra"])
-    with failing_together(group):
+    with ranks.failing_together():
         try:
             for step in steps:
                 step()
@@ -90,6 +100,8 @@ class _ModelLoad:
                 raise _Mismatch(f"{name!r} has the shape {found} there, and {tuple(tensor.shape)} in the model")
             if tensor.is_meta:
                 raise _Mismatch(f"{name!r} is on the meta device, so call model.to_empty() first")
+            if not compat.is_writable(compat.local(tensor)):
+                raise _Mismatch(f"{name!r} is expanded or its memory is freed, so give it memory of its own first")
             stored.verify(tensor)
         # Extra state, and whatever else hooks make up, has to go through the model's own loading.
         others = [name for name, value in run.entries.items() if id(value) not in held]

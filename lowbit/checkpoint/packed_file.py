@@ -2,40 +2,38 @@
 
 import json
 import os
+import tempfile
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
 from lowbit import compat
-from lowbit.checkpoint.records import put_together, take_apart
+from lowbit.checkpoint.records import check_savable, put_together, take_apart
 from lowbit.formats.catalog import FORMAT_VERSION, check_version
 from lowbit.tensor import QuantizedTensor
 
 
 def save_safetensors(state_dict: Mapping[str, Tensor], path: str | os.PathLike[str]) -> None:
     """A quantized `name` is stored as `name.codes` and `name.scales`, and tied tensors are stored once."""
-    from safetensors.torch import save_file
-
     buffers: dict[str, Tensor] = {}
     quantized, ties = {}, {}
     first_names: dict[Any, str] = {}
     for name, tensor in state_dict.items():
-        if not isinstance(tensor, Tensor) or compat.is_dtensor(tensor) or tensor.is_meta:
-            raise TypeError(
-                f"{name!r} is no whole tensor with values. For a sharded model, use full_precision_state_dict."
-            )
-        memory = tensor.codes if isinstance(tensor, QuantizedTensor) else tensor
-        identity = (memory.data_ptr() or name, tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset())
-        if first_names.setdefault(identity, name) != name:
-            ties[name] = first_names[identity]
+        _check_entry(name, tensor)
+        if (first := first_names.setdefault(_identity(tensor) or name, name)) != name:
+            ties[name] = first
             continue
         parts, description = take_apart(tensor)
         if description:
             quantized[name] = description
-        buffers |= {f"{name}.{part}" if description else name: buffer for part, buffer in parts.items()}
+            parts = {f"{name}.{part}": buffer for part, buffer in parts.items()}
+            if taken := parts.keys() & state_dict.keys():
+                raise ValueError(f"{name!r} is stored under {min(taken)!r}, which is another tensor's. Rename one.")
+        buffers |= parts if description else {name: parts["values"]}
     header = {"format_version": FORMAT_VERSION, "quantized": quantized, "ties": ties}
-    save_file(buffers, os.fspath(path), {"format": "pt", "lowbit": json.dumps(header)})
+    _write(_unshared(buffers), Path(path), {"format": "pt", "lowbit": json.dumps(header)})
 
 
 def load_safetensors(path: str | os.PathLike[str]) -> dict[str, Tensor]:
@@ -43,9 +41,53 @@ def load_safetensors(path: str | os.PathLike[str]) -> dict[str, Tensor]:
     from safetensors import safe_open
 
     with safe_open(os.fspath(path), framework="pt") as file:
-        header = json.loads((file.metadata() or {}).get("lowbit", "{}"))
-        check_version(header.get("format_version", FORMAT_VERSION), os.fspath(path))
+        header = (file.metadata() or {}).get("lowbit", "{}")
         tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-    for name, description in header.get("quantized", {}).items():
-        tensors[name] = put_together({part: tensors.pop(f"{name}.{part}") for part in ("codes", "scales")}, description)
-    return tensors | {name: tensors[first] for name, first in header.get("ties", {}).items()}
+    try:
+        header = json.loads(header)
+        check_version(header.get("format_version", FORMAT_VERSION), os.fspath(path))
+        quantized = {
+            name: put_together({part: tensors.pop(f"{name}.{part}") for part in ("codes", "scales")}, description)
+            for name, description in header.get("quantized", {}).items()
+        }
+        tensors |= quantized
+        return tensors | {name: tensors[first] for name, first in header.get("ties", {}).items()}
+    except (json.JSONDecodeError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        raise ValueError(f"{path} is damaged: its metadata does not fit ({error!r}). Restore another copy.") from error
+
+
+def _check_entry(name: Any, tensor: Any) -> None:
+    if not isinstance(name, str) or name == "__metadata__":
+        raise TypeError(f"safetensors cannot store a tensor under the name {name!r}. Rename it.")
+    if not isinstance(tensor, Tensor) or compat.is_dtensor(tensor) or tensor.is_meta:
+        raise TypeError(f"{name!r} is no whole tensor with values. For a sharded model, use full_precision_state_dict.")
+    check_savable(tensor, repr(name))
+
+
+def _identity(tensor: Tensor) -> tuple[Any, ...] | None:
+    """Equal for tensors that read the same memory in the same way."""
+    memory = (tensor.codes, tensor.scales) if isinstance(tensor, QuantizedTensor) else (tensor,)
+    view = (tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.is_neg(), tensor.is_conj())
+    addresses = [each.data_ptr() for each in memory]
+    return (tensor.device, *addresses, *view) if all(addresses) else None
+
+
+def _unshared(buffers: dict[str, Tensor]) -> dict[str, Tensor]:
+    """safetensors refuses tensors that overlap, so all but the first view of a storage are copied."""
+    owners: dict[int, str] = {}
+    return {
+        name: buffer if owners.setdefault(buffer.untyped_storage().data_ptr(), name) == name else buffer.clone()
+        for name, buffer in buffers.items()
+    }
+
+
+def _write(buffers: dict[str, Tensor], path: Path, metadata: dict[str, str]) -> None:
+    """Beside the target first, so that a failure leaves an earlier file whole."""
+    from safetensors.torch import save_file
+
+    with tempfile.TemporaryDirectory(prefix=".lowbit-", dir=path.parent) as scratch:
+        draft = Path(scratch, path.name)
+        save_file(buffers, os.fspath(draft), metadata)
+        with draft.open("r+b") as file:
+            os.fsync(file.fileno())
+        draft.replace(path)

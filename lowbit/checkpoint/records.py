@@ -2,19 +2,38 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from lowbit import compat
 from lowbit.formats.catalog import FORMAT_VERSION
 from lowbit.tensor import QuantizedTensor, rebuild
+
+
+def check_savable(tensor: Tensor, name: str) -> None:
+    """Raise unless the tensor's bytes, dtype and shape say all that there is to say about it."""
+    shard = compat.local(tensor)
+    faults = {
+        "on the meta device": shard.is_meta,
+        "sparse or nested": shard.layout != torch.strided or shard.is_nested,
+        "one of PyTorch's own quantized tensors": shard.is_quantized,
+        "a partial sum": any(each.is_partial() for each in compat.placements(tensor) or ()),
+        f"a {type(shard).__name__}": not isinstance(shard, QuantizedTensor) and compat.has_own_dispatch(shard),
+    }
+    for fault, holds in faults.items():
+        if holds:
+            raise ValueError(f"Cannot save {name}, which is {fault}. Make it a plain, dense tensor first.")
+    if not all(map(compat.has_memory, (shard.codes, shard.scales) if isinstance(shard, QuantizedTensor) else [shard])):
+        raise ValueError(f"Cannot save {name}, whose memory has been freed. Save it while it holds its values.")
 
 
 def take_apart(tensor: Tensor) -> tuple[dict[str, Tensor], dict[str, Any] | None]:
     """The buffers, on the CPU, and for a quantized tensor what else `put_together` needs."""
     tensor = tensor.detach()
     if not isinstance(tensor, QuantizedTensor):
-        return {"values": tensor.cpu().resolve_conj().contiguous()}, None
+        return {"values": _as_bytes_say(tensor)}, None
     fields = tensor._fields()
-    buffers = {name: fields.pop(name).cpu().contiguous() for name in ("codes", "scales")}
+    buffers = {name: _as_bytes_say(fields.pop(name)) for name in ("codes", "scales")}
     kept = ("kind", "codec", "block_size", "layout", "noise", "shape", "strides", "offset", "dtype")
     return buffers, {name: fields[name] for name in kept}
 
@@ -24,3 +43,10 @@ def put_together(buffers: dict[str, Tensor], description: dict[str, Any] | None)
         return buffers["values"]
     constant = {"format_version": FORMAT_VERSION, "requires_grad": False, "is_parameter": False}
     return rebuild(description | buffers | constant)
+
+
+def _as_bytes_say(tensor: Tensor) -> Tensor:
+    """A CPU tensor whose memory holds its values in order, with no lazy negation or conjugation."""
+    if tensor.is_cpu and compat.is_plain_memory(tensor):
+        return tensor
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor)

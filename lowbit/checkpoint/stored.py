@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,6 +11,7 @@ from torch.distributed.checkpoint.planner_helpers import create_read_items_for_c
 
 from lowbit import compat
 from lowbit.checkpoint import folder
+from lowbit.checkpoint.manifest import Json
 from lowbit.checkpoint.records import put_together
 from lowbit.formats.dtypes import dtype_named
 from lowbit.formats.layout import Layout
@@ -21,8 +21,8 @@ from lowbit.tensor import QuantizedTensor
 class Stored:
     """In each method, `like` is a tensor whose sharding the result takes. The default is the whole tensor."""
 
-    def __init__(self, root: Path, entry: folder.Json) -> None:
-        self._root, self._chunks = root, entry["chunks"]
+    def __init__(self, files: folder.DataFiles, entry: Json) -> None:
+        self._files, self._chunks = files, entry["chunks"]
         self.shape = torch.Size(entry["shape"])
         plain = [chunk["buffers"]["values"]["dtype"] for chunk in self._chunks if not chunk["quantized"]]
         self.dtype = dtype_named(plain[0]) if plain else torch.float32
@@ -30,8 +30,9 @@ class Stored:
     def verify(self, like: Tensor | None = None) -> None:
         for item in self._overlaps(like):
             chunk = self._chunks[item.storage_index.index]
-            for place in chunk["buffers"].values():
-                folder.verify(self._root / chunk["file"], place)
+            with self._files.opened(chunk["file"]) as file:
+                for place in chunk["buffers"].values():
+                    folder.verify(file, place)
 
     def read(self, like: Tensor | None = None) -> Tensor:
         """On the CPU. It stays quantized unless new shard edges cut through blocks: then it is exact in FP32."""
@@ -60,8 +61,9 @@ class Stored:
             return torch.zeros(sizes, dtype=self.dtype, device="cpu")
         return model._zeros(model._encoding, sizes, torch.float32, "cpu")
 
-    def _read_chunk(self, chunk: folder.Json) -> Tensor:
-        buffers = {name: folder.read(self._root / chunk["file"], place) for name, place in chunk["buffers"].items()}
+    def _read_chunk(self, chunk: Json) -> Tensor:
+        with self._files.opened(chunk["file"]) as file:
+            buffers = {name: folder.read(file, place) for name, place in chunk["buffers"].items()}
         return put_together(buffers, chunk["quantized"])
 
     def _box(self, like: Tensor | None) -> ChunkStorageMetadata:

@@ -70,6 +70,11 @@ def ceil_div(dividend: int, divisor: int) -> int:
     return -(-dividend // divisor)
 
 
+def are_counts(values: object) -> bool:
+    """Whether this is a list or tuple of non-negative integers, as a shape that was read from a file has to be."""
+    return isinstance(values, list | tuple) and all(type(value) is int and 0 <= value < 2**63 for value in values)
+
+
 def check_block_size(block_size: object) -> None:
     if type(block_size) is not int or block_size not in BLOCK_SIZES:
         raise ValueError(

@@ -8,8 +8,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from lowbit.compat import is_plain_memory
 from lowbit.formats.layout import Layout, Region
-from lowbit.kernels.packed import Packed, is_plain_memory
+from lowbit.kernels.packed import Packed
 
 Operand = Tensor | Packed
 

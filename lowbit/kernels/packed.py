@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from lowbit.compat import is_plain_memory
 from lowbit.formats.codec import Encoding
 from lowbit.formats.layout import Layout, Region, ceil_div
 
@@ -82,11 +83,6 @@ class Packed:
         codes = self.codes[region.row : region.row + rows, byte : byte + row_bytes]
         scales = self.scales[region.row : region.row + rows, block : block + blocks]
         return Packed(self.encoding, region.layout, codes, scales)
-
-
-def is_plain_memory(tensor: Tensor) -> bool:
-    """Whether a kernel can work from the tensor's address."""
-    return type(tensor) in (Tensor, torch.nn.Parameter) and tensor.is_contiguous()
 
 
 def _shapes(encoding: Encoding, layout: Layout) -> tuple[tuple[int, int], tuple[int, int, int]]:

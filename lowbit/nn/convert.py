@@ -4,13 +4,15 @@ from collections import Counter
 from collections.abc import Callable
 from typing import TypeVar
 
+import torch
 from torch import Tensor, nn
 
 from lowbit import compat
 from lowbit.formats.catalog import weight_encoding
 from lowbit.formats.noise import noise_key
+from lowbit.nn.filters import is_linear
 from lowbit.nn.state_dicts import update_hooks
-from lowbit.tensor.weight import QuantizedWeight, check_finite, check_weight
+from lowbit.tensor.weight import QuantizedWeight, check_finite, check_weight, plain_as_before, plain_strides
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -32,18 +34,18 @@ def quantize_(
     takes them as its master weights.
     """
     encoding = weight_encoding(format, block_size)
-    weights = _choose(model, filter_fn or _is_linear)
+    weights = _choose(model, filter_fn or is_linear)
     for name, weight in weights.items():
         check_weight(weight, f"Weight {name!r}")
         check_finite(weight, f"Weight {name!r}")
-    _check_swappable(model, weights)
 
-    for name, weight in weights.items():
+    def quantized(name: str, weight: nn.Parameter) -> Tensor:
         preserve = preserve_init and weight.requires_grad
-        compat.swap_in(weight, QuantizedWeight._from_values(weight.detach(), encoding, noise_key(seed, name), preserve))
-    for module in model.modules():
-        update_hooks(module)
-    return model
+        result = QuantizedWeight._from_values(weight.detach(), encoding, noise_key(seed, name), preserve)
+        result._payload.plain_strides = plain_strides(weight)
+        return result
+
+    return _replace(model, weights, quantized)
 
 
 def dequantize_(model: Model) -> Model:
@@ -53,19 +55,26 @@ def dequantize_(model: Model) -> Model:
     }
     if any(not isinstance(weight, QuantizedWeight) for weight in weights.values()):
         raise TypeError("A sharded model cannot change its weights' type. Use lowbit.full_precision_state_dict().")
-    _check_swappable(model, weights)
-    for weight in weights.values():
-        compat.swap_in(weight, weight.dequantize())
-    for module in model.modules():
-        update_hooks(module)
+    return _replace(model, weights, lambda _, weight: plain_as_before(weight))
+
+
+def _replace(model: Model, weights: dict[str, nn.Parameter], convert: Callable[[str, nn.Parameter], Tensor]) -> Model:
+    """One weight at a time, so that the model never exists twice."""
+    with compat.without_weak_references(model):
+        _check_swappable(model, weights)
+        try:
+            for name, weight in weights.items():
+                with torch.inference_mode(weight.is_inference()):
+                    values = convert(name, weight)
+                if weight.is_cpu and weight.is_shared():
+                    values.share_memory_()
+                elif weight.is_cpu and torch.cuda.is_initialized() and weight.is_pinned():
+                    values = values.pin_memory()
+                compat.swap_in(weight, values, ("_payload", "_region", "_packed"))
+        finally:  # after an interrupt, the weights that were converted must still save and load
+            for module in model.modules():
+                update_hooks(module)
     return model
-
-
-def _is_linear(module: nn.Module, name: str) -> bool:
-    is_conv1d = any(
-        cls.__name__ == "Conv1D" and cls.__module__.startswith("transformers") for cls in type(module).__mro__
-    )
-    return is_conv1d or isinstance(module, nn.Linear | nn.MultiheadAttention)
 
 
 def _choose(model: nn.Module, filter_fn: Callable[[nn.Module, str], bool]) -> dict[str, nn.Parameter]:

@@ -8,9 +8,6 @@ from torch import Tensor, nn
 from lowbit import compat
 from lowbit.tensor.weight import QuantizedWeight
 
-_PLAIN_SAVERS = ("transformers", "peft", "accelerate", "safetensors", "huggingface_hub")
-_OWN_FRAMES = ("lowbit.nn", "torch.nn")
-
 
 def update_hooks(module: nn.Module) -> None:
     """Give the module the hooks if it owns a quantized weight, and otherwise take them away."""
@@ -19,11 +16,11 @@ def update_hooks(module: nn.Module) -> None:
 
 
 def _decode_for_hugging_face(module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
-    """`save_pretrained`, and so every checkpoint of the Trainer, can write only plain tensors."""
-    if not compat.called_by(*_PLAIN_SAVERS, through=_OWN_FRAMES):
+    """Some savers can write only plain tensors. Released pickles of whole models name this function and the next."""
+    if not compat.is_called_by(compat.Need.PLAIN_STATE_DICT):
         return
-    # accelerate broadcasts these into tensors of the apparent dtype. Otherwise only FP32 gives the same codes back.
-    is_broadcast = compat.called_by("accelerate.utils.fsdp_utils", through=_OWN_FRAMES)
+    # Only FP32 values give the same codes back when they are loaded.
+    is_broadcast = compat.is_called_by(compat.Need.APPARENT_STATE_DICT)
     decoded = vars(state).setdefault("_decoded_weights", {}) if hasattr(state, "__dict__") else {}
     for name, weight in module.named_parameters(recurse=False):
         if isinstance(weight, QuantizedWeight) and prefix + name in state:

@@ -22,6 +22,7 @@ class Payload:
     roundings: int = 0
     initial: Tensor | None = None  # flat, and never on an accelerator
     has_had_gradient: bool = False  # tracked only while there are initial values
+    plain_strides: tuple[int, ...] | None = None  # those of the weight before it was quantized, unless row-major
 
     def keep_initial_values(self, dtype: torch.dtype) -> None:
         device = "meta" if self.packed.device.type == "meta" else "cpu"

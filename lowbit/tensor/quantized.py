@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
@@ -12,9 +12,9 @@ from torch import Tensor
 
 from lowbit import compat
 from lowbit.formats.catalog import CODECS, FORMAT_NAMES, FORMAT_VERSION, check_version
-from lowbit.formats.codec import Encoding
+from lowbit.formats.codec import Codec, Encoding
 from lowbit.formats.dtypes import dtype_name, dtype_named
-from lowbit.formats.layout import Layout, Region, check_block_size
+from lowbit.formats.layout import Layout, Region, are_counts, check_block_size
 from lowbit.kernels.convert import convert, decode
 from lowbit.kernels.packed import Packed
 from lowbit.tensor.payload import Payload
@@ -31,6 +31,7 @@ class QuantizedTensor(Tensor):
     """
 
     _kind: ClassVar[str]  # names the subclass in files
+    _codecs: ClassVar[Collection[Codec]]
     _kinds: ClassVar[dict[str, type[QuantizedTensor]]] = {}
     _dispatch: ClassVar[Callable[..., Any]]
 
@@ -180,7 +181,7 @@ class QuantizedTensor(Tensor):
             return torch.ops.aten._to_copy(self, device=device, dtype=dtype or self.dtype)
 
     def untyped_storage(self) -> Any:
-        if compat.called_by("safetensors"):  # it would fail with a word about invalid storages
+        if compat.is_called_by(compat.Need.STORAGE_ERROR):
             raise TypeError(
                 "safetensors cannot write a quantized tensor. Use lowbit.save_safetensors(), "
                 "or pass the state dict through lowbit.dequantize_state_dict()."
@@ -190,6 +191,25 @@ class QuantizedTensor(Tensor):
     def share_memory_(self) -> Self:
         self._payload.packed.map(Tensor.share_memory_)
         return self
+
+    def is_shared(self) -> bool:
+        return self.codes.is_shared()
+
+    @property
+    def data(self) -> Tensor:
+        return compat.get_data(self)
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        # PyTorch alone would change the wrapper's shape, dtype and device, and leave the payload behind.
+        quantized = value if type(value) is type(self) else self._replacement(value)
+        assert isinstance(quantized, QuantizedTensor)
+        compat.set_data(self, quantized)
+        self._attach(quantized._payload)
+
+    def _replacement(self, values: Tensor) -> QuantizedTensor:
+        """`values` in this tensor's format, to be assigned to its `data`."""
+        raise NotImplementedError
 
     def tolist(self) -> Any:
         return self.dequantize().tolist()
@@ -256,15 +276,20 @@ def rebuild(fields: dict[str, Any]) -> Tensor:
     check_version(fields.get("format_version"), "A saved quantized tensor")
     try:
         check_block_size(fields["block_size"])
+        for name in ("layout", "noise", "shape", "strides", "offset"):
+            if not are_counts([fields[name]] if name == "offset" else fields[name]):
+                raise ValueError(f"its {name} is {fields[name]!r}")
         encoding = Encoding(CODECS[fields["codec"]], fields["block_size"])
         packed = Packed(encoding, Layout(*fields["layout"]), fields["codes"], fields["scales"])
         cls = QuantizedTensor._kinds[fields["kind"]]
-        payload = Payload(packed, *fields["noise"])
-        tensor = cls(payload, fields["shape"], dtype_named(fields["dtype"]), fields["strides"], fields["offset"])
+        (key, roundings), dtype = fields["noise"], dtype_named(fields["dtype"])
+        if encoding.codec not in cls._codecs or not dtype.is_floating_point:
+            raise ValueError(f"no {cls._kind} is in {encoding.codec} and appears as {dtype}")
+        tensor = cls(Payload(packed, key, roundings), fields["shape"], dtype, fields["strides"], fields["offset"])
         if fields["is_parameter"]:
             return torch.nn.Parameter(tensor, fields["requires_grad"])
         return tensor.requires_grad_(fields["requires_grad"])
-    except (KeyError, TypeError, ValueError) as error:
+    except (KeyError, TypeError, ValueError, AttributeError, RuntimeError) as error:
         raise ValueError(f"A saved quantized tensor is damaged: {error}. Restore it from another copy.") from error
 
 

@@ -13,6 +13,8 @@ from lowbit.tensor.quantized import QuantizedTensor
 class QuantizedState(QuantizedTensor, kind="state"):
     """Optimizer state in "8bit", "fp8" or "4bit" form. In-place arithmetic rounds stochastically."""
 
+    _codecs = [codec for format in STATE_FORMATS.values() for codec in format.codecs.values()]
+
     @classmethod
     def from_tensor(
         cls, tensor: Tensor, format: str, *, signed: bool | None = True, block_size: int | None = None, seed: int = 0
@@ -34,6 +36,11 @@ class QuantizedState(QuantizedTensor, kind="state"):
     def signed(self) -> bool | None:
         codecs = STATE_FORMATS[self.format].codecs
         return next(signed for signed, codec in codecs.items() if codec is self._encoding.codec)
+
+    def _replacement(self, values: Tensor) -> QuantizedState:
+        state = self.from_tensor(values, self.format, signed=self.signed, block_size=self.block_size)
+        state._payload.continue_noise_of(self._payload)
+        return state
 
     def _details(self) -> list[str]:
         return [f"signed={self.signed}"]

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from lowbit import compat
-from lowbit.formats.catalog import weight_encoding
+from lowbit.formats.catalog import WEIGHT_FORMATS, weight_encoding
 from lowbit.formats.codec import Encoding
 from lowbit.formats.noise import noise_key
 from lowbit.kernels.convert import FLOAT_DTYPES
@@ -18,6 +18,8 @@ from lowbit.tensor.quantized import QuantizedTensor, plain
 
 class QuantizedWeight(QuantizedTensor, kind="weight"):
     """A weight in "fp8", "int8", "nf4" or "fp4" form. In-place updates round stochastically, so they add up."""
+
+    _codecs = [encoding.codec for encoding in WEIGHT_FORMATS.values()]
 
     fsdp_pre_all_gather = all_gather.pack_shard
     fsdp_post_all_gather = all_gather.unpack_gathered
@@ -38,25 +40,13 @@ class QuantizedWeight(QuantizedTensor, kind="weight"):
         return weight
 
     def data_ptr(self) -> int:
-        """A wrapper has none. But accelerate tells parameters apart by it, and would take them all for one."""
-        return self.codes.data_ptr() if compat.called_by("accelerate") else 0
+        return self.codes.data_ptr() if compat.is_called_by(compat.Need.DISTINCT_ADDRESS) else 0
 
-    @property
-    def data(self) -> Tensor:
-        return compat.get_data(self)
-
-    @data.setter
-    def data(self, value: Tensor) -> None:
-        # PyTorch alone would change the wrapper's shape, dtype and device, and leave the payload behind.
-        if not isinstance(value, QuantizedWeight):
-            check_weight(value, "The new data")
-            is_update = value.shape == self.shape and value.device == self.device and self._packed is not None
-            value = (
-                self.detach().to(value.dtype, copy=True).copy_(value.detach()) if is_update else self._like_self(value)
-            )
-        assert isinstance(value, QuantizedWeight)
-        compat.set_data(self, value)
-        self._attach(value._payload)
+    def _replacement(self, values: Tensor) -> QuantizedWeight:
+        check_weight(values, "The new data")
+        if values.shape == self.shape and values.device == self.device and self._packed is not None:  # an update
+            return cast(QuantizedWeight, self.detach().to(values.dtype, copy=True).copy_(values.detach()))
+        return self._like_self(values)
 
 
 def quantize(tensor: Tensor, format: str, *, block_size: int | None = None, seed: int = 0) -> QuantizedWeight:
@@ -75,8 +65,28 @@ def check_weight(tensor: Any, name: str) -> None:
         )
     if tensor.dtype not in FLOAT_DTYPES or tensor.layout != torch.strided:
         raise TypeError(f"{name} is {tensor.layout} {tensor.dtype}. Make it dense float32, bfloat16 or float16.")
+    if not compat.has_memory(tensor):
+        raise ValueError(f"{name} has had its memory freed. Quantize it while it holds its values.")
 
 
 def check_finite(tensor: Tensor, name: str) -> None:
     if tensor.numel() and not tensor.is_meta and not all(end.isfinite() for end in plain(tensor.detach()).aminmax()):
         raise ValueError(f"{name} holds NaN or infinity. Initialise or load it before quantizing.")
+
+
+def plain_strides(weight: Tensor) -> tuple[int, ...] | None:
+    """The strides that a weight has, or had before it was quantized, unless they are row-major."""
+    if isinstance(weight, QuantizedTensor):
+        strides = weight._payload.plain_strides
+        is_whole = weight._packed is weight._payload.packed
+        return strides if strides and is_whole and len(strides) == weight.dim() else None
+    return None if weight.is_contiguous() else torch.empty_like(weight, device="meta").stride()
+
+
+def plain_as_before(weight: Tensor) -> Tensor:
+    """Codes are always row-major. This decodes them into the weight's earlier memory format, such as channels_last."""
+    values, strides = plain(weight), plain_strides(weight)
+    if strides is None or values is weight:
+        return values
+    order = sorted(range(weight.dim()), key=lambda dim: -strides[dim])
+    return torch.empty_permuted(weight.shape, order, dtype=weight.dtype, device=weight.device).copy_(values)

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
+from lowbit.compat import is_plain_memory
 from lowbit.kernels.cpu.compiler import tile_function
 from lowbit.kernels.cpu.loops import tile_loop, transposing_loop
 from lowbit.kernels.cpu.threads import run_on_threads, share_out
 from lowbit.kernels.cpu.tile import tile_size
 from lowbit.kernels.job import TABLE_HEADER, Job, Located
-from lowbit.kernels.packed import is_plain_memory
 from lowbit.kernels.program import Program
 
 _LONGEST_TRANSPOSED_ROW = 1 << 18  # each thread holds copies of one

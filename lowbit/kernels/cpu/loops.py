@@ -11,7 +11,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic, register_jitable
 
-from lowbit.kernels.cpu.compiler import compile_c_function
+from lowbit.kernels.cpu.cache import compile_c_function
 from lowbit.kernels.cpu.lanes import INT64
 from lowbit.kernels.cpu.transpose import emit_transpose
 

@@ -18,7 +18,7 @@ def dispatch(op: compat.Op, /, *args: Any, **kwargs: Any) -> Any:
         return collectives.communicate(op, *args, **kwargs)
     if compat.is_composite(op):
         return op.decompose(*args, **kwargs)
-    if op.is_view:
+    if compat.is_view(op):
         return views.view(op, *args, **kwargs)
     if torch.Tag.inplace_view in op.tags:
         return views.refuse_reshaping_in_place(op, *args, **kwargs)

@@ -7,28 +7,36 @@ import torch
 from torch import Tensor
 
 from lowbit import compat
+from lowbit.notices import warn_once
 from lowbit.tensor.ops.fallback import on_decoded_values
 from lowbit.tensor.quantized import QuantizedTensor, plain
 
 
-def communicate(op: compat.Op, written: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """A c10d operator writes its first argument later, and its schema does not say so."""
-    # When a state dict is broadcast, the other ranks receive into plain tensors of the apparent dtype.
-    is_exact = op.__name__.startswith("broadcast_") and not compat.called_by("torch.distributed._state_dict_utils")
-    decode = _exact if is_exact else plain
-    buffers = compat.map_tensors(decode, written)
+def communicate(op: compat.Op, first: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A peer may hold a plain tensor, so values travel in the apparent dtype.
+
+    A c10d operator writes its first argument in the background, and its schema does not say so.
+    """
+    decode = _exact if compat.is_within(compat.Need.EXACT_TRANSFER) else plain
+    buffers = compat.map_tensors(decode, first)
     result = op(buffers, *compat.map_tensors(plain, args), **kwargs)
-    for tensor, buffer in zip(compat.tensors_in(written), compat.tensors_in(buffers)):
-        if isinstance(tensor, QuantizedTensor):
+    name = op.overloadpacket.__name__
+    for tensor, buffer in zip(compat.tensors_in(first), compat.tensors_in(buffers)):
+        if isinstance(tensor, QuantizedTensor) and name != "send":
             (result[-1] if isinstance(result, tuple) else result).wait()
             if not torch.equal(buffer, decode(tensor)):
                 tensor._write(buffer, stochastic=False)
+                if name in ("broadcast_", "recv_") and buffer.itemsize == 2:
+                    warn_once(
+                        "lowbit rounded a quantized tensor again after it arrived in 16 bits, so it differs slightly "
+                        "from the sender's. To make replicas equal, send its .codes and .scales."
+                    )
     return result
 
 
 def concatenate(op: compat.Op, tensors: list[Tensor], *args: Any) -> Tensor:
     """DDP joins weights to broadcast them, and copies the result back. That must lose nothing."""
-    if compat.called_by("torch.distributed.utils"):
+    if compat.is_within(compat.Need.EXACT_TRANSFER):
         return op([_exact(tensor).float() for tensor in tensors], *args)
     return on_decoded_values(op, tensors, *args)
 

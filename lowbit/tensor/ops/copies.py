@@ -16,12 +16,6 @@ from lowbit.tensor.weight import QuantizedWeight
 aten = torch.ops.aten
 
 _APPEARANCES = (*FLOAT_DTYPES, torch.float64)
-_LOADERS = ("torch.distributed", "torch.nn.modules", "torch.nn.init")
-_SHARDERS_AND_STAGERS = (
-    "torch.distributed.fsdp",
-    "torch.distributed._state_dict_utils",
-    "torch.distributed.checkpoint._state_dict_stager",
-)
 
 
 def to_copy(op: compat.Op, tensor: QuantizedTensor, **options: Any) -> Tensor:
@@ -86,7 +80,7 @@ def _copy_quantized(target: QuantizedTensor, source: QuantizedTensor, blocks: Pa
 
 def _is_update(target: QuantizedWeight, source: Tensor) -> bool:
     """Optimizers copy updated weights, which need unbiased rounding. Values that are levels already need none."""
-    if source.is_meta or source.dtype not in FLOAT_DTYPES or compat.called_by(*_LOADERS):
+    if source.is_meta or source.dtype not in FLOAT_DTYPES or compat.is_within(compat.Need.NEAREST):
         return False
     return not torch.equal(QuantizedWeight._from_values(source.detach(), target._encoding, key=0).dequantize(), source)
 
@@ -107,7 +101,7 @@ def _replaces_weight(op: compat.Op, options: dict[str, Any]) -> bool:
     """Otherwise it is meant for gradients, state or activations, which must not inherit a weight's format."""
     if op is aten.empty_like.default:
         return options.get("device") is not None
-    return compat.called_by(*_SHARDERS_AND_STAGERS)
+    return compat.is_within(compat.Need.SAME_FORMAT)
 
 
 def pin(op: compat.Op, tensor: QuantizedTensor, *args: Any) -> Any:

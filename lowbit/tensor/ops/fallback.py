@@ -32,8 +32,7 @@ def on_decoded_values(op: compat.Op, /, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError(
             "erfinv_ (in trunc_normal_) would blow up rounded values. Initialise a plain tensor, and copy_() it."
         )
-    arguments = compat.named_arguments(op, args, kwargs)
-    written = compat.tensors_in([arguments.get(name) for name in compat.written_names(op)])
+    written = compat.tensors_in(compat.written_arguments(op, args, kwargs))
     if not any(isinstance(tensor, QuantizedTensor) for tensor in written):
         args, kwargs = compat.map_tensors(plain, (args, kwargs))
         return op(*args, **kwargs)
@@ -51,6 +50,8 @@ def widened(tensor: Tensor) -> Tensor:
 def _update_in_fp32(op: compat.Op, args: Any, kwargs: Any, written: list[Tensor]) -> Any:
     originals = {id(tensor): tensor for tensor in compat.tensors_in((args, kwargs))}
     copies = {key: widened(tensor) for key, tensor in originals.items()}
+    if op.__name__.startswith("_fused_"):  # these assume that all tensors have the same strides, and do not check
+        copies = {key: copy.contiguous() for key, copy in copies.items()}
     for tensor in written:
         if isinstance(tensor, QuantizedTensor):
             tensor._before_update()

@@ -11,6 +11,9 @@ from lowbit.kernels.convert import decode
 from lowbit.kernels.packed import Packed
 from lowbit.tensor.ops.fallback import on_decoded_values
 from lowbit.tensor.quantized import QuantizedTensor
+from lowbit.tensor.weight import plain_as_before
+
+aten = torch.ops.aten
 
 
 def embedding(op: compat.Op, table: Tensor, indices: Tensor, *options: Any) -> Tensor:
@@ -23,4 +26,13 @@ def embedding(op: compat.Op, table: Tensor, indices: Tensor, *options: Any) -> T
     return decode(rows, table.dtype).view(*indices.shape, table.shape[1])
 
 
-HANDLERS: dict[compat.Op, Callable[..., Any]] = {torch.ops.aten.embedding.default: embedding}
+def convolve(op: compat.Op, *args: Any, **kwargs: Any) -> Any:
+    """A convolution chooses its kernel, and its output's memory format, by its weight's."""
+    return op(*compat.map_tensors(plain_as_before, args), **kwargs)
+
+
+HANDLERS: dict[compat.Op, Callable[..., Any]] = {
+    aten.embedding.default: embedding,
+    aten.convolution.default: convolve,
+    aten.convolution_backward.default: convolve,
+}

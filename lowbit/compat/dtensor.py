@@ -1,0 +1,54 @@
+"""DTensor, the class of FSDP2's sharded parameters. Each function also takes a plain tensor where it can."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def is_dtensor(tensor: Any) -> bool:
+    """Without importing DTensor, which is slow and has moved between releases."""
+    return type(tensor).__name__ == "DTensor"
+
+
+def local(tensor: Any) -> Any:
+    """This rank's shard itself. `to_local` would return a new view, and costs as much as a small update."""
+    return tensor._local_tensor if type(tensor).__name__ == "DTensor" else tensor
+
+
+def placements(tensor: Any) -> Any:
+    return getattr(tensor, "placements", None)
+
+
+def placed_like(model: Any, tensor: Any) -> Tensor:
+    """A DTensor with `model`'s placements. A partial sum gets reduced, and a plain tensor counts as replicated."""
+    tensor = tensor if is_dtensor(tensor) else replicated_like(model, tensor)
+    return tensor.redistribute(model.device_mesh, model.placements)
+
+
+def dtensor_like(model: Any, shard: Tensor, shape: torch.Size) -> Tensor:
+    """`DTensor.from_local` would pass the shard through autograd, and move it to the mesh's device."""
+    spec = model._spec
+    strides = torch.empty(shape, device="meta").stride()
+    meta = type(spec.tensor_meta)(shape, strides, shard.dtype)
+    return type(model)(shard, dataclasses.replace(spec, tensor_meta=meta), requires_grad=False)
+
+
+def replicated_like(model: Any, tensor: Tensor) -> Tensor:
+    return type(model).from_local(tensor, model.device_mesh, run_check=False) if is_dtensor(model) else tensor
+
+
+def shard_box(tensor: Any) -> tuple[torch.Size, torch.Size]:
+    """Where this rank's part of a tensor starts in each dimension, and its shape."""
+    if not is_dtensor(tensor):
+        return torch.Size([0] * tensor.dim()), tensor.shape
+    return torch.Size(_shard_offsets(tensor.shape, tensor.device_mesh, tensor.placements)), local(tensor).shape
+
+
+@functools.lru_cache(maxsize=4096)
+def _shard_offsets(shape: torch.Size, mesh: Any, placements: Any) -> tuple[int, ...]:
+    from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
+
+    return tuple(compute_local_shape_and_global_offset(shape, mesh, placements)[1])

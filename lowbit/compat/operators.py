@@ -1,0 +1,48 @@
+"""What PyTorch knows about its own operators, and its tracing of them."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, TypeVar, cast
+
+import torch
+
+Op = torch._ops.OpOverload
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+# These update running statistics, and their schemas do not say so.
+_BATCH_NORMS = ("native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm", "batch_norm_update_stats")
+_BATCH_NORMS_ACROSS_RANKS = ("batch_norm_gather_stats", "batch_norm_gather_stats_with_counts")
+# These return views, and their schemas do not say so.
+_UNDECLARED_VIEWS = ("unsafe_split", "unsafe_split_with_sizes", "_unsafe_view")
+
+
+def named_arguments(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    return {argument.name: value for argument, value in zip(op._schema.arguments, args)} | kwargs
+
+
+def written_arguments(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    """The arguments that this call writes."""
+    names = [each.name for each in op._schema.arguments if each.alias_info is not None and each.alias_info.is_write]
+    arguments = named_arguments(op, args, kwargs)
+    if op.overloadpacket.__name__ in _BATCH_NORMS + _BATCH_NORMS_ACROSS_RANKS and arguments.get("training", True):
+        names += ["running_mean", "running_var"]
+    return [arguments.get(name) for name in names]
+
+
+def is_view(op: Op) -> bool:
+    return op.is_view or (op.overloadpacket.__name__ in _UNDECLARED_VIEWS and not op._schema.is_mutable)
+
+
+def is_composite(op: Op) -> bool:
+    """Whether PyTorch defines the operator by other ones. These reach a subclass only in inference mode."""
+    return torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "CompositeImplicitAutograd")
+
+
+def untraced() -> AbstractContextManager[Any]:
+    """Keeps work on shapes out of a graph that is being recorded."""
+    return torch.utils._python_dispatch._disable_current_modes()
+
+
+def outside_compile(function: _Function) -> _Function:
+    """Like `torch.compiler.disable`, which would import the compiler at once and take seconds."""
+    return cast(_Function, torch._disable_dynamo(function))
