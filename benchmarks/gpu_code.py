@@ -16,16 +16,17 @@ from lowbit.formats.catalog import state_encoding, weight_encoding
 from lowbit.formats.codec import Encoding
 from lowbit.kernels.program import Program, Storage, record
 from lowbit.kernels.triton.compiler import kernel_for, options_for
-from lowbit.kernels.triton.source import tile_size
+from lowbit.kernels.triton.source import Variant, tile_size
 from lowbit.optim.adam import AdamRule
-from lowbit.optim.fused import StepKernel
+from lowbit.optim.fused.kernel import StepKernel
 
 SM_90 = GPUTarget("cuda", 90, 32)
 
 
-def adamw(format: str, weight: Storage, grad: torch.dtype, *master: torch.dtype) -> Program:
-    moments = state_encoding(format, True), state_encoding(format, False)
-    return record(StepKernel(AdamRule(False, False), False, True), (weight, grad, *moments, *master))
+def adamw(format: str, weight: Storage, grad: Storage, master: torch.dtype | None = None) -> Program:
+    state = {"exp_avg": state_encoding(format, True), "exp_avg_sq": state_encoding(format, False)}
+    masters = {"master_weight": master} if master else {}
+    return record(StepKernel(AdamRule(False, False)), weight=weight, grad=grad, **state, **masters)
 
 
 MAIN_KERNELS = {
@@ -38,13 +39,12 @@ MAIN_KERNELS = {
 }
 
 
-def compile_for(kernel: Any, target: GPUTarget, signature: dict[str, str], **options: Any) -> Any:
-    return triton.compile(ASTSource(kernel, signature), target=target, options=options)
+def compile_for(kernel: Any, target: GPUTarget, **options: Any) -> Any:
+    return triton.compile(ASTSource(kernel, dict.fromkeys(kernel.arg_names, "i64")), target=target, options=options)
 
 
-def compile_program(program: Program, target: GPUTarget, aligned: bool = True) -> Any:
-    signature = {"table": "*i64", "jobs": "i32", "entry_size": "i32"}
-    return compile_for(kernel_for(program, aligned), target, signature, **options_for(program))
+def compile_program(program: Program, target: GPUTarget, aligned: bool = True, has_table: bool = True) -> Any:
+    return compile_for(kernel_for(program, Variant(aligned, has_table)), target, **options_for(program))
 
 
 class MachineCode(NamedTuple):
@@ -83,9 +83,9 @@ def floor_bytes(program: Program) -> float:
         each.codec.bits / 8 + 4 * each.codec.scale_count / each.block_size
         if isinstance(each, Encoding)
         else each.itemsize
-        for each in program.storages
+        for each in program.storages.values()
     ]
-    return sum(size * (1 + is_written) for size, is_written in zip(sizes, program.written_operands))
+    return sum(size * (1 + (name in program.written_operands)) for size, name in zip(sizes, program.storages))
 
 
 def row(name: str) -> list[object]:
@@ -93,7 +93,7 @@ def row(name: str) -> list[object]:
     code = read_machine_code(program)
     shown = [", ".join(f"{count}×{bits}" for bits, count in sorted(each.items(), reverse=True)) for each in code[:2]]
     # All threads of a block name the same scales, and memory serves those once.
-    scales = 2 * sum(each.codec.scale_count for each in program.storages if isinstance(each, Encoding))
+    scales = 2 * sum(each.codec.scale_count for each in program.storages.values() if isinstance(each, Encoding))
     bits = sum(width * count for each in code[:2] for width, count in each.items()) - 32 * scales
     per_element = [f"{total / code.elements_per_thread:.1f}" for total in (code.instructions, bits / 8)]
     return [name, *shown, code.registers, code.spilled_bytes, *per_element, f"{floor_bytes(program):.1f}"]

@@ -11,11 +11,9 @@ from lowbit.optim import AdamW8bit
 
 
 def over_fused() -> Iterator[list[str]]:
-    lora = [(16, 1024), (1024, 16)] * 200
     cases = {
         "BF16 weights, stochastic rounding": (smollm2_shapes(), torch.bfloat16, AdamW8bit),
         "BF16 weights, 32-bit masters": (smollm2_shapes(), torch.bfloat16, partial(AdamW8bit, master_weight_bits=32)),
-        "400 LoRA tensors": (lora, torch.float32, AdamW8bit),
     }
     for name, (shapes, dtype, factory) in cases.items():
         ratio = time_ratio(factory(parameters(shapes, dtype)).step, fused_adamw(parameters(shapes)).step, rounds=101)

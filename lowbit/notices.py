@@ -8,7 +8,7 @@ _given: set[str] = set()
 def warn_once(message: str) -> None:
     if message not in _given:
         _given.add(message)
-        warnings.warn(message, stacklevel=2)
+        warnings.warn(message, stacklevel=1)
 
 
 def forget_warnings() -> None:

@@ -9,10 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from lowbit import compat
-from lowbit.optim import masters, storage
 from lowbit.optim.base import LowBitOptimizer
-from lowbit.optim.member import Member, members
-from lowbit.tensor import QuantizedTensor
+from lowbit.optim.params import ParamRef, param_refs
+from lowbit.optim.state import storage
+from lowbit.optim.state.spec import MASTER
+from lowbit.optim.state.store import MIN_QUANTIZED_SIZE
+from lowbit.tensor import QuantizedTensor, access
 
 _NAMES_SHOWN = 3
 
@@ -42,7 +44,16 @@ class MemoryReport:
 
 
 def memory_report(model: nn.Module, optimizer: torch.optim.Optimizer | None = None) -> MemoryReport:
-    """Count real bytes, beside those of the same run in FP32. An optimizer has no state before its first step."""
+    """Count the bytes that this process holds now, beside those of the same run in FP32. Print the result.
+
+    Args:
+        model: The module, whose weights and gradients are counted.
+        optimizer: Its state and masters are counted too. It has none before its first step.
+
+    Example:
+        >>> lowbit.memory_report(lowbit.quantize_(model, "int8")).bytes["weights"]
+        72864
+    """
     names: dict[Tensor, str] = {param: name for name, param in model.named_parameters()}
     unquantized: dict[str, list[str]] = {}
     for param, name in names.items():
@@ -51,13 +62,13 @@ def memory_report(model: nn.Module, optimizer: torch.optim.Optimizer | None = No
             unquantized.setdefault(reason, []).append(name)
 
     state: list[Tensor] = []
-    exact = [initial for param in names if (initial := _initial_values(param)) is not None]
-    for member in members(optimizer) if optimizer else ():
+    exact = [initial for param in names if (initial := access.initial_values(compat.local(param))) is not None]
+    for ref in param_refs(optimizer) if optimizer else ():
         assert optimizer is not None
-        for key, value in optimizer.state.get(member.param, {}).items():
-            (exact if key == masters.KEY else state).extend(compat.tensors_in(value))
-            if key != masters.KEY and (why := _why_unquantized(optimizer, member, key, value)):
-                unquantized.setdefault(why, []).append(f"{names.get(member.param, member.position)}:{key}")
+        for key, value in optimizer.state.get(ref.param, {}).items():
+            (exact if key == MASTER else state).extend(compat.tensors_in(value))
+            if key != MASTER and (why := _why_unquantized(optimizer, ref, key, value)):
+                unquantized.setdefault(why, []).append(f"{names.get(ref.param, ref.position)}:{key}")
 
     gradients = [param.grad for param in names if param.grad is not None]
     held = {"weights": names, "gradients": gradients, "state": state, "masters": exact}
@@ -70,23 +81,18 @@ def memory_report(model: nn.Module, optimizer: torch.optim.Optimizer | None = No
     )
 
 
-def _why_unquantized(optimizer: torch.optim.Optimizer, member: Member, key: str, value: object) -> str | None:
+def _why_unquantized(optimizer: torch.optim.Optimizer, ref: ParamRef, key: str, value: object) -> str | None:
     if not isinstance(value, Tensor) or value.dim() == 0 or isinstance(compat.local(value), QuantizedTensor):
         return None
     if not isinstance(optimizer, LowBitOptimizer):
         return "as the optimizer is not low-bit"
-    if value.numel() != member.param.numel() or not storage.is_dense_float(value):
+    if value.numel() != ref.param.numel() or not storage.is_dense_float(value):
         return "as it is not one float for each weight"
-    if value.numel() < storage.MIN_QUANTIZED_SIZE:
-        return f"as it has under {storage.MIN_QUANTIZED_SIZE} elements"
-    if member.group["state_format"] == "fp32":
+    if value.numel() < MIN_QUANTIZED_SIZE:
+        return f"as it has under {MIN_QUANTIZED_SIZE} elements"
+    if ref.group["state_format"] == "fp32":
         return "as its group's format is fp32"
     return "as it holds weights or learning rates, or state_formats says so"
-
-
-def _initial_values(param: Tensor) -> Tensor | None:
-    weight = compat.local(param)
-    return weight._payload.initial if isinstance(weight, QuantizedTensor) else None
 
 
 def _elements(tensors: Iterable[Tensor]) -> int:
@@ -99,5 +105,5 @@ def _bytes(tensors: Iterable[Tensor]) -> int:
         if isinstance(shard, QuantizedTensor):
             total += shard.stored_bytes
         else:
-            total += shard._indices().nbytes + shard._values().nbytes if shard.is_sparse else shard.nbytes
+            total += compat.sparse_bytes(shard) if shard.is_sparse else shard.nbytes
     return total

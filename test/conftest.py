@@ -4,6 +4,8 @@ import pytest
 import torch
 from hypothesis import settings
 
+from lowbit import notices
+
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
 settings.load_profile("seeded")
 
@@ -13,8 +15,9 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 
 @pytest.fixture(autouse=True)
-def _seed():
+def _fresh_start():
     torch.manual_seed(0)
+    notices.forget_warnings()
 
 
 @pytest.fixture(scope="session")

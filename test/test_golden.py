@@ -8,14 +8,17 @@ import pytest
 import torch
 from expecttest import assert_expected_inline
 from golden.write import build, build_converted, contents, decoded
-from helpers import ROOT, WEIGHT_FORMATS, assert_same, train
+from helpers import ROOT, WEIGHT_FORMATS, assert_same, drift, train
 
 import lowbit
+from lowbit import compat
 from lowbit.formats.catalog import CODECS, FORMAT_VERSION
 from lowbit.formats.codec import Encoding
 from lowbit.formats.layout import Layout
+from lowbit.formats.mixed import MixedCodec
 from lowbit.kernels.convert import decode
 from lowbit.kernels.packed import Packed
+from lowbit.tensor import access
 
 
 @pytest.fixture(params=range(1, FORMAT_VERSION + 1))
@@ -60,8 +63,34 @@ def test_packed_weights_open(folder):
 
 
 def test_the_golden_files_use_every_codec():
-    saved = b"".join(path.read_bytes() for path in (ROOT / "test/golden").glob("v*/state_dicts.pt"))
-    assert [name for name in CODECS if name.encode() not in saved] == []
+    files = [torch.load(path, weights_only=True) for path in (ROOT / "test/golden").glob("v*/state_dicts.pt")]
+    stored = [access.stored_blocks(each) for each in compat.tensors_in(files) if access.encoding_of(each)]
+    assert {packed.encoding.codec.name for packed in stored} == set(CODECS)
+    for packed in (each for each in stored if isinstance(each.encoding.codec, MixedCodec)):
+        assert set((packed.scales[..., 0] < 0).flatten().tolist()) == {True, False}  # blocks of both halves
+
+
+@pytest.mark.parametrize("name", [name for name in CODECS if "+" in name])
+def test_the_signed_half_of_a_mixed_codec_is_its_signed_codec(name):
+    signed, codes = CODECS[name.split("+")[0]], torch.arange(256, dtype=torch.uint8)[None]
+    layout = Layout(1, 256 * 8 // signed.bits)
+    mixed = Packed(Encoding(CODECS[name], 512), layout, codes, torch.tensor([[[-1.0, 0.3]]]))
+    alone = Packed(Encoding(signed, 512), layout, codes, torch.tensor([[[0.3]]]))
+    assert_same(decode(mixed, torch.float32), decode(alone, torch.float32))
+
+
+def test_a_pickle_of_a_whole_model_and_its_optimizers_opens_and_continues():
+    with (ROOT / "test/golden/v1/whole.pickle").open("rb") as file:
+        model, optimizers, expected = pickle.load(file)
+    assert [type(optimizer).__name__ for optimizer in optimizers] == ["AdamW4bit", "SGD8bit", "LionFp8", "RMSprop"]
+    assert_same([contents(model, optimizer) for optimizer in optimizers], expected["saved"])
+    start = list(lowbit.full_precision_state_dict(model, optimizers).values())
+    for optimizer in optimizers:
+        train(optimizer, 5, start=3)
+    weights = lowbit.full_precision_state_dict(model, optimizers).values()
+    # The release's own next steps differ only by their rounding noise, which is small beside a master's update.
+    for new, old, before in zip(weights, expected["continued"].values(), start):
+        assert drift([new], [old], [before]) < 0.15
 
 
 def test_every_code_keeps_its_value():

@@ -1,6 +1,8 @@
 """The layers, the public surface, the package and the docs."""
 
 import ast
+import doctest
+import inspect
 import os
 import re
 import shutil
@@ -8,6 +10,7 @@ import subprocess
 import sys
 
 import pytest
+import torch
 from expecttest import assert_expected_inline
 from helpers import ROOT, run_python
 
@@ -29,6 +32,71 @@ def test_imports_point_down_the_layers():
                     if package == "lowbit" and layer != own and LAYERS.get(layer, 9) >= LAYERS[own]:
                         upward.append((path.name, layer))
     assert upward == []
+
+
+def sources_outside(package):
+    return {
+        path: ast.parse(path.read_text()) for path in (ROOT / "lowbit").rglob("*.py") if package not in path.parts[-3:]
+    }
+
+
+def private_attributes(tree):
+    """Those that are used on anything but `self`, with those that are named to `getattr` and the like."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Attribute) and getattr(node.value, "id", None) not in ("self", "cls"):
+            yield node.attr
+        elif isinstance(node, ast.Call) and getattr(node.func, "id", None) in ("getattr", "hasattr", "setattr"):
+            yield getattr(node.args[1], "value", "")
+        elif isinstance(node, ast.ImportFrom) and node.module.startswith("torch"):
+            yield from [*node.module.split("."), *(alias.name for alias in node.names)]
+
+
+def defined_in(trees):
+    nodes = [node for tree in trees for node in ast.walk(tree)]
+    names = {node.name for node in nodes if isinstance(node, ast.FunctionDef | ast.ClassDef)}
+    names |= {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
+    stored = [node for node in nodes if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)]
+    return names | {node.attr for node in stored if getattr(node.value, "id", None) == "self"}
+
+
+def test_only_compat_uses_private_api_and_only_tensor_looks_inside_a_tensor():
+    everything, outside_tensor = sources_outside("compat"), sources_outside("tensor")
+    allowed = {"_replace", "_fields", "_make"}  # a NamedTuple's
+    allowed |= {"_cache"}  # Numba's, in kernels/cpu/cache.py
+    allowed |= {"_fused_", "_foreach_mul_", "_foreach_zero_", "_to_copy", "_pin_memory"}  # names of aten operators
+    found = []
+    for path, tree in everything.items():
+        is_above = path in outside_tensor
+        own = defined_in(other for each, other in everything.items() if not is_above or each in outside_tensor)
+        names = {name for name in private_attributes(tree) if re.fullmatch(r"_(?!_).*", str(name))}
+        found += [(path.name, name) for name in names - own - allowed]
+    assert found == []
+
+
+def test_only_integrations_name_hugging_faces_libraries():
+    libraries = ("transformers", "peft", "accelerate", "diffusers", "trl", "huggingface_hub")
+    for path, tree in sources_outside("integrations").items():
+        words = [getattr(node, key, None) for node in ast.walk(tree) for key in ("value", "module", "name")]
+        assert not [word for word in words if isinstance(word, str) and word.split(".")[0] in libraries], path
+
+
+PUBLIC = {
+    name: getattr(module, name) for module in (lowbit, lowbit.optim) for name in module.__all__ if name != "optim"
+}
+
+
+@pytest.mark.parametrize("name", PUBLIC)
+def test_public_names_spell_out_their_arguments_and_their_examples_run(name, tmp_path, monkeypatch):
+    public, text = PUBLIC[name], inspect.getdoc(PUBLIC[name])
+    if not (inspect.isclass(public) and issubclass(public, torch.Tensor)):
+        parameters = inspect.signature(public).parameters.values()
+        assert [each.name for each in parameters if each.kind is each.VAR_KEYWORD] == []
+        assert [each.name for each in parameters if not re.search(rf"^ +(\w+, )*{each.name}[:,]", text, re.M)] == []
+    monkeypatch.chdir(tmp_path)
+    model = torch.nn.Sequential(torch.nn.Linear(256, 256), torch.nn.Linear(256, 8))
+    example = doctest.DocTestParser().get_doctest(text, {"torch": torch, "lowbit": lowbit, "model": model}, name, "", 0)
+    results = doctest.DocTestRunner().run(example)
+    assert results.attempted > results.failed == 0
 
 
 def test_the_public_surface_is_documented_and_changes_only_on_purpose():

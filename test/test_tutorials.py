@@ -4,10 +4,10 @@ import subprocess
 import sys
 
 import pytest
+from corpus import Corpus, read_text
 from helpers import ROOT
 
-pytest.importorskip("charset_normalizer", reason="needs the tutorials extra")
-from corpus import Corpus, read_text  # noqa: E402
+pytest.importorskip("tqdm", reason="needs the tutorials extra")
 
 WESTERN = "Le cœur a ses raisons que la raison ne connaît point. Où est passé l’été, déjà fini ?\n" * 20
 RUSSIAN = "Все счастливые семьи похожи друг на друга, каждая несчастливая семья несчастлива по-своему.\n" * 20
@@ -22,7 +22,7 @@ def run_tutorial(name, *args, launcher=()):
 
 def test_train_gpt(tmp_path):
     (tmp_path / "text").write_text(WESTERN, encoding="utf-16")
-    output = run_tutorial("train_gpt.py", "--steps", 10, "--text", tmp_path / "text")
+    output = run_tutorial("train_gpt.py", "--steps", 10, "--text", tmp_path / "text", "--encoding", "utf-16")
     losses = [float(loss) for loss in re.findall(r"(\d\.\d{4}) ", output)]
     assert losses[0] < 4
     assert losses == pytest.approx(losses[:1] * 4, rel=0.05)
@@ -78,12 +78,12 @@ def test_sharded(tmp_path):
 )
 def test_text_reads_the_same_in_any_encoding(tmp_path, text, encoding, ending):
     (tmp_path / "text").write_bytes(text.replace("\n", ending).encode(encoding))
-    assert read_text(tmp_path / "text") == text
+    assert read_text(tmp_path / "text", None if "utf-8" in encoding else encoding) == text
 
 
 def test_unusable_text_is_reported(tmp_path):
     (tmp_path / "binary").write_bytes(bytes(range(256)) * 9 + b"\xd8")
-    with pytest.raises(SystemExit, match="does not look like text"):
+    with pytest.raises(SystemExit, match="can't decode.*name its --encoding"):
         read_text(tmp_path / "binary")
     with pytest.raises(SystemExit, match="No such file"):
         read_text(tmp_path / "missing")

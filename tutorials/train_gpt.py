@@ -65,7 +65,7 @@ def train(name: str, corpus: Corpus, steps: int) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--text", type=Path, help="a text file; the default is Python's standard library")
-    parser.add_argument("--encoding", help="the file's encoding; the default is to detect it")
+    parser.add_argument("--encoding", help="the file's encoding; the default is UTF-8")
     parser.add_argument("--steps", type=int, default=400)
     arguments = parser.parse_args()
     if arguments.steps < 2:

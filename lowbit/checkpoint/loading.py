@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from pathlib import Path
@@ -15,14 +14,15 @@ from torch import Tensor, nn
 from lowbit import compat
 from lowbit.checkpoint import folder, manifest, sharing, tree
 from lowbit.checkpoint.ranks import Ranks
-from lowbit.checkpoint.run import Optimizers, Run, family
+from lowbit.checkpoint.run import Optimizers, Run
 from lowbit.checkpoint.stored import Stored
-from lowbit.optim import masters, storage
-from lowbit.optim.base import LowBitOptimizer
-from lowbit.optim.loading import KEPT_OPTIONS, Loader
-from lowbit.optim.member import Member, members, shard_like
-from lowbit.optim.piece import OWN_KEYS
-from lowbit.tensor import QuantizedTensor
+from lowbit.optim.base import LowBitOptimizer, store_of
+from lowbit.optim.options import OWN_OPTIONS
+from lowbit.optim.params import ParamRef, param_refs, shard_like
+from lowbit.optim.state import masters
+from lowbit.optim.state.loading import KEPT_OPTIONS, Loader
+from lowbit.optim.state.store import LowBitStore
+from lowbit.tensor import QuantizedTensor, access
 
 
 def load(path: str | os.PathLike[str], model: nn.Module, optimizers: Optimizers, group: Any) -> Any:
@@ -100,13 +100,14 @@ class _ModelLoad:
                 raise _Mismatch(f"{name!r} has the shape {found} there, and {tuple(tensor.shape)} in the model")
             if tensor.is_meta:
                 raise _Mismatch(f"{name!r} is on the meta device, so call model.to_empty() first")
-            if not compat.is_writable(compat.local(tensor)):
+            if not (compat.is_writable(compat.local(tensor)) and access.has_memory(compat.local(tensor))):
                 raise _Mismatch(f"{name!r} is expanded or its memory is freed, so give it memory of its own first")
             stored.verify(tensor)
         # Extra state, and whatever else hooks make up, has to go through the model's own loading.
         others = [name for name, value in run.entries.items() if id(value) not in held]
-        self._others: Any = OrderedDict((run.keys[name], _read_whole(saved[name])) for name in others)
-        vars(self._others)["_metadata"] = run.metadata
+        self._others = compat.with_metadata(
+            ((run.keys[name], _read_whole(saved[name])) for name in others), run.metadata
+        )
 
     def apply(self) -> None:
         if self._others:
@@ -116,25 +117,23 @@ class _ModelLoad:
         compat.bump_versions([tensor for tensor, _ in self._in_place.values()])
 
     def _fill(self, tensor: Tensor, values: Tensor) -> None:
-        optimizer, member = self._run.owners.get(id(tensor), (None, None))
+        optimizer, ref = self._run.owners.get(id(tensor), (None, None))
         shard = compat.local(tensor).detach()
         is_trained = tensor.requires_grad or self._run.state_of(tensor)
-        if isinstance(optimizer, LowBitOptimizer) and member and is_trained and masters.master_dtype(member):
-            masters.start_from(member, optimizer.state[tensor], values)
+        if isinstance(optimizer, LowBitOptimizer) and ref and is_trained and masters.master_dtype(ref):
+            masters.start_from(ref, optimizer.state[tensor], values)
         elif isinstance(shard, QuantizedTensor) and not isinstance(values, QuantizedTensor):
-            shard._write(values, stochastic=False)
+            access.assign(shard, values)
         else:
             shard.copy_(values)
 
 
 class _OptimizerLoad:
     def __init__(self, run: Run, optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
-        self._optimizer = optimizer
-        if saved["family"] != family(optimizer):
-            raise _Mismatch(
-                f"its optimizer is {saved['family']}, not {family(optimizer)}. Pass none to load only the model"
-            )
-        names = {id(member.param): run.name_of(member) for member in members(optimizer)}
+        self._store = store = store_of(optimizer)
+        if saved["family"] != store.family:
+            raise _Mismatch(f"its optimizer is {saved['family']}, not {store.family}. Pass none to load only the model")
+        names = {id(ref.param): run.name_of(ref) for ref in param_refs(optimizer)}
         live = [[names[id(param)] for param in group["params"]] for group in optimizer.param_groups]
         if [sorted(group) for group in live] != [sorted(group["params"]) for group in saved["groups"]]:
             raise _Mismatch("its optimizer groups the parameters differently")
@@ -144,7 +143,7 @@ class _OptimizerLoad:
         for group, own in zip(groups, optimizer.param_groups):
             group["params"] = [next(position) for _ in own["params"]]
             if not isinstance(optimizer, LowBitOptimizer):
-                added = storage.OPTION_NAMES if "format_version" in group else ()
+                added = OWN_OPTIONS if "format_version" in group else ()
                 loaded = {key: value for key, value in group.items() if key not in (*added, *KEPT_OPTIONS)}
                 group.clear()
                 group.update(own | loaded)
@@ -153,53 +152,39 @@ class _OptimizerLoad:
             "param_groups": groups,
         }
 
-        outlines = {}
-        for member, state in zip(members(optimizer), self._states):
-            _map_stored(lambda stored: stored.verify(_sharding(stored, member)), state)  # noqa: B023
-            outlines[member.position] = {key: self._stand_in(member, value) for key, value in state.items()}
-        if isinstance(optimizer, LowBitOptimizer):
-            Loader(optimizer).check(self._outline | {"state": outlines})
+        for ref, state in zip(param_refs(optimizer), self._states):
+            for value in state.values():
+                _verify(ref, value)
+        if isinstance(store, LowBitStore):
+            loader = Loader(store)
+            groups = loader.check(self._outline)["param_groups"]
+            own_groups = [group for group in groups for _ in group["params"]]
+            for ref, group, state in zip(param_refs(optimizer), own_groups, self._states):
+                if state:  # one parameter's state at a time
+                    loader.checked(ref, group, {key: _read(ref, value) for key, value in state.items()})
 
     def apply(self) -> None:
-        optimizer = self._optimizer
-        optimizer.load_state_dict(self._outline)  # frees the old state before the new one is read
-        for member, state in zip(members(optimizer), self._states):
-            if not isinstance(optimizer, LowBitOptimizer):
-                state = {key: value for key, value in state.items() if key not in OWN_KEYS}
-            elif state:
-                state = optimizer._complete(state)
-            for key, value in state.items():
-                optimizer.state[member.param][key] = self._adopt(member, key, self._read(member, value))
-
-    def _read(self, member: Member, value: Any) -> Any:
-        if isinstance(value, Stored) and (like := _sharding(value, member)) is not None:
-            return shard_like(like, value.read(like))
-        if isinstance(value, tuple) and value[:1] == ("replicated",):
-            return compat.replicated_like(member.param, value[1].read())
-        return _map_stored(Stored.read, value)
-
-    def _stand_in(self, member: Member, value: Any) -> Any:
-        """Enough for the optimizer to check, with no memory for the large tensors."""
-        if isinstance(value, Stored) and value.shape and (like := _sharding(value, member)) is not None:
-            return shard_like(like, torch.zeros((), dtype=value.dtype).expand(compat.local(like).shape))
-        if isinstance(value, Stored) and not value.shape:
-            return self._read(member, value)
-        return _map_stored(lambda _: None, value)
-
-    def _adopt(self, member: Member, key: str, value: Any) -> Any:
-        if isinstance(self._optimizer, LowBitOptimizer):
-            return self._optimizer._adopt(member, key, value)
-        device = compat.local(member.param).device
-        if key == "step":
-            is_on_device = member.group.get("fused") or member.group.get("capturable")
-            return storage.copy_of(value, device if is_on_device else torch.device("cpu"))
-        if storage.is_dense_float(value) and value.numel() == member.param.numel():
-            # Stock fused steps assume the parameter's strides.
-            shard, weight = compat.local(value), compat.local(member.param)
-            target = torch.zeros_like(weight) if shard.shape == weight.shape else weight.new_zeros(shard.shape)
-            return shard_like(value, target.copy_(shard))
-        return storage.copy_of(value, device)
+        store = self._store
+        store.optimizer.load_state_dict(self._outline)  # frees the old state before the new one is read
+        for ref, state in zip(param_refs(store.optimizer), self._states):
+            items = store.completed(ref.group, state).items() if state else ()
+            store.load(ref, ((key, _read(ref, value)) for key, value in items))
 
 
-def _sharding(stored: Stored, member: Member) -> Tensor | None:
-    return member.param if stored.shape == member.param.shape else None
+def _verify(ref: ParamRef, value: Any) -> None:
+    if isinstance(value, Stored):
+        value.verify(_sharding(value, ref))
+    else:
+        _map_stored(Stored.verify, value)
+
+
+def _read(ref: ParamRef, value: Any) -> Any:
+    if isinstance(value, Stored) and (like := _sharding(value, ref)) is not None:
+        return shard_like(like, value.read(like))
+    if isinstance(value, tuple) and len(value) == 2 and value[0] == "replicated" and isinstance(value[1], Stored):
+        return compat.replicated_like(ref.param, value[1].read())
+    return _map_stored(Stored.read, value)
+
+
+def _sharding(stored: Stored, ref: ParamRef) -> Tensor | None:
+    return ref.param if stored.shape == ref.param.shape else None

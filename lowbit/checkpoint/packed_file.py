@@ -11,12 +11,20 @@ from torch import Tensor
 
 from lowbit import compat
 from lowbit.checkpoint.records import check_savable, put_together, take_apart
-from lowbit.formats.catalog import FORMAT_VERSION, check_version
+from lowbit.formats.catalog import CODECS, FORMAT_VERSION, check_version
 from lowbit.tensor import QuantizedTensor
 
 
 def save_safetensors(state_dict: Mapping[str, Tensor], path: str | os.PathLike[str]) -> None:
-    """A quantized `name` is stored as `name.codes` and `name.scales`, and tied tensors are stored once."""
+    """Write a safetensors file, atomically, with quantized tensors left packed and tied ones stored once.
+
+    Args:
+        state_dict: Whole tensors by name. A quantized `name` is stored as `name.codes` and `name.scales`.
+        path: The file.
+
+    Example:
+        >>> lowbit.save_safetensors(lowbit.quantize_(model, "nf4").state_dict(), "model.safetensors")
+    """
     buffers: dict[str, Tensor] = {}
     quantized, ties = {}, {}
     first_names: dict[Any, str] = {}
@@ -37,7 +45,16 @@ def save_safetensors(state_dict: Mapping[str, Tensor], path: str | os.PathLike[s
 
 
 def load_safetensors(path: str | os.PathLike[str]) -> dict[str, Tensor]:
-    """The state dict that `save_safetensors` wrote, on the CPU. It also reads any plain safetensors file."""
+    """Return the state dict that `save_safetensors` wrote, on the CPU.
+
+    Args:
+        path: That file, or any plain safetensors file.
+
+    Example:
+        >>> lowbit.save_safetensors(lowbit.quantize_(model, "nf4").state_dict(), "model.safetensors")
+        >>> lowbit.load_safetensors("model.safetensors")["0.weight"].format
+        'nf4'
+    """
     from safetensors import safe_open
 
     with safe_open(os.fspath(path), framework="pt") as file:
@@ -47,7 +64,9 @@ def load_safetensors(path: str | os.PathLike[str]) -> dict[str, Tensor]:
         header = json.loads(header)
         check_version(header.get("format_version", FORMAT_VERSION), os.fspath(path))
         quantized = {
-            name: put_together({part: tensors.pop(f"{name}.{part}") for part in ("codes", "scales")}, description)
+            name: put_together(
+                {part: tensors.pop(f"{name}.{part}") for part in CODECS[description["codec"]].buffer_names}, description
+            )
             for name, description in header.get("quantized", {}).items()
         }
         tensors |= quantized

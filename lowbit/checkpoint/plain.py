@@ -10,17 +10,22 @@ from torch import Tensor, nn
 from lowbit import compat
 from lowbit.checkpoint.run import Optimizers, Run
 from lowbit.kernels.convert import FLOAT_DTYPES
-from lowbit.optim.masters import exact_shard
-from lowbit.optim.member import shard_like
-from lowbit.optim.piece import OWN_KEYS
-from lowbit.optim.storage import OPTION_NAMES
+from lowbit.optim.options import OWN_OPTIONS
+from lowbit.optim.params import shard_like
+from lowbit.optim.state.masters import exact_shard
+from lowbit.optim.state.spec import OWN_KEYS
 from lowbit.tensor import QuantizedTensor
 
 
 def dequantize_state_dict(state_dict: Mapping[str, Any]) -> dict[str, Any]:
-    """A model's or an optimizer's state dict, or a dict of them, with every quantized tensor made plain.
+    """Return a state dict that PyTorch loads without lowbit. Master weights and lowbit's options are left out.
 
-    Tensors that were plain already are shared with `state_dict`, not copied.
+    Args:
+        state_dict: A model's or an optimizer's, or a dict of them. Its plain tensors are shared, not copied.
+
+    Example:
+        >>> saved = lowbit.optim.AdamW8bit(model.parameters()).state_dict()
+        >>> torch.optim.AdamW(model.parameters()).load_state_dict(lowbit.dequantize_state_dict(saved))
     """
     return _plain(state_dict)
 
@@ -37,15 +42,21 @@ def _plain(value: Any, left_out: Collection[str] = ()) -> Any:
             "format_version" in g for g in value.get("param_groups", ())
         ):
             result["state"] = {key: rest for key, state in result["state"].items() if (rest := _plain(state, OWN_KEYS))}
-            result["param_groups"] = [_plain(group, OPTION_NAMES) for group in result["param_groups"]]
+            result["param_groups"] = [_plain(group, OWN_OPTIONS) for group in result["param_groups"]]
         return result
     return type(value)(map(_plain, value)) if type(value) in (list, tuple) else value
 
 
 def full_precision_state_dict(model: nn.Module, optimizer: Optimizers = None) -> dict[str, Any]:
-    """A copy of the model's state dict on the CPU, in plain FP32, from the master weights where there are any.
+    """Return a copy of the model's state dict on the CPU, in plain FP32. Tied weights share one tensor.
 
-    Tied weights share one tensor. For a sharded model, call it on every rank: each gets the whole result.
+    Args:
+        model: The module. If it is sharded, call this on every rank: each gets the whole result.
+        optimizer: One optimizer or a list, whose master weights are used where there are any.
+
+    Example:
+        >>> lowbit.full_precision_state_dict(lowbit.quantize_(model, "int8"))["0.weight"].dtype
+        torch.float32
     """
     run = Run(model, optimizer)
     unique = {id(value): value for value in run.entries.values() if isinstance(value, Tensor)}

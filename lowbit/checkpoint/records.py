@@ -7,7 +7,7 @@ from torch import Tensor
 
 from lowbit import compat
 from lowbit.formats.catalog import FORMAT_VERSION
-from lowbit.tensor import QuantizedTensor, rebuild
+from lowbit.tensor import QuantizedTensor, access, rebuild
 
 
 def check_savable(tensor: Tensor, name: str) -> None:
@@ -23,7 +23,7 @@ def check_savable(tensor: Tensor, name: str) -> None:
     for fault, holds in faults.items():
         if holds:
             raise ValueError(f"Cannot save {name}, which is {fault}. Make it a plain, dense tensor first.")
-    if not all(map(compat.has_memory, (shard.codes, shard.scales) if isinstance(shard, QuantizedTensor) else [shard])):
+    if not access.has_memory(shard):
         raise ValueError(f"Cannot save {name}, whose memory has been freed. Save it while it holds its values.")
 
 
@@ -32,8 +32,8 @@ def take_apart(tensor: Tensor) -> tuple[dict[str, Tensor], dict[str, Any] | None
     tensor = tensor.detach()
     if not isinstance(tensor, QuantizedTensor):
         return {"values": _as_bytes_say(tensor)}, None
-    fields = tensor._fields()
-    buffers = {name: _as_bytes_say(fields.pop(name)) for name in ("codes", "scales")}
+    fields = access.fields_of(tensor)
+    buffers = {name: _as_bytes_say(buffer) for name, buffer in access.stored_blocks(tensor).named_buffers.items()}
     kept = ("kind", "codec", "block_size", "layout", "noise", "shape", "strides", "offset", "dtype")
     return buffers, {name: fields[name] for name in kept}
 

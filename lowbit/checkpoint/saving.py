@@ -17,9 +17,11 @@ from lowbit.checkpoint import folder, manifest, sharing, tree
 from lowbit.checkpoint.manifest import Json
 from lowbit.checkpoint.ranks import Ranks
 from lowbit.checkpoint.records import check_savable, take_apart
-from lowbit.checkpoint.run import Optimizers, Run, family
-from lowbit.optim import masters
-from lowbit.optim.member import members
+from lowbit.checkpoint.run import Optimizers, Run
+from lowbit.optim.base import store_of
+from lowbit.optim.params import param_refs
+from lowbit.optim.state import masters
+from lowbit.optim.state.spec import MASTER
 
 Offsets = dict[str, tuple[int, ...] | None]  # where a rank's part of each tensor starts, if it has a part
 
@@ -106,19 +108,19 @@ class _Snapshot:
     def _describe(self, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
         saved = optimizer.state_dict()
         keys = [key for group in saved["param_groups"] for key in group["params"]]
-        by_key = dict(zip(keys, members(optimizer)))
-        names = {key: self._run.name_of(member) for key, member in by_key.items()}
+        by_key = dict(zip(keys, param_refs(optimizer)))
+        names = {key: self._run.name_of(ref) for key, ref in by_key.items()}
         state = {
             names[key]: {
                 name: self._whole_unless_like(value, by_key[key].param)
                 for name, value in values.items()
-                if name != masters.KEY  # it is saved in the weight's place
+                if name != MASTER  # it is saved in the weight's place
             }
             for key, values in saved["state"].items()
             if key in names
         }
         return {
-            "family": family(optimizer),
+            "family": store_of(optimizer).family,
             "groups": [group | {"params": [names[key] for key in group["params"]]} for group in saved["param_groups"]],
             "state": state,
             "shared_state": {key: value for key, value in saved["state"].items() if key not in names},

@@ -15,7 +15,7 @@ from lowbit.checkpoint.manifest import Json
 from lowbit.checkpoint.records import put_together
 from lowbit.formats.dtypes import dtype_named
 from lowbit.formats.layout import Layout
-from lowbit.tensor import QuantizedTensor
+from lowbit.tensor import QuantizedTensor, access
 
 
 class Stored:
@@ -59,7 +59,7 @@ class Stored:
     def _zeros(self, model: Any, sizes: torch.Size) -> Tensor:
         if model is None:
             return torch.zeros(sizes, dtype=self.dtype, device="cpu")
-        return model._zeros(model._encoding, sizes, torch.float32, "cpu")
+        return access.zeros(type(model), access.stored_blocks(model).encoding, sizes, "cpu")
 
     def _read_chunk(self, chunk: Json) -> Tensor:
         with self._files.opened(chunk["file"]) as file:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lowbit import compat
-from lowbit.optim.foreign import TORCHAO_CLASSES, decode_torchao, is_torchao
+from lowbit.optim.state.foreign import TORCHAO_CLASSES, decode_torchao, is_torchao
 
 _PACKAGES = ("torchao.optim", "torchao.prototype.low_bit_optim")
 
@@ -23,7 +23,16 @@ class _Attributes(Tensor):
 
 
 def load_torchao_file(path: str | os.PathLike[str]) -> Any:
-    """Like `torch.load(path, map_location="cpu", weights_only=True)`, with torchao's state decoded to FP32."""
+    """Like `torch.load(path, map_location="cpu", weights_only=True)`, with torchao's state decoded to FP32.
+
+    Args:
+        path: A file that `torch.save` wrote. torchao need not be installed.
+
+    Example:
+        >>> optimizer = lowbit.optim.AdamW8bit(model.parameters())
+        >>> torch.save(optimizer.state_dict(), "optimizer.pt")  # or one of torchao's
+        >>> optimizer.load_state_dict(lowbit.load_torchao_file("optimizer.pt"))
+    """
     stand_ins = {
         f"{package}.{module}.{name}": type(name, (_Attributes,), {})
         for name, module in TORCHAO_CLASSES.items()

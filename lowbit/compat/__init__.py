@@ -1,12 +1,25 @@
 """Every branch on PyTorch's version and every use of its private API, each with its reason."""
 
 from lowbit.compat.callers import CALLERS, Caller, Need, is_called_by, is_within
-from lowbit.compat.dtensor import dtensor_like, is_dtensor, local, placed_like, placements, replicated_like, shard_box
+from lowbit.compat.dtensor import (
+    dtensor_like,
+    is_dtensor,
+    local,
+    placed_like,
+    placements,
+    replicated_like,
+    shard_box,
+    shards_of,
+)
 from lowbit.compat.modules import (
     can_swap,
+    is_compiled,
+    metadata_of,
     reattach_gradient_hooks,
     set_state_dict_hooks,
     swap_in,
+    with_metadata,
+    without_compile_prefix,
     without_weak_references,
 )
 from lowbit.compat.openmp import openmp_parallel
@@ -14,17 +27,27 @@ from lowbit.compat.operators import (
     Op,
     is_composite,
     is_view,
+    may_write,
     named_arguments,
     outside_compile,
     untraced,
     written_arguments,
 )
-from lowbit.compat.optimizers import change_optimizer_class, increment, let_grad_scaler_through, step_pre_hooks
+from lowbit.compat.optimizers import (
+    add_to_each,
+    change_optimizer_class,
+    is_initialised_optimizer,
+    let_grad_scaler_through,
+    own_step,
+    step_pre_hooks,
+)
 from lowbit.compat.pickling import allow_unpickling, unpickling_as
 from lowbit.compat.tensors import (
     NO_TORCH_FUNCTION,
     TO_SKIPS_DISPATCH,
+    all_fit,
     bump_versions,
+    extent_of,
     get_data,
     has_memory,
     has_own_dispatch,
@@ -34,8 +57,11 @@ from lowbit.compat.tensors import (
     is_writable,
     make_wrapper,
     map_tensors,
+    metadata_guard,
     parse_to,
+    plain_addresses,
     set_data,
+    sparse_bytes,
     tensors_in,
     version_of,
 )

@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+import operator
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -16,6 +18,11 @@ def is_dtensor(tensor: Any) -> bool:
 def local(tensor: Any) -> Any:
     """This rank's shard itself. `to_local` would return a new view, and costs as much as a small update."""
     return tensor._local_tensor if type(tensor).__name__ == "DTensor" else tensor
+
+
+def shards_of(dtensors: Iterable[Any]) -> list[Any]:
+    """`local` for many tensors, which must all be DTensors."""
+    return list(map(operator.attrgetter("_local_tensor"), dtensors))
 
 
 def placements(tensor: Any) -> Any:

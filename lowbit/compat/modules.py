@@ -1,7 +1,8 @@
 """Changing a module's parameters and hooks in place."""
 
 import weakref
-from collections.abc import Collection, Iterator
+from collections import OrderedDict
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, cast
 
@@ -75,3 +76,23 @@ def set_state_dict_hooks(module: nn.Module, on_save: Any, on_load: Any, present:
     if present:  # these are public only from 2.5
         module._register_state_dict_hook(on_save)
         module._register_load_state_dict_pre_hook(on_load, with_module=True)
+
+
+def is_compiled(module: nn.Module) -> bool:
+    """Whether this is the wrapper that `torch.compile` puts around a module."""
+    return "_orig_mod" in module._modules
+
+
+def without_compile_prefix(key: str) -> str:
+    return key.replace("_orig_mod.", "")
+
+
+def metadata_of(state_dict: Any) -> Any:
+    """The modules' versions, which travel as an attribute of a state dict."""
+    return getattr(state_dict, "_metadata", None)
+
+
+def with_metadata(items: Iterable[tuple[str, Any]], metadata: Any) -> dict[str, Any]:
+    state_dict: Any = OrderedDict(items)
+    state_dict._metadata = metadata
+    return state_dict

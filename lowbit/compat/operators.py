@@ -10,8 +10,13 @@ Op = torch._ops.OpOverload
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 # These update running statistics, and their schemas do not say so.
-_BATCH_NORMS = ("native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm", "batch_norm_update_stats")
-_BATCH_NORMS_ACROSS_RANKS = ("batch_norm_gather_stats", "batch_norm_gather_stats_with_counts")
+_BATCH_NORMS: tuple[str, ...] = (
+    "native_batch_norm",
+    "cudnn_batch_norm",
+    "miopen_batch_norm",
+    "batch_norm_update_stats",
+)
+_BATCH_NORMS += ("batch_norm_gather_stats", "batch_norm_gather_stats_with_counts")
 # These return views, and their schemas do not say so.
 _UNDECLARED_VIEWS = ("unsafe_split", "unsafe_split_with_sizes", "_unsafe_view")
 
@@ -20,11 +25,15 @@ def named_arguments(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> dict
     return {argument.name: value for argument, value in zip(op._schema.arguments, args)} | kwargs
 
 
+def may_write(op: Op) -> bool:
+    return op._schema.is_mutable or op.overloadpacket.__name__ in _BATCH_NORMS
+
+
 def written_arguments(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
     """The arguments that this call writes."""
     names = [each.name for each in op._schema.arguments if each.alias_info is not None and each.alias_info.is_write]
     arguments = named_arguments(op, args, kwargs)
-    if op.overloadpacket.__name__ in _BATCH_NORMS + _BATCH_NORMS_ACROSS_RANKS and arguments.get("training", True):
+    if op.overloadpacket.__name__ in _BATCH_NORMS and arguments.get("training", True):
         names += ["running_mean", "running_var"]
     return [arguments.get(name) for name in names]
 

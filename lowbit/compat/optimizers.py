@@ -2,18 +2,29 @@
 
 import functools
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 
-def increment(counters: list[Tensor]) -> None:
-    """One call for all, because a call for each would cost more than a small tensor's whole update."""
-    if counters and counters[0].is_cpu:  # a Python number would be wrapped in a tensor once for each
-        torch._foreach_add_(counters, torch.tensor(1.0, device="cpu"), alpha=1.0)
-    elif counters:
-        torch._foreach_add_(counters, 1)
+def add_to_each(tensors: list[Tensor], amount: int | Tensor) -> None:
+    """One launch for all, where a loop would make one for each."""
+    torch._foreach_add_(tensors, [amount] * len(tensors) if isinstance(amount, Tensor) else amount)
+
+
+def is_initialised_optimizer(optimizer: Any) -> bool:
+    """Wrappers often derive from `Optimizer` without calling its `__init__`."""
+    return isinstance(optimizer, torch.optim.Optimizer) and hasattr(optimizer, "_optimizer_step_pre_hooks")
+
+
+def own_step(cls: Any) -> Callable[..., Any]:
+    """The class's `step`, without the wrapper in which PyTorch runs the step hooks."""
+    step = cls.step
+    while getattr(step, "hooked", False):
+        step = step.__wrapped__
+    return step
 
 
 def change_optimizer_class(optimizer: Any, cls: type) -> None:

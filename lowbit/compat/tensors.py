@@ -1,5 +1,7 @@
 """Tensor subclasses, version counters, and the memory behind a tensor."""
 
+import itertools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -10,6 +12,7 @@ from lowbit.compat.version import TORCH_VERSION
 
 _Subclass = TypeVar("_Subclass", bound=Tensor)
 _PLAIN_CLASSES = (Tensor, torch.nn.Parameter)
+_VIRTUAL = ("lazy", "xla", "meta")  # devices whose tensors have no memory of their own
 
 # Before 2.4, `.to(device, dtype)` with an unchanged dtype can skip `_to_copy` on a wrapper subclass.
 TO_SKIPS_DISPATCH = TORCH_VERSION < (2, 4)
@@ -87,18 +90,29 @@ def has_memory(tensor: Tensor) -> bool:
     """False if the storage has been freed or shrunk under the tensor, as FSDP does. Reading it would then crash."""
     if type(tensor) not in _PLAIN_CLASSES or tensor.layout != torch.strided or tensor._is_zerotensor():
         return True
-    if not torch._C._has_storage(tensor) or tensor.device.type in ("lazy", "xla", "meta") or not tensor.numel():
+    if (
+        not torch._C._has_storage(tensor)
+        or not tensor.numel()
+        or (not tensor.is_cpu and tensor.device.type in _VIRTUAL)
+    ):
         return True
-    last = tensor.storage_offset() + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
-    return last * tensor.itemsize < tensor.untyped_storage().nbytes()
+    extent = tensor.numel() if tensor.is_contiguous() else extent_of(tensor.shape, tensor.stride())
+    storage = tensor.untyped_storage()
+    return (int(tensor.storage_offset()) + extent) * tensor.itemsize <= storage.nbytes() and storage.data_ptr() != 0
+
+
+def extent_of(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """How many of a storage's elements lie from a tensor's first to its last."""
+    return sum((size - 1) * stride for size, stride in zip(shape, strides)) + 1 if all(shape) else 0
 
 
 def is_writable(tensor: Tensor) -> bool:
     """Whether each element has memory of its own. Those of an expanded tensor do not."""
     if tensor.layout != torch.strided or not tensor.numel():
         return True
-    is_expanded = any(size > 1 and not stride for size, stride in zip(tensor.shape, tensor.stride()))
-    return not is_expanded and not tensor._is_zerotensor() and has_memory(tensor)
+    strides = tensor.stride()
+    is_expanded = 0 in strides and any(size > 1 and not stride for size, stride in zip(tensor.shape, strides))
+    return not is_expanded and not tensor._is_zerotensor()
 
 
 def is_plain_memory(tensor: Tensor) -> bool:
@@ -108,3 +122,37 @@ def is_plain_memory(tensor: Tensor) -> bool:
     """
     is_lazy = tensor.is_neg() or tensor.is_conj() or tensor._is_zerotensor()
     return type(tensor) in _PLAIN_CLASSES and not is_lazy and tensor.is_contiguous()
+
+
+def plain_addresses(tensors: Sequence[Tensor]) -> list[int] | None:
+    """The address of each real or integer tensor, if all are `is_plain_memory` and `has_memory`."""
+    addresses = []
+    for tensor in tensors:
+        if type(tensor) is not Tensor or not tensor.is_contiguous() or tensor.is_neg():
+            return None
+        storage, address = tensor.untyped_storage(), tensor.data_ptr()
+        if not address or address + tensor.nbytes > storage.data_ptr() + storage.nbytes():
+            return None
+        addresses.append(address)
+    return addresses
+
+
+def all_fit(tensors: Sequence[Tensor], sizes: Sequence[int]) -> bool:
+    """`has_memory` for many contiguous tensors of one dtype, given their sizes in bytes."""
+    starts = map(operator.mul, map(Tensor.storage_offset, tensors), itertools.repeat(tensors[0].itemsize))
+    stored = map(torch.UntypedStorage.nbytes, map(Tensor.untyped_storage, tensors))
+    return all(map(operator.le, map(operator.add, starts, sizes), stored))
+
+
+def metadata_guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """A quick test that other tensors have these ones' classes, dtypes, devices, shapes, strides and lazy bits.
+
+    It is the one that `torch.compile` uses. It keeps no tensor alive.
+    """
+    guards: Any = torch._C._dynamo.guards
+    return guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+
+def sparse_bytes(tensor: Tensor) -> int:
+    """The public accessors refuse a sparse tensor that is not coalesced, as most gradients are."""
+    return tensor._indices().nbytes + tensor._values().nbytes

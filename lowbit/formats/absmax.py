@@ -5,10 +5,11 @@ from abc import abstractmethod
 from dataclasses import dataclass
 
 from lowbit.formats.codec import Codec, Encoded, largest_finite
-from lowbit.formats.expr import (
+from lowbit.formats.floats import Minifloat, apply_sign_bit, with_sign_bit
+from lowbit.formats.noise import LEEWAY, NEAREST, Rounding, fraction_of
+from lowbit.ir import (
     Expr,
     as_float,
-    equal,
     fma,
     is_finite,
     magnitude_bits,
@@ -22,8 +23,6 @@ from lowbit.formats.expr import (
     where,
     with_sign_of,
 )
-from lowbit.formats.floats import Minifloat, apply_sign_bit, with_sign_bit
-from lowbit.formats.noise import LEEWAY, NEAREST, Rounding, fraction_of
 
 _SMALLEST_NORMAL = 2.0**-126
 _ALMOST_LARGEST = 3.402823e38  # leaves room for decoding to round up
@@ -35,6 +34,7 @@ class AbsmaxCodec(Codec):
     bits: int
 
     scale_count = 1
+    smallest_level = 1.0  # above zero
     proportional_to_scales = True
 
     @property
@@ -54,7 +54,7 @@ class AbsmaxCodec(Codec):
     def level_of(self, code: Expr) -> Expr: ...
 
     def is_nan(self, code: Expr) -> Expr:
-        return equal(code, self.nan_code)
+        return code == self.nan_code
 
     def encode(self, value: Expr, block_size: int, rounding: Rounding) -> Encoded:
         largest_bits, all_finite = largest_finite(magnitude_bits(value), block_size)
@@ -64,9 +64,7 @@ class AbsmaxCodec(Codec):
         vanishes = scale < _SMALLEST_NORMAL
         magnitude = abs(value) * where(vanishes, 0.0, 1.0 / scale)
         if rounding.dither is not None:  # a maximum that is a last bit short of the top must not round down
-            magnitude = where(
-                equal(magnitude_bits(value), where(vanishes, -1, largest_bits)), self.largest_level, magnitude
-            )
+            magnitude = where(magnitude_bits(value) == where(vanishes, -1, largest_bits), self.largest_level, magnitude)
         code = self.code_of(magnitude, value, rounding)
         code = shortcut(all_finite, code, where(is_finite(value), code, self.nan_code))
         return Encoded(code, (where(vanishes, 0.0, scale),), all_finite)
@@ -74,7 +72,7 @@ class AbsmaxCodec(Codec):
     def rounds_to_inner_level(self, value: Expr, level: Expr, scale: Expr) -> Expr:
         """Whether `value` rounds to the decoded `level` under this scale, without being what sets the scale."""
         code = self.code_of(minimum(abs(value) * (1.0 / scale), self.largest_level), value, NEAREST)
-        return is_finite(value) & equal(self.level_of(code) * scale, level) & (abs(level) < scale * self.largest_level)
+        return is_finite(value) & (self.level_of(code) * scale == level) & (abs(level) < scale * self.largest_level)
 
     def read(self, stored_code: Expr, scales: tuple[Expr, ...]) -> Encoded:
         return Encoded(stored_code, scales, ~self.is_nan(stored_code))
@@ -145,17 +143,17 @@ class E4M3Codec(AbsmaxCodec):
     drops_dust: bool
 
     _MAGNITUDES = Minifloat(mantissa_bits=3, smallest_normal=2.0**-6)
-    _SMALLEST_LEVEL = 2.0**-9
+    smallest_level = 2.0**-9
     largest_level = 448.0
     nan_code = 0x7F
 
     def is_nan(self, code: Expr) -> Expr:
-        return equal(code & 0x7F, self.nan_code)
+        return (code & 0x7F) == self.nan_code
 
     def code_of(self, magnitude: Expr, sign: Expr, rounding: Rounding) -> Expr:
         if rounding.dither is not None:
             magnitude = minimum(magnitude, self.largest_level)
-            magnitude = without_dust(magnitude, self._SMALLEST_LEVEL) if self.drops_dust else magnitude
+            magnitude = without_dust(magnitude, self.smallest_level) if self.drops_dust else magnitude
         return with_sign_bit(self._MAGNITUDES.encode(magnitude, rounding), sign, self.bits)
 
     def level_of(self, code: Expr) -> Expr:

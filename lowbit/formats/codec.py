@@ -2,17 +2,33 @@
 
 from __future__ import annotations
 
+import functools
 from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from lowbit.formats.expr import INFINITY_BITS, Expr, block_max, maximum, shortcut
+import torch
+
 from lowbit.formats.noise import Rounding
+from lowbit.ir import INFINITY_BITS, Expr, as_float, as_int, block_max, maximum, shortcut
 
 
 class Encoded(NamedTuple):
     code: Expr  # only its low bits are stored
     scales: tuple[Expr, ...]
     ordinary: Expr  # if true, the code is no special one, such as NaN's
+
+
+class Buffer(NamedTuple):
+    """One of the tensors that hold a format's bytes."""
+
+    name: str  # stored in files
+    dtype: torch.dtype
+    bits: int  # of each item: 4 or 8 for an element, and 8, 16 or 32 for a block
+    per_block: int = 0  # how many items a block has, or 0 if each element has one
+
+
+Items = Mapping[str, Sequence[Expr]]  # by buffer, the bits of an element's item or of a block's items
 
 
 class Codec(ABC):
@@ -37,6 +53,21 @@ class Codec(ABC):
 
     @abstractmethod
     def decode(self, encoded: Encoded) -> Expr: ...
+
+    @property
+    def buffers(self) -> tuple[Buffer, ...]:
+        """The first two are the codes and the scales. A codec with other buffers overrides the next two methods too."""
+        return Buffer("codes", torch.uint8, self.bits), Buffer("scales", torch.float32, 32, self.scale_count)
+
+    def to_items(self, encoded: Encoded) -> Items:
+        return {"codes": [encoded.code], "scales": list(map(as_int, encoded.scales))}
+
+    def from_items(self, items: Items) -> Encoded:
+        return self.read(items["codes"][0], tuple(map(as_float, items["scales"])))
+
+    @functools.cached_property
+    def buffer_names(self) -> tuple[str, ...]:
+        return tuple(buffer.name for buffer in self.buffers)
 
     def __repr__(self) -> str:
         return self.name

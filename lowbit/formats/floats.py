@@ -2,7 +2,8 @@
 
 from typing import NamedTuple
 
-from lowbit.formats.expr import (
+from lowbit.formats.noise import LEEWAY, Rounding
+from lowbit.ir import (
     INFINITY_BITS,
     SIGN_BIT,
     Expr,
@@ -15,7 +16,6 @@ from lowbit.formats.expr import (
     shift_in_zeros,
     where,
 )
-from lowbit.formats.noise import LEEWAY, Rounding
 
 
 class Minifloat(NamedTuple):

@@ -9,15 +9,16 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from lowbit.formats.codec import Codec, Encoded, largest_finite
-from lowbit.formats.expr import (
+from lowbit.formats.noise import Rounding, one_to_two
+from lowbit.ir import (
     INFINITY_BITS,
     SIGN_BIT,
     Expr,
+    Value,
     as_float,
     as_int,
     block_max,
     block_min,
-    equal,
     fma,
     magnitude_bits,
     maximum,
@@ -27,10 +28,10 @@ from lowbit.formats.expr import (
     truncate,
     where,
 )
-from lowbit.formats.noise import Rounding, one_to_two
 
 _OCTAVE = float(1 << 23)
 _RARE_SPAN = 32  # in octaves
+_FEW_LEVELS = 16  # more coarse levels than this are never far apart
 
 
 class _Spacing(NamedTuple):
@@ -70,13 +71,13 @@ class LogCodec(Codec):
 
         height, offset = to_float(bits - low), 1.5 if rounding.dither is None else one_to_two(rounding.dither)
         per_fine = 1.0 / spacing.fine
-        position = fma(height, 1.0 / spacing.coarse, offset)
+        position = fma(height, 1.0 / spacing.coarse, self._coarse_offset(offset, spacing, rounding))
         either = maximum(position, fma(height - spacing.lead, per_fine, offset))
         # The maximum must stay, or the decoded values would get other levels when they are encoded again.
-        level = where(equal(bits, high), self.top, truncate(self._if_even(spacing, position, either)))
+        level = where(bits == high, self.top, truncate(self._if_even(spacing, position, either)))
 
         ordinary = positive & all_finite
-        code = shortcut(ordinary, level, where(equal(bits, 0), 0, where(bits < INFINITY_BITS, level, self.top + 1)))
+        code = shortcut(ordinary, level, where(bits == 0, 0, where(bits < INFINITY_BITS, level, self.top + 1)))
         return Encoded(code, (as_float(low), as_float(high)), ordinary)
 
     def read(self, stored_code: Expr, scales: tuple[Expr, ...]) -> Encoded:
@@ -90,7 +91,18 @@ class LogCodec(Codec):
         height = fma(to_float(code), spacing.coarse, 0.499 - spacing.coarse)
         either = minimum(height, fma(to_float(code), spacing.fine, spacing.lead + (0.499 - spacing.fine)))
         level = as_float(low + minimum(truncate(self._if_even(spacing, height, either)), high - low))
-        return shortcut(encoded.ordinary, level, where(equal(code, 0), 0.0, where(code > self.top, math.inf, level)))
+        return shortcut(encoded.ordinary, level, where(code == 0, 0.0, where(code > self.top, math.inf, level)))
+
+    def _coarse_offset(self, offset: Value, spacing: _Spacing, rounding: Rounding) -> Value:
+        """Rounds up less often between levels that are many octaves apart, as they are beside an outlier.
+
+        An average that is rounded without bias in its logarithm ends up too large under 1/√v, and steps get shorter.
+        Without bias in its fourth root, they keep their length. A parabola is close enough to that root.
+        """
+        if not rounding.is_under_root or rounding.dither is None or self.coarse_levels > _FEW_LEVELS:
+            return offset
+        bend = minimum((spacing.coarse - spacing.fine) * (math.log(2) / 8 / _OCTAVE), 1.0)
+        return maximum(fma(offset, fma(offset, bend, fma(bend, -3.0, 1.0)), bend * 2.0), 1.0)
 
     def _spacing(self, low: Expr, high: Expr) -> _Spacing:
         # Rounded up, so that the top level reaches `high` whatever the arithmetic in floats loses.
@@ -101,4 +113,4 @@ class LogCodec(Codec):
 
     def _if_even(self, spacing: _Spacing, even: Expr, general: Expr) -> Expr:
         # A shortcut pays only if its guard nearly always holds.
-        return shortcut(equal(spacing.lead, 0.0), even, general) if self.fine_octaves >= _RARE_SPAN else general
+        return shortcut(spacing.lead == 0.0, even, general) if self.fine_octaves >= _RARE_SPAN else general

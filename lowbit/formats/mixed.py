@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from lowbit.formats.codec import Codec, Encoded
-from lowbit.formats.expr import Expr, block_any, where
 from lowbit.formats.noise import Rounding
+from lowbit.ir import Expr, block_any, where
 
 
 @dataclass(eq=False, repr=False)

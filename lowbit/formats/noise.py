@@ -1,17 +1,16 @@
-"""Rounding noise: a pure function of (seed, tensor, step, element index).
+"""Rounding noise: a pure function of (seed, tensor, step, element index) and of the element's own data.
 
 It needs no generator state, so a resume is exact, replicas agree and sharding changes nothing.
 """
 
 import functools
 import hashlib
-from collections.abc import Iterator
 from typing import NamedTuple
 
-from lowbit.formats.expr import Expr, as_float, bits_of, shift_in_zeros
+from lowbit.ir import Expr, Value, as_float, as_int, bits_of, shift_in_zeros
 
 _GOLDEN_RATIO = 0x9E3779B1
-_MULTIPLIERS = (0x7FEB352D, 0x846CA68B, 0x2C1B3C6D, 0x297A2D39, 0x85EBCA6B, 0xC2B2AE35)
+_MULTIPLIERS = (0x7FEB352D, 0x846CA68B)
 
 
 class Rounding(NamedTuple):
@@ -19,6 +18,7 @@ class Rounding(NamedTuple):
 
     dither: Expr | None = None
     toward_zero: Expr | None = None  # where to round down instead; signed state codecs honour it
+    is_under_root: bool = False  # the reader divides by this value's square root; log codecs honour it
 
 
 NEAREST = Rounding()
@@ -32,14 +32,42 @@ def noise_key(*identity: int | str) -> int:
     return int.from_bytes(digest, "little") >> 1
 
 
-def dithers(key: Expr, step: Expr, index: Expr) -> Iterator[Expr]:
-    """Uncorrelated streams of random bits, best at the top: one for each value to be rounded."""
-    first = _hash(key + step * _GOLDEN_RATIO)
-    second = _hash(first ^ key)
-    # The keys are mixed once per tensor, and an element pays for one product. Being quadratic in the
-    # index, it is uncorrelated at every distance. Its first factor is odd, so it is uniform.
-    product = (index * (2 * _GOLDEN_RATIO) + (first | 1)) * (index * _MULTIPLIERS[0] + second)
-    return iter([product, *(product * multiplier for multiplier in _MULTIPLIERS[1:])])
+class NoiseSource:
+    """Uncorrelated streams of random bits, best at the top: one for each value that a kernel rounds."""
+
+    def __init__(self, key: Expr, step: Expr, index: Expr) -> None:
+        self.step = step
+        self._key, self._index = key, index
+        self._data: Value = 0
+        self._streams = 0
+
+    def mix_in(self, data: Expr) -> None:
+        """Make all noise depend on each element's own `data`, such as its gradient.
+
+        A new optimizer counts its steps from one again. With the same noise as last time, an element that was rounded
+        down would be rounded down again, and the errors would add up where they should cancel.
+        """
+        self._data = _significant_bits(data) + self._data
+
+    def mix_into_key(self, bits: Expr) -> None:
+        self._key = self._key ^ bits
+
+    def next_rounding(self, *data: Expr) -> Rounding:
+        """`data` is mixed into this stream alone. Give values per block first, so that they are added up per block."""
+        first = _hash(self._key + self.step * _GOLDEN_RATIO)
+        second = _hash(first ^ self._key)
+        # The keys are hashed once per tensor, and an element pays for one product. Being quadratic in the index, it is
+        # uncorrelated at every distance. One factor is odd, so it is uniform, and any change to the other scrambles it.
+        odd = self._index * (2 * _GOLDEN_RATIO) + (first | 1)
+        product = odd * (self._index * _MULTIPLIERS[0] + second + self._data)
+        dither = product * pow(_MULTIPLIERS[1], self._streams, 1 << 32) if self._streams else product
+        self._streams += 1
+        return Rounding((dither + sum(map(_significant_bits, data))) * odd if data else dither)
+
+
+def _significant_bits(x: Expr) -> Expr:
+    """A product's top bits depend on a factor's lower ones, so the sign and the exponent have to move down."""
+    return as_int(x) >> 6
 
 
 def one_to_two(dither: Expr) -> Expr:
@@ -53,6 +81,6 @@ def fraction_of(dither: Expr) -> Expr:
 
 
 def _hash(x: Expr) -> Expr:
-    for multiplier in _MULTIPLIERS[:2]:
+    for multiplier in _MULTIPLIERS:
         x = (x ^ shift_in_zeros(x, 16)) * multiplier
     return x ^ shift_in_zeros(x, 16)

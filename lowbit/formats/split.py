@@ -1,8 +1,8 @@
 """An FP32 number as the nearest BF16 one, and the signed difference of their bit patterns."""
 
-from lowbit.formats.expr import Expr, as_float, as_int, is_finite, magnitude_bits, where
 from lowbit.formats.floats import drop_bits
 from lowbit.formats.noise import Rounding
+from lowbit.ir import Expr, as_float, as_int, is_finite, magnitude_bits, where
 
 
 def split(value: Expr, low_bits: int, rounding: Rounding) -> tuple[Expr, Expr]:

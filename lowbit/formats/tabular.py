@@ -7,9 +7,9 @@ from itertools import pairwise
 
 from lowbit.formats.absmax import AbsmaxCodec
 from lowbit.formats.codec import Encoded
-from lowbit.formats.expr import Expr, fma, lookup, minimum, where, with_sign_of
 from lowbit.formats.floats import Minifloat, apply_sign_bit, with_sign_bit
 from lowbit.formats.noise import Rounding, fraction_of
+from lowbit.ir import Expr, fma, lookup, minimum, where, with_sign_of
 
 # Quantiles of the normal distribution, from QLoRA (Dettmers et al., 2023), appendix E.
 NF4_LEVELS = (

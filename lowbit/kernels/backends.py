@@ -3,23 +3,28 @@
 import functools
 import importlib
 import os
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
-from lowbit.kernels.job import Job, Located
+from lowbit.kernels.job import Job
 from lowbit.kernels.program import Program
+from lowbit.notices import warn_once
+
+Scalars = np.ndarray | torch.Tensor  # FP32, with a row for each job. A tensor is on the jobs' device
 
 
 class Backend(NamedTuple):
+    """Each function says, by a false result, if it cannot do what it is asked. It has then changed nothing."""
+
     name: str
-    launch: Callable[[Program, Sequence[Located]], None]
-    can_run: Callable[[Program, torch.device, Job], bool]
-    launch_strided: Callable[[Program, Job], bool]  # returns whether it could
+    launch: Callable[[Program, Job, Sequence[int]], bool]  # one job, given the addresses of its buffers
+    launch_strided: Callable[[Program, Job], bool]
+    bind: Callable[[Program, torch.device, np.ndarray], Callable[[Scalars], None] | None]  # a table of entries
 
     @property
     def is_fused(self) -> bool:
@@ -41,15 +46,20 @@ def use_backend(name: str | None) -> Iterator[None]:
         _requested.reset(token)
 
 
+def requested_backend() -> str | None:
+    return _requested.get() or os.environ.get("LOWBIT_BACKEND") or None
+
+
 def backend_for(device: torch.device, name: str | None = None) -> Backend:
-    return _choose(device.type, name or _requested.get() or os.environ.get("LOWBIT_BACKEND") or None)
+    return _choose(device, name or requested_backend())
 
 
 @functools.cache
-def _choose(device_type: str, requested: str | None) -> Backend:
+def _choose(device: torch.device, requested: str | None) -> Backend:
+    device_type = device.type
     if requested not in (None, *BACKEND_NAMES):
         raise ValueError(f"Unknown back end {requested!r}. Set LOWBIT_BACKEND to one of {', '.join(BACKEND_NAMES)}.")
-    if requested == "reference":
+    if requested == "reference" or device_type == "meta":
         return _load("reference")
     if requested == "triton" and device_type == "cpu" and os.environ.get("TRITON_INTERPRET") == "1":
         return _load("triton")
@@ -62,14 +72,12 @@ def _choose(device_type: str, requested: str | None) -> Backend:
 
 
 def _fall_back(cause: str) -> Backend:
-    warnings.warn(
-        f"{cause}, and uses plain PyTorch, which is much slower. Set LOWBIT_BACKEND=reference to accept that.",
-        stacklevel=1,
-    )
+    warn_once(f"{cause}, and uses plain PyTorch, which is much slower. Set LOWBIT_BACKEND=reference to accept that.")
     return _load("reference")
 
 
+@functools.cache
 def _load(name: str) -> Backend:
     module = importlib.import_module(f"lowbit.kernels.{name}")
-    can_run = getattr(module, "can_run", lambda *_: True)
-    return Backend(name, module.launch, can_run, getattr(module, "launch_strided", lambda *_: False))
+    launch_strided, bind = getattr(module, "launch_strided", lambda *_: False), getattr(module, "bind", lambda *_: None)
+    return Backend(name, module.launch, launch_strided, bind)

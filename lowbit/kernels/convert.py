@@ -1,5 +1,6 @@
 """Encoding, decoding and re-encoding, which are all one copy between two kinds of storage."""
 
+import functools
 import itertools
 
 import torch
@@ -8,12 +9,14 @@ from torch import Tensor
 from lowbit import compat
 from lowbit.formats.catalog import CODECS
 from lowbit.formats.codec import Encoding, largest_finite
-from lowbit.formats.expr import magnitude_bits
 from lowbit.formats.layout import Layout
+from lowbit.ir import magnitude_bits
+from lowbit.kernels.backends import backend_for
 from lowbit.kernels.dispatch import run
 from lowbit.kernels.job import Job, Noise, Operand
 from lowbit.kernels.packed import Packed
-from lowbit.kernels.program import PackedSlot, Slot, Trace
+from lowbit.kernels.program import Program, record
+from lowbit.kernels.trace import PackedSlot, Slot, Trace
 
 FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
@@ -24,11 +27,11 @@ def _round_to_nearest(trace: Trace, target: Slot, source: Slot) -> None:
 
 def _round_stochastically(trace: Trace, target: Slot, source: Slot) -> None:
     if isinstance(target, PackedSlot):
-        # A copy of a tensor continues its noise. Salting with the data keeps, say, a running average
-        # from being rounded with the very noise that made its input.
-        target.update(source.value, trace.salted(largest_finite(magnitude_bits(source.value), target.block_size)[0]))
-    else:
-        target.update(source.value, trace.stochastic())
+        # A copy of a tensor continues the original's noise, so the two would be rounded alike: a running average
+        # with the very noise that made its input. The values themselves tell them apart.
+        trace.noise.mix_into_key(largest_finite(magnitude_bits(source.value), target.block_size)[0])
+    trace.noise.mix_in(source.value)
+    target.update(source.value, trace.stochastic())
 
 
 def convert(target: Operand, source: Operand, noise: Noise | None = None) -> None:
@@ -38,16 +41,7 @@ def convert(target: Operand, source: Operand, noise: Noise | None = None) -> Non
     packed = target if isinstance(target, Packed) else source
     layout = packed.layout if isinstance(packed, Packed) else Layout.of(packed.shape)
     function = _round_to_nearest if noise is None else _round_stochastically
-    run(function, [Job(layout, (target, source), noise=noise or Noise())])
-
-
-def _overwrite(trace: Trace, target: Slot, source: Slot) -> None:
-    target.store(source.value, trace.stochastic())
-
-
-def encode(target: Packed, values: Tensor, noise: Noise) -> None:
-    """Round stochastically. It is quicker than `convert`, because it does not look for unchanged blocks."""
-    run(_overwrite, [Job(target.layout, (target, values.float()), noise=noise)])
+    run(function, Job(layout, {"target": target, "source": source}, noise=noise or Noise()))
 
 
 def decode(packed: Packed, dtype: torch.dtype) -> Tensor:
@@ -56,11 +50,21 @@ def decode(packed: Packed, dtype: torch.dtype) -> Tensor:
         codec, block_size = packed.encoding
         arguments = (codec.name, block_size, packed.layout.columns, dtype, next(_traced_decodes))
         return torch.ops.lowbit.decode(packed.codes, packed.scales, *arguments)
-    values = torch.empty(
-        packed.layout.numel, dtype=dtype if dtype in FLOAT_DTYPES else torch.float32, device=packed.device
-    )
-    convert(values, packed)
-    return values.to(dtype)
+    if dtype not in FLOAT_DTYPES:
+        return decode(packed, torch.float32).to(dtype)
+    device = packed.device
+    values = torch.empty(packed.layout.numel, dtype=dtype, device=device)
+    job, backend = Job(packed.layout, {"target": values, "source": packed}), backend_for(device)
+    # Each layer decodes its weight twice in a step. `run` would spend longer on checks than a small layer takes.
+    addresses = compat.plain_addresses((values, *packed.buffers)) if backend.is_fused else None
+    if not (addresses and backend.launch(_decoder(packed.encoding, dtype), job, addresses)):
+        run(_round_to_nearest, job)
+    return values
+
+
+@functools.cache
+def _decoder(encoding: Encoding, dtype: torch.dtype) -> Program:
+    return record(_round_to_nearest, target=dtype, source=encoding)
 
 
 def _decode_operator(

@@ -1,21 +1,19 @@
-"""One run of a kernel function over the elements of one tensor."""
+"""One run of a kernel function over the elements of one tensor, and how compiled kernels are told about it."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from lowbit.compat import is_plain_memory
+from lowbit import compat
 from lowbit.formats.layout import Layout, Region
 from lowbit.kernels.packed import Packed
+from lowbit.kernels.program import KernelFunction, Program, record
 
 Operand = Tensor | Packed
-
-# Compiled kernels find each job in a table of int64: these items, and then the address of each buffer.
-TABLE_HEADER = ("rows", "columns", "key", "step", "origin", "pitch", "scalars")
 
 
 class Noise(NamedTuple):
@@ -31,92 +29,74 @@ class Noise(NamedTuple):
         return self._replace(origin=self.origin + region.row * pitch + region.column, pitch=pitch)
 
 
+class Header(NamedTuple):
+    """A compiled kernel finds its job in an entry of int64s: these, and then the address of each buffer."""
+
+    rows: int
+    columns: int
+    key: int
+    step: int
+    origin: int
+    pitch: int
+    scalars_at: int  # where the job's scalars start among those of its launch
+
+
+def entry_items(program: Program) -> list[str]:
+    """The name of each item of an entry."""
+    return [*Header._fields, *map(address_item, program.buffers)]
+
+
+def address_item(buffer: str) -> str:
+    return f"address of {buffer}"
+
+
 class Job(NamedTuple):
     layout: Layout
-    operands: Sequence[Operand]
-    scalars: tuple[float, ...] | Tensor = ()  # a tensor is FP32, and on the job's device
+    operands: Mapping[str, Operand]  # the first decides the device
+    scalars: Sequence[float] | Tensor = ()  # from `Program.ordered`. A tensor is FP32, and on the job's device
     noise: Noise = Noise()
 
     @property
+    def device(self) -> torch.device:
+        return next(iter(self.operands.values())).device
+
+    @property
     def buffers(self) -> list[Tensor]:
-        buffers: list[Tensor] = []
-        for operand in self.operands:
-            buffers += (operand.codes, operand.scales) if isinstance(operand, Packed) else (operand,)
-        return buffers
+        """In the order of `Program.buffers`."""
+        return [buffer for operand in self.operands.values() for buffer in buffers_of(operand)]
 
-    def addresses(
-        self, device: torch.device, is_usable: Callable[[Tensor], bool] = is_plain_memory
-    ) -> list[int] | None:
-        """Where each buffer lies, if a kernel on `device` can use all of them there."""
-        layout, numel = self.layout, self.layout.numel
-        found: list[int] = []
-        for operand in self.operands:
-            if isinstance(operand, Packed):
-                fits, is_plain = operand.layout == layout, operand.is_plain_memory
-                found += [operand.codes.data_ptr(), operand.scales.data_ptr()] if is_plain else [0]
-            else:
-                fits = operand.numel() == numel
-                found.append(operand.data_ptr() if is_usable(operand) else 0)
-            if not fits:
-                raise ValueError(f"An operand does not have the {numel} elements of its job.")
-            if operand.device != device:
-                return None
-        return found if all(found) else None
+    def program(self, function: KernelFunction) -> Program:
+        operands = self.operands.items()
+        return record(function, **{name: x.encoding if isinstance(x, Packed) else x.dtype for name, x in operands})
 
-    def table_entry(self, scalars_address: int, addresses: list[int]) -> list[int]:
-        key, step, origin, pitch = self.noise
-        rows, columns = self.layout
-        return [rows, columns, key, step, origin, pitch or columns, scalars_address, *addresses]
+    def check(self, program: Program) -> None:
+        """Kernels trust their addresses, and PyTorch's own copies trust a storage's size. So check both first."""
+        for name, operand in self.operands.items():
+            if not (
+                operand.layout == self.layout if isinstance(operand, Packed) else operand.numel() == self.layout.numel
+            ):
+                raise ValueError(f"{name!r} does not have the {self.layout.numel} elements of its tensor. Replace it.")
+            for buffer in buffers_of(operand):
+                if not compat.has_memory(buffer):
+                    raise RuntimeError(
+                        f"The memory of {name!r} has been freed or shrunk, as FSDP does to a gathered weight when it "
+                        "reshards. Use the tensor only while it holds its values."
+                    )
+                if name in program.written_operands and not compat.is_writable(buffer):
+                    raise RuntimeError(f"The elements of {name!r} share memory, so it cannot be written. Clone it.")
 
-
-Located = tuple[Job, list[int]]  # a job and the addresses of its buffers
-
-
-def view_of(operand: Operand, layout: Layout, region: Region, device: torch.device) -> Operand | None:
-    """One region of an operand that a kernel can use where it lies."""
-    if operand.device != device:
+    def addresses(self, is_usable: Callable[[Tensor], bool] = compat.is_plain_memory) -> list[int] | None:
+        """Where each buffer lies, if a kernel can use all of them there."""
+        buffers = self.buffers
+        device = buffers[0].device
+        if all(buffer.device == device and is_usable(buffer) for buffer in buffers):
+            return [buffer.data_ptr() for buffer in buffers]
         return None
-    if isinstance(operand, Packed):
-        return operand.region(region) if operand.is_plain_memory else None
-    if not is_plain_memory(operand):
-        return None
-    return operand.detach().view(-1).narrow(0, layout.start_of(region), region.layout.numel)
+
+    def entry(self, addresses: Sequence[int], scalars_at: int = 0) -> list[int]:
+        (rows, columns), (key, step, origin, pitch) = self.layout, self.noise
+        return [*Header(rows, columns, key, step, origin, pitch or columns, scalars_at), *addresses]
 
 
-def stage(operand: Operand, layout: Layout, region: Region, device: torch.device) -> Operand:
-    """A contiguous copy of one region, whatever the operand's strides and device."""
-    if isinstance(operand, Packed):
-        return operand.region(region).map(lambda part: part.to(device, copy=True).contiguous())
-    staged = torch.empty(region.layout.numel, dtype=operand.dtype, device=device)
-    for piece, flat in _pieces(operand, layout.start_of(region), staged):
-        flat.copy_(piece)
-    return staged
-
-
-def unstage(operand: Operand, layout: Layout, region: Region, staged: Operand) -> None:
-    """Write back what `stage` returned."""
-    if isinstance(operand, Packed):
-        assert isinstance(staged, Packed)
-        operand.region(region).copy_(staged)
-    else:
-        assert isinstance(staged, Tensor)
-        for piece, flat in _pieces(operand, layout.start_of(region), staged):
-            piece.copy_(flat)
-
-
-def _pieces(tensor: Tensor, start: int, flat: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-    """Pair views of `tensor` with views of `flat`, which stands for its row-major elements from `start` on."""
-    if flat.numel() == tensor.numel():
-        yield tensor, flat.view(tensor.shape)
-        return
-    inner = tensor.numel() // tensor.shape[0]
-    while flat.numel():
-        index, skipped = divmod(start, inner)
-        if skipped or flat.numel() < inner:
-            count = min(inner - skipped, flat.numel())
-            yield from _pieces(tensor[index], skipped, flat[:count])
-        else:
-            piece = tensor[index : index + flat.numel() // inner]
-            count = piece.numel()
-            yield piece, flat[:count].view(piece.shape)
-        start, flat = start + count, flat[count:]
+def buffers_of(operand: Operand) -> Sequence[Tensor]:
+    return operand.buffers if isinstance(operand, Packed) else (operand,)

@@ -1,160 +1,22 @@
-"""Records what a kernel function loads, computes and stores, for a back end to translate."""
+"""A recorded kernel function, in the form that back ends translate."""
 
 from __future__ import annotations
 
 import functools
 import hashlib
-import itertools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
-from lowbit.formats import floats
 from lowbit.formats.codec import Encoding
-from lowbit.formats.expr import (
-    UNIFORM,
-    Expr,
-    as_float,
-    as_int,
-    block_any,
-    equal,
-    in_order,
-    shortcut,
-    sign_extend,
-    truncate,
-    where,
-)
-from lowbit.formats.noise import NEAREST, Rounding, dithers
+from lowbit.ir import Expr, Op, in_order, rewrites
+from lowbit.ir.printer import show
+from lowbit.ir.verifier import verify
+from lowbit.kernels.trace import Field, PackedSlot, PlainSlot, Trace
 
 Storage = torch.dtype | Encoding
-
-
-class Field(NamedTuple):
-    """An integer of `bits` bits for each `span` elements: number `plane` of `planes` interleaved in a buffer."""
-
-    buffer: int
-    bits: int
-    span: int = 1
-    plane: int = 0
-    planes: int = 1
-
-
-class Trace:
-    """The first argument of a kernel function: its run-time numbers and its rounding noise."""
-
-    def __init__(self) -> None:
-        self.stores: dict[Field, Expr] = {}
-        self.buffer_count = 0
-        self._scalar_positions = itertools.count()
-        self._key, self._step = Expr("key", "int", UNIFORM), Expr("step", "int", UNIFORM)
-        self._index = Expr("index", "int", 1)
-        self._dithers = dithers(self._key, self._step, self._index)
-
-    def scalars(self, count: int) -> list[Expr]:
-        """The job's next `count` scalars."""
-        return [Expr("scalar", "float", UNIFORM, detail=next(self._scalar_positions)) for _ in range(count)]
-
-    def take_step_from_scalars(self) -> None:
-        """Key the noise by the next scalar, which unlike `Noise.step` can live on the device."""
-        self._dithers = dithers(self._key, truncate(self.scalars(1)[0]), self._index)
-
-    def stochastic(self) -> Rounding:
-        """Fresh noise for one stochastic rounding."""
-        return Rounding(next(self._dithers))
-
-    def salted(self, salt: Expr) -> Rounding:
-        """Noise that also depends on `salt`, which may differ from block to block."""
-        return Rounding(next(dithers(self._key ^ salt, self._step, self._index)))
-
-    def new_buffer(self) -> int:
-        self.buffer_count += 1
-        return self.buffer_count - 1
-
-
-def _load(field: Field) -> Expr:
-    return Expr("load", "int", field.span, detail=field)
-
-
-class PlainSlot:
-    """An ordinary tensor. `value` is what it held when the kernel began, as FP32 or int32."""
-
-    def __init__(self, trace: Trace, dtype: torch.dtype) -> None:
-        self.dtype = dtype
-        self.is_exact = dtype == torch.float32
-        self._trace = trace
-        self._field = Field(trace.new_buffer(), 8 * dtype.itemsize)
-        self.value = self._decode(_load(self._field))
-
-    def store(self, value: Expr, rounding: Rounding = NEAREST) -> Expr:
-        """Round and write `value`, and return what will be read back."""
-        code = self._trace.stores[self._field] = self._encode(value, rounding)
-        return self._decode(code)
-
-    update = store
-
-    def rounded(self, value: Expr) -> Expr:
-        """What `store` would return."""
-        return self._decode(self._encode(value, NEAREST))
-
-    def _encode(self, value: Expr, rounding: Rounding) -> Expr:
-        if self.dtype == torch.bfloat16:
-            return floats.encode_bfloat16(value, rounding)
-        if self.dtype == torch.float16:
-            return floats.encode_float16(value, rounding)
-        return as_int(value) if self.is_exact else value
-
-    def _decode(self, code: Expr) -> Expr:
-        if self.dtype == torch.bfloat16:
-            return floats.decode_bfloat16(code)
-        if self.dtype == torch.float16:
-            return floats.decode_float16(code)
-        return as_float(code) if self.is_exact else sign_extend(code, self._field.bits)
-
-
-class PackedSlot:
-    """A quantized tensor. `value` is what it held when the kernel began, as FP32."""
-
-    is_exact = False
-
-    def __init__(self, trace: Trace, encoding: Encoding) -> None:
-        self._trace = trace
-        self.codec, self.block_size = encoding
-        self._code_field = Field(trace.new_buffer(), self.codec.bits)
-        buffer, count = trace.new_buffer(), self.codec.scale_count
-        self._scale_fields = [Field(buffer, 32, self.block_size, plane, count) for plane in range(count)]
-        scales = tuple(as_float(_load(field)) for field in self._scale_fields)
-        self._held = self.codec.read(_load(self._code_field), scales)
-        self.value, self.scales = self.codec.decode(self._held), scales
-
-    def store(self, value: Expr, rounding: Rounding = NEAREST) -> Expr:
-        """Round and write `value`, and return what will be read back."""
-        encoded = self.codec.encode(value, self.block_size, rounding)
-        self._write(encoded.code, encoded.scales)
-        return self.codec.decode(encoded)
-
-    def update(self, value: Expr, rounding: Rounding = NEAREST) -> Expr:
-        """Like `store`, but a block whose values have not changed keeps its bytes, whatever the noise."""
-        changed = block_any(~equal(value, self.value), self.block_size)
-
-        def if_changed(new: Expr, old: Expr) -> Expr:
-            return shortcut(changed, new, where(changed, new, old))
-
-        encoded = self.codec.encode(value, self.block_size, rounding)
-        self._write(if_changed(encoded.code, self._held.code), map(if_changed, encoded.scales, self._held.scales))
-        return if_changed(self.codec.decode(encoded), value)
-
-    def rounded(self, value: Expr) -> Expr:
-        """What `store` would return."""
-        return self.codec.decode(self.codec.encode(value, self.block_size, NEAREST))
-
-    def _write(self, code: Expr, scales: Iterable[Expr]) -> None:
-        self._trace.stores[self._code_field] = code
-        self._trace.stores.update(zip(self._scale_fields, map(as_int, scales)))
-
-
-Slot = PlainSlot | PackedSlot
 KernelFunction = Callable[..., None]
 
 
@@ -163,82 +25,94 @@ class Graph(NamedTuple):
 
     stores: dict[Field, Expr]
     guards: list[Expr]
+    skip_if: Expr | None
     nodes: list[Expr]
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Program:
-    """A kernel function, specialised to the storage of its operands."""
+    """A kernel function, specialised to the storage of its operands. Print it to see its graph."""
 
-    storages: tuple[Storage, ...]
+    storages: dict[str, Storage]  # by the operand's name
+    buffers: dict[str, str]  # each buffer's name, and its operand's
     stores: dict[Field, Expr]
+    skip_if: Expr | None
+
+    def __str__(self) -> str:
+        return _show(self.general)
 
     @functools.cached_property
     def general(self) -> Graph:
-        return _resolve_shortcuts(self.stores, take=False)
+        return self._rewritten(rewrites.take_general_forms, [])
 
     @functools.cached_property
     def speculative(self) -> Graph:
-        codecs = [storage.codec for storage in self.storages if isinstance(storage, Encoding)]
-        return _resolve_shortcuts(self.stores, take=all(codec.has_useful_shortcuts for codec in codecs))
+        """Takes every shortcut, and has their guards."""
+        if not all(encoding.codec.has_useful_shortcuts for encoding in self._encodings):
+            return self.general
+        return self._rewritten(rewrites.take_simple_forms, rewrites.guards_of(self.stores.values()))
 
     @functools.cached_property
     def block_sizes(self) -> list[int]:
-        return sorted({storage.block_size for storage in self.storages if isinstance(storage, Encoding)})
+        return sorted({encoding.block_size for encoding in self._encodings})
 
     @functools.cached_property
-    def element_buffers(self) -> set[int]:
+    def scalar_names(self) -> list[str]:
+        """In the order in which a kernel finds them in memory."""
+        graphs = self.general, self.speculative
+        return sorted({node.detail for graph in graphs for node in graph.nodes if node.op is Op.SCALAR})
+
+    @functools.cached_property
+    def element_buffers(self) -> set[str]:
         """The buffers that are not scales."""
-        fields = [*self.stores, *(node.detail for node in self.general.nodes if node.op == "load")]
+        fields = [*self.stores, *(node.detail for node in self.general.nodes if node.op is Op.LOAD)]
         return {field.buffer for field in fields if field.span == 1}
 
     @functools.cached_property
-    def written_buffers(self) -> set[int]:
-        return {field.buffer for field in self.stores}
-
-    @functools.cached_property
-    def written_operands(self) -> list[bool]:
-        flags, buffer = [], 0
-        for storage in self.storages:
-            flags.append(buffer in self.written_buffers)
-            buffer += 2 if isinstance(storage, Encoding) else 1
-        return flags
+    def written_operands(self) -> set[str]:
+        return {self.buffers[field.buffer] for field in self.stores}
 
     @functools.cached_property
     def digest(self) -> str:
         """Equal only for programs that compute the same thing."""
-        number = {node: position for position, node in enumerate(in_order(self.stores.values()))}
-        nodes = [(node.op, node.span, node.detail, [number[arg] for arg in node.args]) for node in number]
-        stores = [(field, number[value]) for field, value in self.stores.items()]
-        return hashlib.sha256(
-            repr((nodes, stores, self.block_sizes, len(self.speculative.guards))).encode()
-        ).hexdigest()
+        fields = [*self.stores, *(node.detail for node in self.general.nodes if node.op is Op.LOAD)]
+        bits = [node.detail for graph in (self.general, self.speculative) for node in graph.nodes]
+        parts = _show(self.general), _show(self.speculative), fields, bits, list(self.buffers), self.block_sizes
+        return hashlib.sha256(repr(parts).encode()).hexdigest()
+
+    def ordered(self, scalars: Mapping[str, Any]) -> list[Any]:
+        try:
+            return [scalars[name] for name in self.scalar_names]
+        except KeyError as error:
+            raise KeyError(f"The kernel reads the scalar {error}, and was given only {sorted(scalars)}.") from None
+
+    @property
+    def _encodings(self) -> list[Encoding]:
+        return [storage for storage in self.storages.values() if isinstance(storage, Encoding)]
+
+    def _rewritten(self, rule: rewrites.Rewrite, guards: list[Expr]) -> Graph:
+        skips = [] if self.skip_if is None else [self.skip_if]
+        new = rewrites.rewrite([*skips, *guards, *self.stores.values()], [rule, *rewrites.SIMPLIFICATIONS])
+        stores = {field: new[value] for field, value in self.stores.items()}
+        skips, guards = ([*dict.fromkeys(new[node] for node in nodes)] for nodes in (skips, guards))
+        return Graph(stores, guards, next(iter(skips), None), in_order([*skips, *guards, *stores.values()]))
 
 
-def _resolve_shortcuts(stores: dict[Field, Expr], take: bool) -> Graph:
-    guards: list[Expr] = []
-    merged: dict[tuple[object, ...], Expr] = {}  # what is written twice is computed once
-
-    @functools.cache
-    def resolve(node: Expr) -> Expr:
-        if node.op == "shortcut":
-            guard, simple, general = node.args
-            if take:
-                guards.append(resolve(guard))
-            return resolve(simple if take else general)
-        args = tuple(map(resolve, node.args))
-        span = min(arg.span for arg in args) if args and node.op != "reduce" else node.span
-        fields = (node.op, node.kind, span, args, node.detail)
-        return merged.setdefault(fields, Expr(*fields))
-
-    stores = {field: resolve(value) for field, value in stores.items()}
-    return Graph(stores, list(dict.fromkeys(guards)), in_order([*guards, *stores.values()]))
+def _show(graph: Graph) -> str:
+    results = {} if graph.skip_if is None else {"skip": graph.skip_if}
+    results |= {f"guard {number}": guard for number, guard in enumerate(graph.guards)}
+    return show(results | {str(field): value for field, value in graph.stores.items()})
 
 
 @functools.cache
-def record(function: KernelFunction, storages: tuple[Storage, ...]) -> Program:
-    """Call `function(trace, *slots)` once, with a slot for each operand."""
+def record(function: KernelFunction, /, **storages: Storage) -> Program:
+    """Call `function(trace, **slots)` once, with a slot for each operand."""
     trace = Trace()
-    slots = [PackedSlot(trace, each) if isinstance(each, Encoding) else PlainSlot(trace, each) for each in storages]
-    function(trace, *slots)
-    return Program(storages, trace.stores)
+    slots = {
+        name: PackedSlot(trace, name, each) if isinstance(each, Encoding) else PlainSlot(trace, name, each)
+        for name, each in storages.items()
+    }
+    function(trace, **slots)
+    verify([*trace.stores.values(), *([] if trace.skip_if is None else [trace.skip_if])])
+    buffers = {buffer: name for name, slot in slots.items() for buffer in slot.buffer_names}
+    return Program(storages, buffers, trace.stores, trace.skip_if)

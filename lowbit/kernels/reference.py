@@ -1,16 +1,22 @@
 """The back end for any device: evaluates a program with plain PyTorch operations."""
 
 import operator
+from array import array
 from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from lowbit.formats.expr import NEUTRAL, Expr
 from lowbit.formats.layout import ceil_div
-from lowbit.kernels.job import Job, Located
-from lowbit.kernels.program import Field, Program
+from lowbit.ir import NEUTRAL, Expr, Op
+from lowbit.kernels.job import Job
+from lowbit.kernels.program import Program
+from lowbit.kernels.trace import Field
+
+
+def _as_fp32(value: float) -> float:
+    return array("f", [value])[0]  # PyTorch would refuse a number that overflows
 
 
 def _sqrt(x: Tensor) -> Tensor:
@@ -24,52 +30,53 @@ def _fma(x: Tensor, y: Tensor, z: Tensor) -> Tensor:
     return (x.to(wide) * y.to(wide) + z.to(wide)).float()
 
 
-_OPERATIONS: dict[str, Callable[..., Tensor]] = {
-    "add": operator.add,
-    "sub": operator.sub,
-    "mul": operator.mul,
-    "div": operator.truediv,
-    "and": operator.and_,
-    "or": operator.or_,
-    "xor": operator.xor,
-    "shl": operator.lshift,
-    "shr": operator.rshift,
-    "less": operator.lt,
-    "equal": operator.eq,
-    "where": torch.where,
-    "sqrt": _sqrt,
-    "fma": _fma,
-    "as_int": lambda x: x.view(torch.int32),
-    "as_float": lambda x: x.view(torch.float32),
-    "to_float": lambda x: x.to(torch.float32),
-    "truncate": lambda x: x.to(torch.int32),
+_OPERATIONS: dict[Op, Callable[..., Tensor]] = {
+    Op.ADD: operator.add,
+    Op.SUB: operator.sub,
+    Op.MUL: operator.mul,
+    Op.DIV: operator.truediv,
+    Op.AND: operator.and_,
+    Op.OR: operator.or_,
+    Op.XOR: operator.xor,
+    Op.SHL: operator.lshift,
+    Op.SHR: operator.rshift,
+    Op.LESS: operator.lt,
+    Op.AT_MOST: operator.le,
+    Op.EQUAL: operator.eq,
+    Op.WHERE: torch.where,
+    Op.SQRT: _sqrt,
+    Op.FMA: _fma,
+    Op.AS_INT: lambda x: x.view(torch.int32),
+    Op.AS_FLOAT: lambda x: x.view(torch.float32),
+    Op.TO_FLOAT: lambda x: x.to(torch.float32),
+    Op.TRUNCATE: lambda x: x.to(torch.int32),
 }
 _REDUCTIONS: dict[str, Callable[..., Tensor]] = {"max": torch.amax, "min": torch.amin, "sum": torch.sum}
 _INTEGERS = {4: torch.uint8, 8: torch.uint8, 16: torch.int16, 32: torch.int32}
 
 
-def launch(program: Program, jobs: Sequence[Located]) -> None:
-    graph = program.general
+def launch(program: Program, job: Job, addresses: Sequence[int]) -> bool:
+    graph, grid = program.general, _Grid(program, job)
     last_reader = {arg: node for node in graph.nodes for arg in node.args}
-    results = set(graph.stores.values())
-    for job, _ in jobs:
-        grid = _Grid(program, job)
-        values: dict[Expr, Tensor] = {}
-        for node in graph.nodes:
-            values[node] = grid.evaluate(node, [values[arg] for arg in node.args])
-            for arg in set(node.args) - results:
-                if last_reader[arg] is node:
-                    del values[arg]
-        for field, value in graph.stores.items():
-            grid.store(field, values[value])
+    results = {*graph.stores.values(), graph.skip_if}
+    values: dict[Expr, Tensor] = {}
+    for node in graph.nodes:
+        values[node] = grid.evaluate(node, [values[arg] for arg in node.args])
+        for arg in set(node.args) - results:
+            if last_reader[arg] is node:
+                del values[arg]
+    for field, value in graph.stores.items():
+        is_kept = None if graph.skip_if is None else values[graph.skip_if]  # reading it would wait for the device
+        grid.store(field, values[value] if is_kept is None else torch.where(is_kept, grid.load(field), values[value]))
+    return True
 
 
 class _Grid:
     """A job's elements as (rows, cells, cell), padded to whole blocks. A cell is the smallest block."""
 
     def __init__(self, program: Program, job: Job) -> None:
-        self.job, self.buffers = job, job.buffers
-        self.device = self.buffers[0].device
+        self.job, self.buffers = job, dict(zip(program.buffers, job.buffers))
+        self.device, self.scalar_names = job.device, program.scalar_names
         self.rows, self.columns = job.layout
         sizes = program.block_sizes or [self.columns]
         self.cell = sizes[0]
@@ -77,20 +84,22 @@ class _Grid:
 
     def evaluate(self, node: Expr, args: list[Tensor]) -> Tensor:
         match node.op:
-            case "constant":
+            case Op.CONSTANT:
                 return self._uniform(node.detail, torch.bool if node.kind == "bool" else torch.int32)
-            case "scalar":
-                value = self.job.scalars[node.detail]
-                return value.view(1, 1, 1) if isinstance(value, Tensor) else self._uniform(value, torch.float32)
-            case "key" | "step":
-                return self._uniform(getattr(self.job.noise, node.op), torch.int32)
-            case "index":
+            case Op.SCALAR:
+                value = self.job.scalars[self.scalar_names.index(node.detail)]
+                return (
+                    value.view(1, 1, 1) if isinstance(value, Tensor) else self._uniform(_as_fp32(value), torch.float32)
+                )
+            case Op.KEY | Op.STEP:
+                return self._uniform(getattr(self.job.noise, node.op.value), torch.int32)
+            case Op.INDEX:
                 return self._index()
-            case "load":
-                return self._load(node.detail)
-            case "lookup":
+            case Op.LOAD:
+                return self.load(node.detail)
+            case Op.LOOKUP:
                 return torch.tensor(node.detail, dtype=torch.float32, device=self.device)[args[0]]
-            case "reduce":
+            case Op.REDUCE:
                 inside = pad(self._elements(args[0]), (0, self.width - self.columns), value=NEUTRAL[node.detail])
                 reduced = _REDUCTIONS[node.detail](inside.view(self.rows, -1, node.span), dim=2)
                 return self._spread(reduced.int(), node.span)
@@ -107,7 +116,7 @@ class _Grid:
         else:
             target.copy_(self._elements(value))
 
-    def _load(self, field: Field) -> Tensor:
+    def load(self, field: Field) -> Tensor:
         value = self._raw(field).to(torch.int32, copy=True)
         if field.bits == 4:
             value = torch.stack([value & 15, value >> 4], dim=2).view(self.rows, -1)

@@ -3,33 +3,39 @@
 from collections.abc import Callable, Sequence
 
 import torch
-from torch import Tensor
 
 from lowbit.formats.codec import Encoding
 from lowbit.formats.layout import Layout
 from lowbit.kernels import reference
-from lowbit.kernels.job import Job, Located, Noise, Operand
+from lowbit.kernels.job import Job, Noise, Operand
 from lowbit.kernels.packed import Packed
-from lowbit.kernels.program import Program, Slot, Storage, Trace, record
+from lowbit.kernels.program import Program, Storage
+from lowbit.kernels.trace import Slot, Trace
 
-# Rows that can be read in whole vectors, and rows that cannot. Two of each share a launch.
-_LAYOUTS = [Layout(3, 1040), Layout(1, 48), Layout(2, 1301), Layout(1, 7)]
+# Rows that can be read in whole vectors, and rows that cannot.
+ALIGNED_LAYOUTS = [Layout(3, 1040), Layout(1, 48), Layout(2, 1024)]
+RAGGED_LAYOUTS = [Layout(2, 1301), Layout(1, 7), Layout(3, 1040)]
 
 
 def agrees_with_reference(
-    launch: Callable[[Program, Sequence[Located]], None], program: Program, device: torch.device, example: Job
+    launch: Callable[[list[Job]], object], program: Program, device: torch.device, layouts: Sequence[Layout]
 ) -> bool:
     generator = torch.Generator().manual_seed(0)
-    scalars = tuple(example.scalars.tolist()) if isinstance(example.scalars, Tensor) else example.scalars
-    expected = [
-        Job(layout, [_operand(storage, layout, generator) for storage in program.storages], scalars, Noise(1, 2, 3))
-        for layout in _LAYOUTS
-    ]
-    actual = [job._replace(operands=[_moved(operand, device) for operand in job.operands]) for job in expected]
-    launch(program, [(job, [buffer.data_ptr() for buffer in job.buffers]) for job in actual])
-    reference.launch(program, [(job, []) for job in expected])
+    expected = [_job(program, layout, number, generator) for number, layout in enumerate(layouts)]
+    actual = [job._replace(operands={name: _moved(x, device) for name, x in job.operands.items()}) for job in expected]
+    launch(actual)
+    for job in expected:
+        reference.launch(program, job, [])
     pairs = [pair for jobs in zip(actual, expected) for pair in zip(*(job.buffers for job in jobs))]
     return all(torch.allclose(found.cpu(), wanted, rtol=0, atol=0, equal_nan=True) for found, wanted in pairs)
+
+
+def _job(program: Program, layout: Layout, number: int, generator: torch.Generator) -> Job:
+    """The scalars are made up too. Real ones can hide a fault, as a learning rate of zero does."""
+    operands = {name: _operand(storage, layout, generator) for name, storage in program.storages.items()}
+    scalars = torch.rand(len(program.scalar_names), generator=generator, dtype=torch.float32, device="cpu")
+    named = dict(zip(program.scalar_names, (scalars * 0.8 + (0.1, 1.1, 3.1)[number]).tolist()))
+    return Job(layout, operands, program.ordered(named | {"skip": float(number == 1)}), Noise(1, 2, 3))
 
 
 def _operand(storage: Storage, layout: Layout, generator: torch.Generator) -> Operand:
@@ -39,9 +45,9 @@ def _operand(storage: Storage, layout: Layout, generator: torch.Generator) -> Op
     values[-500:] *= torch.logspace(0, -50, len(values[-500:]), dtype=torch.float32, device="cpu")
     if not isinstance(storage, Encoding):
         return (values if storage.is_floating_point else values * 20).to(storage)
-    packed = Packed.zeros(storage, layout, "cpu")
-    reference.launch(record(_encode, (storage, torch.float32)), [(Job(layout, [packed, values]), [])])
-    return packed
+    job = Job(layout, {"target": Packed.zeros(storage, layout, "cpu"), "source": values})
+    reference.launch(job.program(_encode), job, [])
+    return job.operands["target"]
 
 
 def _encode(trace: Trace, target: Slot, source: Slot) -> None:
@@ -49,8 +55,6 @@ def _encode(trace: Trace, target: Slot, source: Slot) -> None:
 
 
 def _moved(operand: Operand, device: torch.device) -> Operand:
-    return (
-        operand.map(lambda part: part.to(device, copy=True))
-        if isinstance(operand, Packed)
-        else operand.to(device, copy=True)
-    )
+    if isinstance(operand, Packed):
+        return operand.map(lambda part: part.to(device, copy=True))
+    return operand.to(device, copy=True)

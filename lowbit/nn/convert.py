@@ -12,7 +12,8 @@ from lowbit.formats.catalog import weight_encoding
 from lowbit.formats.noise import noise_key
 from lowbit.nn.filters import is_linear
 from lowbit.nn.state_dicts import update_hooks
-from lowbit.tensor.weight import QuantizedWeight, check_finite, check_weight, plain_as_before, plain_strides
+from lowbit.tensor import access
+from lowbit.tensor.weight import QuantizedWeight, check_finite, check_weight, plain_as_before
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -26,12 +27,22 @@ def quantize_(
     preserve_init: bool = False,
     seed: int = 0,
 ) -> Model:
-    """Store weights as "fp8", "int8", "nf4" or "fp4", in place, and return the model.
+    """Store a model's weights in low bit, in place, and return the model.
 
-    `filter_fn(module, name)` chooses modules, by default the linear layers. Their own parameters of two
-    or more dimensions are converted, biases excepted. Each stays the same object, so ties hold and an
-    existing optimizer follows. `preserve_init` keeps the unrounded values on the CPU until an optimizer
-    takes them as its master weights.
+    Each parameter stays the same object, so ties hold and an existing optimizer follows.
+
+    Args:
+        model: The module, before it is sharded, wrapped or compiled.
+        format: "fp8", "int8", "nf4" or "fp4".
+        filter_fn: `filter_fn(module, name)` chooses modules, by default the linear layers. Their own parameters of
+            two or more dimensions are converted, biases excepted.
+        block_size: How many weights share a scale: a power of two from 16 to 4096.
+        preserve_init: Keep the unrounded values on the CPU, until an optimizer takes them as its master weights.
+        seed: Selects the noise with which stock optimizers' updates are rounded.
+
+    Example:
+        >>> lowbit.quantize_(model, "int8")[0].weight.format
+        'int8'
     """
     encoding = weight_encoding(format, block_size)
     weights = _choose(model, filter_fn or is_linear)
@@ -40,16 +51,21 @@ def quantize_(
         check_finite(weight, f"Weight {name!r}")
 
     def quantized(name: str, weight: nn.Parameter) -> Tensor:
-        preserve = preserve_init and weight.requires_grad
-        result = QuantizedWeight._from_values(weight.detach(), encoding, noise_key(seed, name), preserve)
-        result._payload.plain_strides = plain_strides(weight)
-        return result
+        return access.new_weight(weight, encoding, noise_key(seed, name), preserve_init and weight.requires_grad)
 
     return _replace(model, weights, quantized)
 
 
 def dequantize_(model: Model) -> Model:
-    """Make every quantized weight a plain parameter again, in place, and return the model."""
+    """Make every quantized weight a plain parameter again, in place, and return the model.
+
+    Args:
+        model: A module that is not sharded. Its weights keep their rounded values.
+
+    Example:
+        >>> type(lowbit.dequantize_(lowbit.quantize_(model, "int8"))[0].weight).__name__
+        'Parameter'
+    """
     weights = {
         name: param for name, param in model.named_parameters() if isinstance(compat.local(param), QuantizedWeight)
     }
@@ -70,7 +86,7 @@ def _replace(model: Model, weights: dict[str, nn.Parameter], convert: Callable[[
                     values.share_memory_()
                 elif weight.is_cpu and torch.cuda.is_initialized() and weight.is_pinned():
                     values = values.pin_memory()
-                compat.swap_in(weight, values, ("_payload", "_region", "_packed"))
+                compat.swap_in(weight, values, access.CONTENT_ATTRIBUTES)
         finally:  # after an interrupt, the weights that were converted must still save and load
             for module in model.modules():
                 update_hooks(module)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from lowbit import compat
-from lowbit.tensor.weight import QuantizedWeight
+from lowbit.tensor import QuantizedWeight, access
 
 
 def update_hooks(module: nn.Module) -> None:
@@ -25,7 +25,9 @@ def _decode_for_hugging_face(module: nn.Module, state: dict[str, Any], prefix: s
     for name, weight in module.named_parameters(recurse=False):
         if isinstance(weight, QuantizedWeight) and prefix + name in state:
             if id(weight) not in decoded:  # ties are recognised by their shared memory
-                values = weight._most_exact().to(weight.dtype) if is_broadcast else weight.dequantize(torch.float32)
+                values = (
+                    access.most_exact(weight).to(weight.dtype) if is_broadcast else weight.dequantize(torch.float32)
+                )
                 decoded[id(weight)] = values if values.is_meta else values.cpu()
             state[prefix + name] = decoded[id(weight)]
 
@@ -47,9 +49,9 @@ def _round_incoming_weights(module: nn.Module, state: dict[str, Any], prefix: st
 
 
 def _in_format_of(weight: QuantizedWeight, value: Tensor) -> Tensor:
-    if isinstance(value, QuantizedWeight) and value._encoding == weight._encoding:
+    if isinstance(value, QuantizedWeight) and access.encoding_of(value) == access.encoding_of(weight):
         return value
-    return weight._like_self(value.detach() if value.is_floating_point() else value.float())
+    return access.in_format_of(weight, value.detach() if value.is_floating_point() else value.float())
 
 
 def _shared(replaced: Tensor, value: Tensor) -> Tensor:

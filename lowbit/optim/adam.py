@@ -6,13 +6,23 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from lowbit.formats.expr import Expr, clamp, fma, maximum, minimum, sqrt
-from lowbit.kernels.program import Slot, Trace
-from lowbit.optim.fused import FusedOptimizer
-from lowbit.optim.rule import Group, Number, Rule, require_betas, require_non_negative, store_momentum
+from lowbit.ir import Expr, clamp, fma, maximum, minimum, sqrt
+from lowbit.kernels.trace import Slot, Trace
+from lowbit.optim.fused import (
+    FusedOptimizer,
+    Group,
+    Number,
+    Rule,
+    StateSpec,
+    arguments_in,
+    replaces_step_of,
+    store_momentum,
+)
+from lowbit.optim.options import require_betas, require_non_negative
 
 # Feeding back a rounding error never makes a step longer than this many learning rates.
 _LONGEST_CORRECTED_STEP = 3.0
@@ -23,6 +33,7 @@ class AdamRule(Rule):
     amsgrad: bool
     decays_through_gradient: bool
 
+    family = "Adam"
     counts_steps = True
 
     @classmethod
@@ -32,45 +43,60 @@ class AdamRule(Rule):
         return cls(bool(group["amsgrad"]), bool(group["weight_decay"]) and not group["decoupled_weight_decay"])
 
     @property
-    def moments(self) -> dict[str, bool]:
-        return {"exp_avg": True, "exp_avg_sq": False} | ({"max_exp_avg_sq": False} if self.amsgrad else {})
+    def state(self) -> dict[str, StateSpec]:
+        squares = ["exp_avg_sq", "max_exp_avg_sq"] if self.amsgrad else ["exp_avg_sq"]
+        return {"exp_avg": StateSpec()} | dict.fromkeys(squares, StateSpec(signed=False))
 
-    def scalars(self, group: Group, lr: Number, step: Number) -> tuple[Number, ...]:
+    def scalars(self, group: Group, lr: Number, step: Number) -> dict[str, Number]:
         weight_decay = float(group["weight_decay"])
         beta1, beta2 = map(float, group["betas"])
+        # The bias corrections are folded into the scalars, so that no element pays for them.
         correction1, correction2 = 1 - beta1**step, (1 - beta2**step) ** 0.5
-        return (
-            *(beta1, 1 - beta1, beta2, 1 - beta2),
-            weight_decay if self.decays_through_gradient else 1 - lr * weight_decay,
-            float(group["eps"]) * correction2,
-            -lr * correction2 / correction1,
-            correction1 * beta1 / (1 - beta1),
-            _LONGEST_CORRECTED_STEP * correction1 / correction2,
-            _largest_ratio(beta1, beta2, step),
-        )
+        return {
+            "beta1": beta1,
+            "beta2": beta2,
+            "one_minus_beta1": 1 - beta1,
+            "one_minus_beta2": 1 - beta2,
+            "weight_decay": weight_decay,
+            "shrinkage": 1 - lr * weight_decay,
+            "eps": float(group["eps"]) * correction2,
+            "step_size": -lr * correction2 / correction1,
+            "later_steps": correction1 * beta1 / (1 - beta1),
+            "longest_corrected": _LONGEST_CORRECTED_STEP * correction1 / correction2,
+            "longest_exact": _largest_ratio(beta1, beta2, step),
+        }
 
-    def apply(self, trace: Trace, weight: Expr, grad: Expr, *moments: Slot) -> Expr:
-        beta1, share1, beta2, share2, decay, eps, step_size, later_steps, longest, largest_ratio = trace.scalars(10)
+    def apply(
+        self,
+        trace: Trace,
+        weight: Expr,
+        grad: Expr,
+        exp_avg: Slot,
+        exp_avg_sq: Slot,
+        max_exp_avg_sq: Slot | None = None,
+    ) -> Expr:
+        scalars = trace.scalars
         if self.decays_through_gradient:
-            grad = fma(weight, decay, grad)
+            grad = fma(weight, scalars.weight_decay, grad)
         else:
-            weight = weight * decay
+            weight = weight * scalars.shrinkage
 
-        first = fma(grad, share1, moments[0].value * beta1)
-        second = fma(grad * share2, grad, moments[1].value * beta2)
-        # A step changes the second moment by far less than one level, so rounding to nearest would stall it.
-        moments[1].store(second, trace.stochastic())
-        if self.amsgrad:
-            second = maximum(second, moments[2].value)
-            moments[2].store(second)
-        denominator = sqrt(second) + eps
+        m = fma(grad, scalars.one_minus_beta1, exp_avg.value * scalars.beta1)
+        v = fma(grad * scalars.one_minus_beta2, grad, exp_avg_sq.value * scalars.beta2)
+        # A step changes v by far less than one level, so rounding to nearest would stall it.
+        exp_avg_sq.store(v, trace.stochastic()._replace(is_under_root=True))
+        if max_exp_avg_sq:
+            v = maximum(v, max_exp_avg_sq.value)
+            max_exp_avg_sq.store(v)
+        denominator = sqrt(v) + scalars.eps
 
-        lost = store_momentum(moments[0], first, grad)
-        if not all(moment.is_exact for moment in moments):
-            # Beyond the largest ratio, the second moment must have been rounded too far down.
-            bound = maximum(minimum(abs(first), denominator * largest_ratio), denominator * longest)
-            first = clamp(fma(lost, later_steps, first), -bound, bound)
-        return fma(first / denominator, step_size, weight)
+        cap = denominator * scalars.longest_corrected
+        lost = store_momentum(exp_avg, m, grad, cap)
+        if not all(slot.is_exact for slot in (exp_avg, exp_avg_sq, max_exp_avg_sq) if slot):
+            # Exact moments never give a ratio above `longest_exact`. A larger one means that v was rounded far down.
+            bound = maximum(minimum(abs(m), denominator * scalars.longest_exact), cap)
+            m = clamp(fma(lost, scalars.later_steps, m), -bound, bound)
+        return fma(m / denominator, scalars.step_size, weight)
 
 
 def _largest_ratio(beta1: float, beta2: float, step: Number) -> Number:
@@ -81,8 +107,13 @@ def _largest_ratio(beta1: float, beta2: float, step: Number) -> Number:
     return (1 - beta1) * ((1 - fading**step) / (1 - fading) / (1 - beta2)) ** 0.5
 
 
+# Older releases of PyTorch do not say in the group how weights decay.
+replaces_step_of(torch.optim.Adam, AdamRule, decoupled_weight_decay=False)
+replaces_step_of(torch.optim.AdamW, AdamRule, decoupled_weight_decay=True)
+
+
 class _Adam(FusedOptimizer):
-    _rule = AdamRule
+    rule_class = AdamRule
 
     def __init__(
         self,
@@ -94,10 +125,35 @@ class _Adam(FusedOptimizer):
         amsgrad: bool = False,
         *,
         decoupled_weight_decay: bool = False,
-        **options: Any,
+        maximize: bool = False,
+        state_format: str | None = None,
+        state_formats: dict[str, str] | None = None,
+        block_size: int | None = None,
+        master_weight_bits: int | None = None,
+        bf16_stochastic_round: bool = True,
+        seed: int = 0,
+        fused: bool | None = None,
+        foreach: bool | None = None,
+        capturable: bool = False,
+        differentiable: bool = False,
     ) -> None:
-        defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay, "amsgrad": amsgrad}
-        super().__init__(params, defaults | {"decoupled_weight_decay": decoupled_weight_decay}, **options)
+        """Step t updates the weight w with the gradient g:
+
+            g = g + weight_decay * w
+            m = beta1 * m + (1 - beta1) * g
+            v = beta2 * v + (1 - beta2) * g**2
+            w = w - lr * m / (1 - beta1**t) / (sqrt(v / (1 - beta2**t)) + eps)
+
+        Args:
+            params: Parameters, or groups of them. A group may set any of the other arguments for itself.
+            lr: The learning rate.
+            betas: How much of m, and of v, each step keeps.
+            eps: Keeps the denominator above zero.
+            weight_decay: The L2 penalty.
+            amsgrad: Divide by the largest v so far.
+            decoupled_weight_decay: Decay the weight itself, as AdamW does.
+        """
+        super().__init__(params, arguments_in(locals()))
 
 
 class _AdamW(_Adam):
@@ -109,9 +165,34 @@ class _AdamW(_Adam):
         eps: float = 1e-8,
         weight_decay: float = 1e-2,
         amsgrad: bool = False,
-        **options: Any,
+        *,
+        maximize: bool = False,
+        state_format: str | None = None,
+        state_formats: dict[str, str] | None = None,
+        block_size: int | None = None,
+        master_weight_bits: int | None = None,
+        bf16_stochastic_round: bool = True,
+        seed: int = 0,
+        fused: bool | None = None,
+        foreach: bool | None = None,
+        capturable: bool = False,
+        differentiable: bool = False,
     ) -> None:
-        super().__init__(params, lr, betas, eps, weight_decay, amsgrad, decoupled_weight_decay=True, **options)
+        """Step t updates the weight w with the gradient g:
+
+            m = beta1 * m + (1 - beta1) * g
+            v = beta2 * v + (1 - beta2) * g**2
+            w = (1 - lr * weight_decay) * w - lr * m / (1 - beta1**t) / (sqrt(v / (1 - beta2**t)) + eps)
+
+        Args:
+            params: Parameters, or groups of them. A group may set any of the other arguments for itself.
+            lr: The learning rate.
+            betas: How much of m, and of v, each step keeps.
+            eps: Keeps the denominator above zero.
+            weight_decay: The share of the weight that a step removes, over `lr`.
+            amsgrad: Divide by the largest v so far.
+        """
+        super().__init__(params, **arguments_in(locals()), decoupled_weight_decay=True)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -120,36 +201,60 @@ class _AdamW(_Adam):
 
 
 class Adam8bit(_Adam):
-    """`torch.optim.Adam` with 8-bit state."""
+    """`torch.optim.Adam` with 8-bit state.
 
-    _state_format = "8bit"
+    Example:
+        >>> optimizer = lowbit.optim.Adam8bit(model.parameters(), lr=1e-3)
+    """
+
+    default_format = "8bit"
 
 
 class AdamFp8(_Adam):
-    """`torch.optim.Adam` with FP8 state."""
+    """`torch.optim.Adam` with FP8 state.
 
-    _state_format = "fp8"
+    Example:
+        >>> optimizer = lowbit.optim.AdamFp8(model.parameters(), lr=1e-3)
+    """
+
+    default_format = "fp8"
 
 
 class Adam4bit(_Adam):
-    """`torch.optim.Adam` with 4-bit state."""
+    """`torch.optim.Adam` with 4-bit state.
 
-    _state_format = "4bit"
+    Example:
+        >>> optimizer = lowbit.optim.Adam4bit(model.parameters(), lr=1e-3)
+    """
+
+    default_format = "4bit"
 
 
 class AdamW8bit(_AdamW):
-    """`torch.optim.AdamW` with 8-bit state."""
+    """`torch.optim.AdamW` with 8-bit state.
 
-    _state_format = "8bit"
+    Example:
+        >>> optimizer = lowbit.optim.AdamW8bit(model.parameters(), lr=1e-3, weight_decay=0.1)
+    """
+
+    default_format = "8bit"
 
 
 class AdamWFp8(_AdamW):
-    """`torch.optim.AdamW` with FP8 state."""
+    """`torch.optim.AdamW` with FP8 state.
 
-    _state_format = "fp8"
+    Example:
+        >>> optimizer = lowbit.optim.AdamWFp8(model.parameters(), lr=1e-3, weight_decay=0.1)
+    """
+
+    default_format = "fp8"
 
 
 class AdamW4bit(_AdamW):
-    """`torch.optim.AdamW` with 4-bit state."""
+    """`torch.optim.AdamW` with 4-bit state.
 
-    _state_format = "4bit"
+    Example:
+        >>> optimizer = lowbit.optim.AdamW4bit(model.parameters(), lr=1e-3, weight_decay=0.1)
+    """
+
+    default_format = "4bit"

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import gc
+import threading
+import weakref
+from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -11,21 +14,32 @@ import torch
 from torch import Tensor
 
 from lowbit import compat
-from lowbit.optim.base import LowBitOptimizer
-from lowbit.optim.member import Member, members, showing
-from lowbit.optim.treatments import check_supported, own_step, treatment_of
+from lowbit.optim.base import LowBitOptimizer, step_params
+from lowbit.optim.converted.traits import check_supported, traits_of
+from lowbit.optim.params import ParamRange, ParamRef, param_refs, restrict_params
 
 
 def step_in_backward(optimizer: torch.optim.Optimizer) -> StepInBackward:
     """Update each parameter during `backward()`, and free its gradient. The training loop can stay as it is.
 
     Gradient clipping by the global norm would find no gradients, and do nothing.
+
+    Args:
+        optimizer: A lowbit, converted or stock optimizer that treats each parameter on its own.
+
+    Example:
+        >>> optimizer = lowbit.optim.AdamW8bit(model.parameters())
+        >>> handle = lowbit.step_in_backward(optimizer)
+        >>> model(torch.randn(4, 256)).sum().backward()
+        >>> optimizer.step()
+        >>> handle.remove()
     """
-    if any(getattr(hook, "__self__", None).__class__ is StepInBackward for hook in compat.step_pre_hooks(optimizer)):
+    if any(getattr(hook, "__self__", None).__class__ is _Stepper for hook in compat.step_pre_hooks(optimizer)):
         raise RuntimeError("This optimizer already steps in backward. Call remove() on the earlier handle.")
-    check_supported(optimizer, {})
     is_low_bit = isinstance(optimizer, LowBitOptimizer)
-    granularity = optimizer.defaults.get("granularity") if is_low_bit else treatment_of(type(optimizer)).granularity
+    cls: type = type(optimizer)
+    check_supported(cls, {})
+    granularity = optimizer.defaults.get("granularity") if is_low_bit else traits_of(cls).granularity
     if granularity == "all":
         raise TypeError(
             f"{type(optimizer).__name__} may need all gradients at once, or count its calls. If it treats each "
@@ -38,66 +52,113 @@ class StepInBackward:
     """The handle that `step_in_backward` returns."""
 
     def __init__(self, optimizer: torch.optim.Optimizer) -> None:
-        self._optimizer = optimizer
-        self._is_accumulating = self._is_checked = False
+        self._optimizer, self._stepper = optimizer, _Stepper(optimizer)
+
+    @contextmanager
+    def accumulate(self) -> Iterator[None]:
+        """Backward passes in here only add to the gradients. The next one outside, or `step()`, applies them."""
+        before, self._stepper.is_accumulating = self._stepper.is_accumulating, True
+        try:
+            yield
+        finally:
+            self._stepper.is_accumulating = before
+
+    def remove(self) -> None:
+        """Go back to stepping in `step()`."""
+        self._stepper.remove()
+
+
+class _KeepAlive:
+    """An attribute of a parameter that keeps an optimizer alive, and is not saved or copied with the parameter."""
+
+    NAME = "_lowbit_optimizer"
+
+    def __init__(self, optimizer: torch.optim.Optimizer) -> None:
+        self.optimizer = optimizer
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return OrderedDict, ()
+
+
+class _Stepper:
+    """The hooks. Python's garbage collector cannot see through a tensor's hooks, so they hold everything weakly.
+
+    A script that never calls `step()` may keep no reference to its optimizer. So until the first call, the parameters
+    keep it alive through an ordinary attribute.
+    """
+
+    _owners: weakref.WeakValueDictionary[int, _Stepper] = weakref.WeakValueDictionary()  # by each parameter's id
+
+    def __init__(self, optimizer: torch.optim.Optimizer) -> None:
+        self.is_accumulating = self._is_checked = False
+        self._optimizer = weakref.ref(optimizer)
+        self._lock = threading.Lock()  # autograd has a thread for each device
         self._stepped: set[int] = set()
-        self._stepped_twice: Member | None = None
-        self._members: dict[int, Member] = {}
+        self._stepped_twice: ParamRef | None = None
+        self._refs: dict[int, ParamRef] = {}
         self._hooks: dict[int, Any] = {}
         self._scaler_flag = compat.let_grad_scaler_through(optimizer, True)
         self._optimizer_hooks = [
             optimizer.register_step_pre_hook(self._end_iteration),
             optimizer.register_step_post_hook(self._free_gradients),
-            optimizer.register_load_state_dict_post_hook(lambda _: self._watch_parameters()),
+            optimizer.register_load_state_dict_post_hook(self._watch_parameters),
         ]
-        self._watch_parameters()
-
-    @contextmanager
-    def accumulate(self) -> Iterator[None]:
-        """Backward passes in here only add to the gradients. The next one outside, or `step()`, applies them."""
-        before, self._is_accumulating = self._is_accumulating, True
-        try:
-            yield
-        finally:
-            self._is_accumulating = before
+        weakref.finalize(self, _remove_all, self._hooks)
+        self._watch_parameters(optimizer)
+        for ref in self._refs.values():
+            vars(ref.param)[_KeepAlive.NAME] = _KeepAlive(optimizer)
 
     def remove(self) -> None:
-        for hook in [*self._hooks.values(), *self._optimizer_hooks]:
+        self._stop_keeping_alive()
+        _remove_all(self._hooks)
+        for hook in self._optimizer_hooks:
             hook.remove()
-        compat.let_grad_scaler_through(self._optimizer, self._scaler_flag)
+        compat.let_grad_scaler_through(self._optimizer(), self._scaler_flag)
 
-    def _watch_parameters(self) -> None:
-        """Loading replaces the groups. Parameters that join or thaw are stepped by `step()` until this finds them."""
-        self._members = {id(member.param): member for member in members(self._optimizer)}
-        for key, member in self._members.items():
-            if member.param.requires_grad and key not in self._hooks:
-                self._hooks[key] = member.param.register_post_accumulate_grad_hook(self._step)
-            compat.reattach_gradient_hooks(member.param)
+    def _stop_keeping_alive(self) -> None:
+        for key, ref in self._refs.items():
+            if self._owners.get(key, self) is self:
+                vars(ref.param).pop(_KeepAlive.NAME, None)
+
+    def _watch_parameters(self, optimizer: torch.optim.Optimizer) -> None:
+        """Loading replaces the groups. A parameter that is added or unfrozen later is stepped by `step()` at first."""
+        self._refs = {id(ref.param): ref for ref in param_refs(optimizer)}
+        step = weakref.WeakMethod(self._step)
+        for key, ref in self._refs.items():
+            if ref.param.requires_grad and key not in self._hooks:
+                earlier = self._owners.get(key)  # its hook would run first, and take every gradient
+                if earlier is not None and key in earlier._hooks:
+                    earlier._hooks[key].remove()
+                self._owners[key] = self
+                self._hooks[key] = ref.param.register_post_accumulate_grad_hook(lambda param: _call(step, param))
+            compat.reattach_gradient_hooks(ref.param)
 
     def _free_gradients(self, *_: Any) -> None:
-        for member in self._members.values():
-            member.param.grad = None
+        for ref in self._refs.values():
+            ref.param.grad = None
 
     def _step(self, param: Tensor) -> None:
-        if self._is_accumulating or param.grad is None:
+        optimizer, ref = self._optimizer(), self._refs.get(id(param))
+        if self.is_accumulating or param.grad is None or optimizer is None or ref is None:
             return
-        if not self._is_checked:
-            self._refuse_ddp()
-            self._is_checked = True
-        member, optimizer = self._members[id(param)], self._optimizer
-        if id(param) in self._stepped:
-            self._stepped_twice = member
-        self._stepped.add(id(param))
-        if isinstance(optimizer, LowBitOptimizer):
-            optimizer._step_members([member])
-        else:
-            with showing(optimizer, [member.group], [[param]]):
-                own_step(type(optimizer))(optimizer)
+        with self._lock:
+            if not self._is_checked:
+                self._refuse_ddp()
+                self._is_checked = True
+            if id(param) in self._stepped:
+                self._stepped_twice = ref
+            self._stepped.add(id(param))
+            if isinstance(optimizer, LowBitOptimizer):
+                step_params(optimizer, [ParamRange([param], ref.group, ref.position)])
+            else:
+                with restrict_params(optimizer, [ref.group], [[param]]):
+                    compat.own_step(type(optimizer))(optimizer)
         param.grad = None
 
     def _end_iteration(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
         twice, self._stepped_twice = self._stepped_twice, None
         self._stepped.clear()
+        self._stop_keeping_alive()
         if hasattr(optimizer, "found_inf"):
             raise RuntimeError(
                 "GradScaler cannot work with step_in_backward: the scaled gradients have already been applied. "
@@ -108,7 +169,7 @@ class StepInBackward:
                 f"step_in_backward updated {twice} more than once since the last step(). Run all but the last "
                 "backward pass under `with handle.accumulate():`, and checkpoint with use_reentrant=False."
             )
-        self._watch_parameters()
+        self._watch_parameters(optimizer)
 
     def _refuse_ddp(self) -> None:
         if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
@@ -117,8 +178,18 @@ class StepInBackward:
         wrappers = [
             each for each in gc.get_objects() if issubclass(type(each), torch.nn.parallel.DistributedDataParallel)
         ]
-        if any(id(param) in self._members for wrapper in wrappers for param in wrapper.parameters()):
+        if any(id(param) in self._refs for wrapper in wrappers for param in wrapper.parameters()):
             raise RuntimeError(
                 "step_in_backward would apply each rank's gradients before DistributedDataParallel averages them. "
                 "Use fully_shard, or remove the handle."
             )
+
+
+def _call(method: weakref.WeakMethod[Any], param: Tensor) -> None:
+    if step := method():
+        step(param)
+
+
+def _remove_all(hooks: dict[int, Any]) -> None:
+    for hook in hooks.values():
+        hook.remove()

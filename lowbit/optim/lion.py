@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
 
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from lowbit.formats.expr import Expr, fma, where
-from lowbit.kernels.program import Slot, Trace
-from lowbit.optim.fused import FusedOptimizer
-from lowbit.optim.rule import Group, Number, Rule, require_betas, require_non_negative
+from lowbit.ir import Expr, fma, sign
+from lowbit.kernels.trace import Slot, Trace
+from lowbit.optim.fused import FusedOptimizer, Group, Number, Rule, StateSpec, arguments_in
+from lowbit.optim.options import require_betas, require_non_negative
 
 
 @dataclass(frozen=True)
 class LionRule(Rule):
-    moments = {"exp_avg": True}
+    family = "Lion"
+    state = {"exp_avg": StateSpec()}
 
     @classmethod
     def of(cls, group: Group) -> LionRule:
@@ -24,20 +24,27 @@ class LionRule(Rule):
         require_betas(group)
         return cls()
 
-    def scalars(self, group: Group, lr: Number, step: Number) -> tuple[Number, ...]:
+    def scalars(self, group: Group, lr: Number, step: Number) -> dict[str, Number]:
         beta1, beta2 = map(float, group["betas"])
-        return -lr, 1 - lr * float(group["weight_decay"]), beta1, 1 - beta1, beta2, 1 - beta2
+        return {
+            "step_size": -lr,
+            "shrinkage": 1 - lr * float(group["weight_decay"]),
+            "beta1": beta1,
+            "beta2": beta2,
+            "one_minus_beta1": 1 - beta1,
+            "one_minus_beta2": 1 - beta2,
+        }
 
-    def apply(self, trace: Trace, weight: Expr, grad: Expr, *moments: Slot) -> Expr:
-        step_size, decay, beta1, share1, beta2, share2 = trace.scalars(6)
-        blend = fma(grad, share1, moments[0].value * beta1)
-        # A sign cannot make up for a rounding error, so the rounding has to be unbiased.
-        moments[0].store(fma(grad, share2, moments[0].value * beta2), trace.stochastic())
-        return fma(where(blend > 0.0, 1.0, where(blend < 0.0, -1.0, blend)), step_size, weight * decay)
+    def apply(self, trace: Trace, weight: Expr, grad: Expr, exp_avg: Slot) -> Expr:
+        scalars = trace.scalars
+        blend = fma(grad, scalars.one_minus_beta1, exp_avg.value * scalars.beta1)
+        # Lion steps by sign(m), so Adam's error feedback, which adds m's rounding error to the step, does not apply.
+        exp_avg.store(fma(grad, scalars.one_minus_beta2, exp_avg.value * scalars.beta2), trace.stochastic())
+        return fma(sign(blend), scalars.step_size, weight * scalars.shrinkage)
 
 
 class _Lion(FusedOptimizer):
-    _rule = LionRule
+    rule_class = LionRule
 
     def __init__(
         self,
@@ -45,24 +52,58 @@ class _Lion(FusedOptimizer):
         lr: float | Tensor = 1e-4,
         betas: tuple[float, float] = (0.9, 0.99),
         weight_decay: float = 0.0,
-        **options: Any,
+        *,
+        maximize: bool = False,
+        state_format: str | None = None,
+        state_formats: dict[str, str] | None = None,
+        block_size: int | None = None,
+        master_weight_bits: int | None = None,
+        bf16_stochastic_round: bool = True,
+        seed: int = 0,
+        fused: bool | None = None,
+        foreach: bool | None = None,
+        capturable: bool = False,
+        differentiable: bool = False,
     ) -> None:
-        super().__init__(params, {"lr": lr, "betas": betas, "weight_decay": weight_decay}, **options)
+        """Each step updates the weight w with the gradient g:
+
+            w = (1 - lr * weight_decay) * w - lr * sign(beta1 * m + (1 - beta1) * g)
+            m = beta2 * m + (1 - beta2) * g
+
+        Args:
+            params: Parameters, or groups of them. A group may set any of the other arguments for itself.
+            lr: The learning rate, which is the length of every element's step.
+            betas: The share of m in the step's direction, and how much of m each step keeps.
+            weight_decay: The share of the weight that a step removes, over `lr`.
+        """
+        super().__init__(params, arguments_in(locals()))
 
 
 class Lion8bit(_Lion):
-    """Lion with 8-bit momentum."""
+    """Lion with 8-bit momentum.
 
-    _state_format = "8bit"
+    Example:
+        >>> optimizer = lowbit.optim.Lion8bit(model.parameters(), lr=1e-4)
+    """
+
+    default_format = "8bit"
 
 
 class LionFp8(_Lion):
-    """Lion with FP8 momentum."""
+    """Lion with FP8 momentum.
 
-    _state_format = "fp8"
+    Example:
+        >>> optimizer = lowbit.optim.LionFp8(model.parameters(), lr=1e-4)
+    """
+
+    default_format = "fp8"
 
 
 class Lion4bit(_Lion):
-    """Lion with 4-bit momentum."""
+    """Lion with 4-bit momentum.
 
-    _state_format = "4bit"
+    Example:
+        >>> optimizer = lowbit.optim.Lion4bit(model.parameters(), lr=1e-4)
+    """
+
+    default_format = "4bit"

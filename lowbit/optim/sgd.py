@@ -3,22 +3,22 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
 
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from lowbit.formats.expr import Expr, fma
-from lowbit.kernels.program import Slot, Trace
-from lowbit.optim.fused import FusedOptimizer
-from lowbit.optim.rule import Group, Number, Rule, require_non_negative, store_momentum
+from lowbit.ir import Expr, fma
+from lowbit.kernels.trace import Slot, Trace
+from lowbit.optim.fused import FusedOptimizer, Group, Number, Rule, StateSpec, arguments_in, store_momentum
+from lowbit.optim.options import require_non_negative
 
 
 @dataclass(frozen=True)
 class SGDRule(Rule):
     nesterov: bool
 
-    moments = {"momentum_buffer": True}
+    family = "SGD"
+    state = {"momentum_buffer": StateSpec()}
 
     @classmethod
     def of(cls, group: Group) -> SGDRule:
@@ -29,23 +29,30 @@ class SGDRule(Rule):
             raise ValueError("nesterov=True needs a momentum and no dampening.")
         return cls(bool(group["nesterov"]))
 
-    def scalars(self, group: Group, lr: Number, step: Number) -> tuple[Number, ...]:
+    def scalars(self, group: Group, lr: Number, step: Number) -> dict[str, Number]:
         momentum = float(group["momentum"])
-        share = 1 - (step > 1) * float(group["dampening"] if momentum else 0)
-        later_steps = momentum ** (1 + self.nesterov) / (1 - momentum)
-        return -lr, float(group["weight_decay"]), momentum, share, 1 / (1 - momentum), later_steps
+        return {
+            "step_size": -lr,
+            "weight_decay": float(group["weight_decay"]),
+            "momentum": momentum,
+            "gradient_share": 1 - (step > 1) * float(group["dampening"] if momentum else 0),
+            "horizon": 1 / (1 - momentum),  # a steady gradient builds up this many times itself
+            "later_steps": momentum ** (1 + self.nesterov) / (1 - momentum),
+        }
 
-    def apply(self, trace: Trace, weight: Expr, grad: Expr, *moments: Slot) -> Expr:
-        step_size, decay, momentum, share, horizon, later_steps = trace.scalars(6)
-        grad = fma(weight, decay, grad)
-        velocity = fma(grad, share, moments[0].value * momentum)
-        lost = store_momentum(moments[0], velocity, grad * horizon)
-        direction = fma(velocity, momentum, grad) if self.nesterov else velocity
-        return fma(direction if moments[0].is_exact else fma(lost, later_steps, direction), step_size, weight)
+    def apply(self, trace: Trace, weight: Expr, grad: Expr, momentum_buffer: Slot) -> Expr:
+        scalars = trace.scalars
+        grad = fma(weight, scalars.weight_decay, grad)
+        velocity = fma(grad, scalars.gradient_share, momentum_buffer.value * scalars.momentum)
+        lost = store_momentum(momentum_buffer, velocity, grad * scalars.horizon)
+        direction = fma(velocity, scalars.momentum, grad) if self.nesterov else velocity
+        if not momentum_buffer.is_exact:
+            direction = fma(lost, scalars.later_steps, direction)
+        return fma(direction, scalars.step_size, weight)
 
 
 class _SGD(FusedOptimizer):
-    _rule = SGDRule
+    rule_class = SGDRule
 
     def __init__(
         self,
@@ -55,25 +62,61 @@ class _SGD(FusedOptimizer):
         dampening: float = 0.0,
         weight_decay: float = 0.0,
         nesterov: bool = False,
-        **options: Any,
+        *,
+        maximize: bool = False,
+        state_format: str | None = None,
+        state_formats: dict[str, str] | None = None,
+        block_size: int | None = None,
+        master_weight_bits: int | None = None,
+        bf16_stochastic_round: bool = True,
+        seed: int = 0,
+        fused: bool | None = None,
+        foreach: bool | None = None,
+        capturable: bool = False,
+        differentiable: bool = False,
     ) -> None:
-        defaults = {"lr": lr, "momentum": momentum, "dampening": dampening, "weight_decay": weight_decay}
-        super().__init__(params, defaults | {"nesterov": nesterov}, **options)
+        """Each step updates the weight w with the gradient g:
+
+            g = g + weight_decay * w
+            m = momentum * m + (1 - dampening) * g
+            w = w - lr * (g + momentum * m if nesterov else m)
+
+        Args:
+            params: Parameters, or groups of them. A group may set any of the other arguments for itself.
+            lr: The learning rate.
+            momentum: How much of m each step keeps. It must be below 1.
+            dampening: The share of g that m leaves out, from the second step on.
+            weight_decay: The L2 penalty.
+            nesterov: Use Nesterov's momentum.
+        """
+        super().__init__(params, arguments_in(locals()))
 
 
 class SGD8bit(_SGD):
-    """`torch.optim.SGD` with 8-bit momentum."""
+    """`torch.optim.SGD` with 8-bit momentum.
 
-    _state_format = "8bit"
+    Example:
+        >>> optimizer = lowbit.optim.SGD8bit(model.parameters(), lr=0.1, momentum=0.9)
+    """
+
+    default_format = "8bit"
 
 
 class SGDFp8(_SGD):
-    """`torch.optim.SGD` with FP8 momentum."""
+    """`torch.optim.SGD` with FP8 momentum.
 
-    _state_format = "fp8"
+    Example:
+        >>> optimizer = lowbit.optim.SGDFp8(model.parameters(), lr=0.1, momentum=0.9)
+    """
+
+    default_format = "fp8"
 
 
 class SGD4bit(_SGD):
-    """`torch.optim.SGD` with 4-bit momentum."""
+    """`torch.optim.SGD` with 4-bit momentum.
 
-    _state_format = "4bit"
+    Example:
+        >>> optimizer = lowbit.optim.SGD4bit(model.parameters(), lr=0.1, momentum=0.9)
+    """
+
+    default_format = "4bit"

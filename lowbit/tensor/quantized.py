@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import math
 from collections.abc import Callable, Collection, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
 
 import torch
 from torch import Tensor
@@ -14,13 +14,24 @@ from lowbit import compat
 from lowbit.formats.catalog import CODECS, FORMAT_NAMES, FORMAT_VERSION, check_version
 from lowbit.formats.codec import Codec, Encoding
 from lowbit.formats.dtypes import dtype_name, dtype_named
-from lowbit.formats.layout import Layout, Region, are_counts, check_block_size
+from lowbit.formats.layout import Layout, are_counts, check_block_size
 from lowbit.kernels.convert import convert, decode
 from lowbit.kernels.packed import Packed
 from lowbit.tensor.payload import Payload
+from lowbit.tensor.window import Window, window_of
 
 if TYPE_CHECKING:
     from typing_extensions import Self
+
+
+def _refuse_raw_memory(*args: Any, **kwargs: Any) -> NoReturn:
+    raise TypeError("This needs the values to lie in memory, and a quantized tensor's do not. Call .dequantize().")
+
+
+class _NoMemory(torch.UntypedStorage):
+    """A wrapper's storage has a size and no address."""
+
+    copy_ = _refuse_raw_memory
 
 
 class QuantizedTensor(Tensor):
@@ -28,16 +39,21 @@ class QuantizedTensor(Tensor):
 
     Its dtype says only what operators see. Its shape, strides and offset select elements of a payload
     that its views share, so a write through any view reaches the codes.
+
+    Example:
+        >>> tensor = lowbit.quantize(torch.randn(8, 128), "int8")
+        >>> tensor.format, tensor.block_size, tensor.codes.shape, tensor.scales.shape
+        ('int8', 64, torch.Size([8, 128]), torch.Size([8, 2, 1]))
     """
 
     _kind: ClassVar[str]  # names the subclass in files
     _codecs: ClassVar[Collection[Codec]]
     _kinds: ClassVar[dict[str, type[QuantizedTensor]]] = {}
-    _dispatch: ClassVar[Callable[..., Any]]
+    _handler_for: ClassVar[Callable[[compat.Op], Callable[..., Any]]]
 
     _payload: Payload
-    _region: Region  # the blocks that hold this tensor's elements
-    _packed: Packed | None  # those blocks, if they hold nothing else and in the same order
+    _window: Window
+    _packed: Packed | None  # the window's blocks, if they hold nothing else and in the same order
 
     __torch_function__ = compat.NO_TORCH_FUNCTION
 
@@ -61,25 +77,14 @@ class QuantizedTensor(Tensor):
         cls._kinds[kind] = cls
 
     def _attach(self, payload: Payload) -> None:
-        packed, start = payload.packed, int(self.storage_offset())
-        stop = start + self._extent
-        if stop > packed.layout.numel and self.numel():
-            raise ValueError(
-                f"a view of shape {tuple(self.shape)} reaches past the {packed.layout.numel} stored values"
-            )
-        self._payload, layout = payload, Layout.of(self.shape)
-        self._region = packed.layout.cover(start, stop, packed.encoding.block_size)
-        if not self.numel():
+        packed, shape = payload.packed, self.shape
+        window = window_of(packed.layout, packed.encoding.block_size, shape, self.stride(), int(self.storage_offset()))
+        self._payload, self._window = payload, window
+        if 0 in shape:
+            layout = Layout.of(shape)
             self._packed = packed if packed.layout == layout else Packed.zeros(packed.encoding, layout, packed.device)
-        elif self._region.layout == layout and self.is_contiguous():
-            self._packed = packed.region(self._region)
         else:
-            self._packed = None
-
-    @property
-    def _extent(self) -> int:
-        """How many of the payload's elements lie from this tensor's first to its last."""
-        return sum((size - 1) * stride for size, stride in zip(self.shape, self.stride())) + 1 if self.numel() else 0
+            self._packed = packed.region(window.region) if window.is_region else None
 
     @classmethod
     def _zeros(
@@ -115,24 +120,24 @@ class QuantizedTensor(Tensor):
 
     @property
     def stored_bytes(self) -> int:
-        return self._payload.packed.region(self._region).nbytes
+        return self._payload.packed.region(self._window.region).nbytes
 
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
         """A plain copy of the values, outside autograd, in `dtype` or else this tensor's own."""
-        values = self._window(decode(self._payload.packed.region(self._region), dtype or self.dtype))
-        return values if self.numel() == self._extent == self._region.layout.numel else values.clone()
+        values = self._select(decode(self._payload.packed.region(self._window.region), dtype or self.dtype))
+        return values if self._window.fills_region else values.clone()
 
-    def _window(self, region_values: Tensor) -> Tensor:
+    def _select(self, region_values: Tensor) -> Tensor:
+        """This tensor's elements, as a view of the flat values of its window's region."""
         if self._packed is not None:
             return region_values.view(self.shape)
-        offset = self.storage_offset() - self._payload.packed.layout.start_of(self._region)
-        return region_values.as_strided(self.shape, self.stride(), region_values.storage_offset() + offset)
+        return region_values.as_strided(self.shape, self.stride(), region_values.storage_offset() + self._window.offset)
 
     def _most_exact(self) -> Tensor:
         """A plain copy of the unrounded initial values while they are kept, and otherwise of the values in FP32."""
         if self._payload.initial is None:
             return self.dequantize(torch.promote_types(self.dtype, torch.float32))
-        return self._window(self._payload.initial_in(self._region)).to(self.device, copy=True)
+        return self._select(self._payload.initial_in(self._window.region)).to(self.device, copy=True)
 
     def _note_gradient(self) -> None:
         """Aliases such as `.data` have no gradient of their own, so the payload remembers it for them."""
@@ -152,25 +157,26 @@ class QuantizedTensor(Tensor):
             raise ValueError(
                 "Cannot write negative values to non-negative quantized state. Create it with signed=True."
             )
-        payload, region = self._payload, self._region
+        payload, region = self._payload, self._window.region
         target = payload.packed.region(region)
         if compat.is_traced(target.codes):
             raise NotImplementedError("A quantized tensor cannot be changed inside torch.compile. Do it outside.")
         if payload.initial is not None:
             # Master weights start from these values, and must round to exactly the stored weights.
-            self._window(payload.initial_in(region)).copy_(values)
+            self._select(payload.initial_in(region)).copy_(values)
             stochastic = False
         if self._packed is None:
             around = decode(target, torch.float32) if payload.initial is None else payload.initial_in(region).float()
-            self._window(around).copy_(values)
+            self._select(around).copy_(values)
             values = around
         convert(target, values, payload.next_noise(region) if stochastic else None)
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        if not all(issubclass(each, QuantizedTensor) or compat.is_transparent(each) for each in types):
-            return NotImplemented
-        return QuantizedTensor._dispatch(op, *args, **(kwargs or {}))
+        for each in types:
+            if each is not cls and not issubclass(each, QuantizedTensor) and not compat.is_transparent(each):
+                return NotImplemented
+        return QuantizedTensor._handler_for(op)(op, *args, **(kwargs or {}))
 
     if compat.TO_SKIPS_DISPATCH:
 
@@ -186,7 +192,12 @@ class QuantizedTensor(Tensor):
                 "safetensors cannot write a quantized tensor. Use lowbit.save_safetensors(), "
                 "or pass the state dict through lowbit.dequantize_state_dict()."
             )
-        return super().untyped_storage()
+        storage = super().untyped_storage()
+        storage.__class__ = _NoMemory
+        return storage
+
+    # These go around the operators, and would follow a null pointer.
+    apply_ = map_ = map2_ = storage = __dlpack__ = _refuse_raw_memory
 
     def share_memory_(self) -> Self:
         self._payload.packed.map(Tensor.share_memory_)
@@ -226,7 +237,7 @@ class QuantizedTensor(Tensor):
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
         packed = self._payload.packed
         description = (self._kind, packed.encoding.codec.name, self.block_size, *packed.layout)
-        return ["codes", "scales"], (*description, self.dtype, self.storage_offset())
+        return list(packed.encoding.codec.buffer_names), (*description, self.dtype, self.storage_offset())
 
     def _stable_hash_for_caching(self) -> str:
         """Lets `torch.compile` cache graphs between processes."""
@@ -237,7 +248,8 @@ class QuantizedTensor(Tensor):
     @staticmethod
     def __tensor_unflatten__(inner: dict[str, Tensor], context: Any, shape: Any, strides: Any) -> QuantizedTensor:
         kind, codec, block_size, rows, columns, dtype, offset = context
-        packed = Packed(Encoding(CODECS[codec], block_size), Layout(rows, columns), inner["codes"], inner["scales"])
+        buffers = (inner[name] for name in CODECS[codec].buffer_names)
+        packed = Packed(Encoding(CODECS[codec], block_size), Layout(rows, columns), *buffers)
         return QuantizedTensor._kinds[kind](Payload(packed), shape, dtype, strides, offset)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
@@ -259,8 +271,7 @@ class QuantizedTensor(Tensor):
             "codec": self._encoding.codec.name,
             "block_size": self.block_size,
             "layout": tuple(payload.packed.layout),
-            "codes": self.codes,
-            "scales": self.scales,
+            **payload.packed.named_buffers,
             "noise": (payload.noise_key, payload.roundings),
             "shape": tuple(self.shape),
             "strides": self.stride(),
@@ -280,7 +291,7 @@ def rebuild(fields: dict[str, Any]) -> Tensor:
             if not are_counts([fields[name]] if name == "offset" else fields[name]):
                 raise ValueError(f"its {name} is {fields[name]!r}")
         encoding = Encoding(CODECS[fields["codec"]], fields["block_size"])
-        packed = Packed(encoding, Layout(*fields["layout"]), fields["codes"], fields["scales"])
+        packed = Packed(encoding, Layout(*fields["layout"]), *(fields[name] for name in encoding.codec.buffer_names))
         cls = QuantizedTensor._kinds[fields["kind"]]
         (key, roundings), dtype = fields["noise"], dtype_named(fields["dtype"])
         if encoding.codec not in cls._codecs or not dtype.is_floating_point:

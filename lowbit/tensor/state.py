@@ -11,7 +11,12 @@ from lowbit.tensor.quantized import QuantizedTensor
 
 
 class QuantizedState(QuantizedTensor, kind="state"):
-    """Optimizer state in "8bit", "fp8" or "4bit" form. In-place arithmetic rounds stochastically."""
+    """Optimizer state in "8bit", "fp8" or "4bit" form. In-place arithmetic rounds stochastically.
+
+    Example:
+        >>> lowbit.QuantizedState.from_tensor(torch.rand(8, 128), "4bit", signed=False).stored_bytes
+        576
+    """
 
     _codecs = [codec for format in STATE_FORMATS.values() for codec in format.codecs.values()]
 
@@ -21,9 +26,13 @@ class QuantizedState(QuantizedTensor, kind="state"):
     ) -> QuantizedState:
         """Round `tensor` to nearest.
 
-        `signed=False` is for values such as second moments: it spends the sign bit on precision, and never
-        rounds a positive value to zero. `signed=None` decides that for each block.
-        `seed` selects the noise of later stochastic roundings.
+        Args:
+            tensor: Dense floating-point values.
+            format: "8bit", "fp8" or "4bit".
+            signed: False is for values such as second moments. It spends the sign bit on precision, and never rounds
+                a positive value to zero. None decides that for each block.
+            block_size: How many values share their scales: a power of two from 16 to 4096.
+            seed: Selects the noise of later stochastic roundings.
         """
         encoding = state_encoding(format, signed, block_size)
         if not tensor.is_floating_point() or tensor.layout != torch.strided:

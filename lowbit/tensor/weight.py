@@ -17,7 +17,13 @@ from lowbit.tensor.quantized import QuantizedTensor, plain
 
 
 class QuantizedWeight(QuantizedTensor, kind="weight"):
-    """A weight in "fp8", "int8", "nf4" or "fp4" form. In-place updates round stochastically, so they add up."""
+    """A low-bit weight, as `quantize` and `quantize_` make. In-place updates round stochastically, so they add up.
+
+    Example:
+        >>> weight = lowbit.quantize(torch.ones(8, 128), "int8")
+        >>> weight.add_(0.5).dequantize().mean()
+        tensor(1.5000)
+    """
 
     _codecs = [encoding.codec for encoding in WEIGHT_FORMATS.values()]
 
@@ -50,7 +56,18 @@ class QuantizedWeight(QuantizedTensor, kind="weight"):
 
 
 def quantize(tensor: Tensor, format: str, *, block_size: int | None = None, seed: int = 0) -> QuantizedWeight:
-    """Round `tensor` to nearest, as "fp8", "int8", "nf4" or "fp4". `seed` selects the noise of later updates."""
+    """Round one tensor to the nearest values of a weight format.
+
+    Args:
+        tensor: Finite FP32, BF16 or FP16 values. The result reports the same dtype.
+        format: "fp8", "int8", "nf4" or "fp4".
+        block_size: How many values share a scale: a power of two from 16 to 4096.
+        seed: Selects the noise with which later updates are rounded.
+
+    Example:
+        >>> lowbit.quantize(torch.randn(8, 128), "nf4").stored_bytes
+        576
+    """
     encoding = weight_encoding(format, block_size)
     check_weight(tensor, "The tensor")
     check_finite(tensor, "The tensor")

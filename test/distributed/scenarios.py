@@ -1,11 +1,13 @@
 """What each rank runs. `test_distributed.py` starts the ranks and reports each scenario as a test."""
 
+import contextlib
 import copy
 import itertools
 import json
 import os
 import sys
 import traceback
+import warnings
 from datetime import timedelta
 from pathlib import Path
 from unittest import mock
@@ -431,6 +433,72 @@ def a_failure_on_one_rank_raises_on_all(path, failing):
     with mock.patch.object(folder, failing, broken), pytest.raises((OSError, RuntimeError), match="the disk is gone"):
         (lowbit.load_checkpoint if failing in ("verify", "read") else lowbit.save_checkpoint)(path, *run)
     assert lowbit.load_checkpoint(path, *run) == "old"
+
+
+@scenario(["unpicklable", "interrupt", "other shapes", "other folder"], worlds=[2])
+def no_failure_leaves_a_rank_waiting(path, kind):
+    run = advance(*build("fp32", line(), optimizer=lambda params: Factored([p for p in params if p.dim() == 2][:2])), 1)
+    lowbit.save_checkpoint(path, *run, "old")
+    model, optimizer, target = *run, path
+
+    def fail(*_):
+        raise KeyboardInterrupt if kind == "interrupt" else ValueError(lambda: 0)
+
+    with contextlib.ExitStack() as undo:
+        if kind == "other shapes":
+            shard = torch.ones(2, 3 + dist.get_rank())
+            model, optimizer = nn.ParameterList([DTensor.from_local(shard, line(), [Shard(0)])]), None
+        elif dist.get_rank() == 1 and kind == "other folder":
+            target = path.with_name("elsewhere")
+        elif dist.get_rank() == 1:  # before the collective that gathers Factored's state
+            undo.enter_context(model.register_state_dict_pre_hook(fail))
+        with pytest.raises((RuntimeError, KeyboardInterrupt)):
+            lowbit.save_checkpoint(target, model, optimizer, "new")
+    assert lowbit.load_checkpoint(path, *run) == "old"
+
+
+@scenario(["broadcast", "send", "all_gather", "all_reduce"], ["float32", "bfloat16", "float16"], worlds=[2])
+def a_plain_peer_gets_the_apparent_dtype(_, collective, dtype):
+    torch.manual_seed(0)
+    weight = lowbit.quantize(torch.randn(8, 128, dtype=getattr(torch, dtype)), "fp8")
+    expected = weight.dequantize()
+    own = torch.zeros_like(expected) if dist.get_rank() else weight
+    if collective == "all_gather":
+        dist.all_gather(gathered := [torch.zeros_like(expected) for _ in range(2)], own)
+        own = gathered[0]
+    elif collective == "send":
+        dist.recv(own, 0) if dist.get_rank() else dist.send(own, 1)
+    else:
+        dist.broadcast(own, 0) if collective == "broadcast" else dist.all_reduce(own)
+    assert_same([own + 0, weight + 0], [expected + 0] * 2)
+
+
+@scenario(["float32", "bfloat16"], worlds=[2])
+def a_quantized_peer_gets_equal_values_or_is_told(_, dtype):
+    torch.manual_seed(dist.get_rank())
+    weight = lowbit.quantize(torch.randn(8, 128), "fp8").to(getattr(torch, dtype))
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        dist.broadcast(weight, 0)
+    if dtype == "float32":
+        assert_equal_on_all_ranks({"weight": weight + 0})
+    assert len(caught) == (dtype == "bfloat16" and dist.get_rank() == 1)
+
+
+@scenario(["dcp", "full", "ddp"], worlds=[2])
+def plain_values_are_loaded_to_the_nearest_level(path, route):
+    """For the rows of `compat.CALLERS` that ask for it."""
+    plain, (model, _) = build("fp32")[0], build("fp8+32", None if route == "ddp" else line(), seed=dist.get_rank())
+    if route == "dcp":
+        dcp_save(plain.state_dict(), path)
+        dcp.load(model.state_dict(), checkpoint_id=path)
+    elif route == "full":
+        options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
+        set_model_state_dict(model, {} if dist.get_rank() else plain.state_dict(), options=options)
+    else:
+        DistributedDataParallel(model)
+    weight = model.second.weight if route == "ddp" else model.second.weight.full_tensor()
+    assert_same(weight + 0, lowbit.quantize(plain.second.weight, "fp8") + 0)
 
 
 def main(root, rank, world, *wanted):

@@ -17,7 +17,7 @@ def _two_streams(trace, first, second):
 
 def draw(key=1, step=1, origin=0):
     streams = torch.empty(SIZE), torch.empty(SIZE)
-    run(_two_streams, [Job(Layout(1, SIZE), streams, noise=Noise(key, step, origin))])
+    run(_two_streams, Job(Layout(1, SIZE), dict(zip(("first", "second"), streams)), noise=Noise(key, step, origin)))
     return streams
 
 

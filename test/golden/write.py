@@ -3,6 +3,8 @@
 Run it once for each new version. The files of a released version never change.
 """
 
+import copy
+import pickle
 from pathlib import Path
 
 import torch
@@ -42,6 +44,25 @@ def decoded(value):
 def contents(model, optimizer):
     state = {number: decoded(each) for number, each in optimizer.state_dict()["state"].items()}
     return {"weights": lowbit.full_precision_state_dict(model, optimizer), "state": state}
+
+
+def write_whole_objects(folder):
+    """As multiprocessing and `torch.save(optimizer)` write them: with the paths of classes and hooks."""
+    torch.manual_seed(0)
+    model = nn.Sequential(*(nn.Linear(133, 31, bias=False) for _ in range(4)))
+    params = [[layer.weight] for layer in lowbit.quantize_(model, "int8", preserve_init=True)]
+    optimizers = [
+        lowbit.optim.AdamW4bit(params[0], master_weight_bits=32),
+        lowbit.optim.SGD8bit(params[1], momentum=0.9, master_weight_bits=32),
+        lowbit.optim.LionFp8(params[2], master_weight_bits=32),
+        lowbit.quantize_optimizer_(torch.optim.RMSprop(params[3]), "8bit", master_weight_bits=32),
+    ]
+    for optimizer in optimizers:
+        train(optimizer, 3).zero_grad()
+    saved = copy.deepcopy([model, optimizers])
+    expected = {"saved": copy.deepcopy([contents(model, optimizer) for optimizer in optimizers])}
+    expected["continued"] = lowbit.full_precision_state_dict(model, [train(each, 5, start=3) for each in optimizers])
+    (folder / "whole.pickle").write_bytes(pickle.dumps([*saved, expected]))
 
 
 if __name__ == "__main__":

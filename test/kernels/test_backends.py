@@ -3,8 +3,11 @@
 These tests use a GPU where there is one. `test_triton.py` runs them again under Triton's interpreter.
 """
 
+import functools
 import math
 import os
+import random
+from operator import add, and_, eq, le, lshift, lt, mul, ne, or_, rshift, sub, truediv, xor
 
 import pytest
 import torch
@@ -14,10 +17,13 @@ from hypothesis import strategies as st
 from torch import nn
 
 import lowbit
-from lowbit import QuantizedState
+from lowbit import QuantizedState, ir
+from lowbit.formats.layout import Layout
 from lowbit.kernels import dispatch
 from lowbit.kernels.backends import backend_for, use_backend
+from lowbit.kernels.job import Job, Noise
 from lowbit.optim import Adam8bit, AdamW4bit, AdamW8bit, Lion4bit, SGDFp8
+from lowbit.tensor import access
 
 IS_INTERPRETED = os.environ.get("LOWBIT_BACKEND") == "triton" and not torch.cuda.is_available()
 SHAPES = [(2, 2064), (17, 301), (460, 9), (33,), ()]
@@ -125,3 +131,69 @@ def test_an_unknown_back_end_is_refused(monkeypatch):
     monkeypatch.setenv("LOWBIT_BACKEND", "cuda")
     with pytest.raises(ValueError, match="Unknown back end 'cuda'"):
         train(ADAMW["8bit"](make_params()), 1)
+
+
+def random_kernel(seed):
+    """Some sixty operations, drawn from all that there are, on values per element, per block and per tensor."""
+
+    def kernel(trace, result, x, blocks):
+        choose = random.Random(seed).choice
+        floats = [x.value, blocks.value, *blocks.scales, trace.scalars.first, trace.scalars.second]
+        ints, bools = [trace.stochastic().dither, ir.as_int(x.value)], [x.value > 0.0]
+
+        def tame(value):  # the bits of a NaN are not defined
+            return ir.where(abs(value) < 1e6, value, 1.5)
+
+        makers = [
+            (floats, lambda: tame(choose([add, sub, mul, truediv])(choose(floats), choose(floats)))),
+            (floats, lambda: tame(ir.fma(choose(floats), choose(floats), choose(floats)))),
+            (floats, lambda: choose([ir.minimum, ir.maximum])(choose(floats), choose(floats))),
+            (floats, lambda: ir.sqrt(abs(choose(floats)))),
+            (floats, lambda: tame(choose([ir.to_float, ir.as_float])(choose(ints)))),
+            (floats, lambda: ir.lookup([0.5 * n - 3 for n in range(16)], choose(ints) & 15)),
+            (floats, lambda: ir.where(choose(bools), choose(floats), -choose(floats))),
+            (ints, lambda: choose([add, sub, mul, and_, or_, xor])(choose(ints), choose(ints))),
+            (ints, lambda: choose([lshift, rshift])(choose(ints), choose(range(32)))),
+            (ints, lambda: choose([ir.as_int, ir.truncate])(choose(floats))),
+            (ints, lambda: choose([ir.block_max, ir.block_min, ir.block_sum])(choose(ints) ^ ints[1], 32)),
+            (bools, lambda: choose([lt, le, eq, ne])(*(choose(pool) for pool in [choose([floats, ints])] * 2))),
+            (bools, lambda: choose([and_, or_, xor])(choose(bools), ~choose(bools))),
+        ]
+        for _ in range(60):
+            pool, make = choose(makers)
+            pool.append(make())
+        every = [*ints, *map(ir.as_int, floats), *(ir.where(each, 1, 0) for each in bools)]
+        result.store(functools.reduce(lambda total, each: total * 31 + each, every))
+
+    return kernel
+
+
+@pytest.mark.parametrize("seed", range(3 if IS_INTERPRETED else 6))
+def test_random_graphs(seed, device):
+    kernel, shape = random_kernel(seed), (2, 2101 + 11 * (seed % 2))
+    x = torch.randn(shape) * torch.logspace(-42, 3, shape[1])
+
+    def compute(device):
+        result = torch.zeros(shape, dtype=torch.int32, device=device)
+        blocks = access.blocks_of(lowbit.quantize(x.flip(1).to(device), "int8", block_size=32))
+        operands = {"result": result, "x": x.to(device), "blocks": blocks}
+        dispatch.run(kernel, Job(Layout(*shape), operands, [0.3, -7.0], Noise(1, 2, 3)))
+        return result
+
+    with use_backend("reference"):
+        expected = compute("cpu")
+    assert_same(compute(device), expected)
+
+
+def _copy_unless_skipped(trace, target, source):
+    trace.skip_if = trace.scalars.skip != 0.0
+    target.store(source.value)
+
+
+@pytest.mark.parametrize("skip", [0.0, 1.0])
+def test_a_skipped_job_stores_nothing(skip, device):
+    old, new = (lowbit.quantize(torch.randn(3, 200, device=device), "nf4") for _ in range(2))
+    target = old.clone()
+    operands = {"target": access.blocks_of(target), "source": new.dequantize()}
+    dispatch.run(_copy_unless_skipped, Job(Layout(3, 200), operands, torch.tensor([skip], device=device)))
+    assert_same(target, old if skip else new)

@@ -1,3 +1,4 @@
+import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
@@ -92,10 +93,10 @@ def test_the_disk_cache_is_used_and_never_stale(tmp_path):
     assert "data saved" in cold
     assert "data saved" not in warm
     assert fingerprint(cold) == fingerprint(warm)
-    edit("optim/adam.py", "sqrt(second) + eps", "sqrt(second) + eps + 1.0")
+    edit("optim/adam.py", "sqrt(v) + scalars.eps", "sqrt(v) + scalars.eps + 1.0")
     edited = run()
     assert fingerprint(edited) != fingerprint(cold)
-    edit("kernels/cpu/lanes.py", '"less": "<"', '"less": ">"')
+    edit("kernels/cpu/lanes.py", 'Op.LESS: "<"', 'Op.LESS: ">"')
     assert fingerprint(run()) != fingerprint(edited)
 
 
@@ -120,3 +121,34 @@ def test_without_numba_or_triton_every_optimizer_warns_once_and_trains_the_same(
     output = run_python(f"\n        import sys; sys.modules['numba'] = sys.modules['triton'] = None{code}", PATH="")
     assert output.count("much slower") == 1
     assert fingerprint(output) == fingerprint(run_python(code))
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="forks, to start each trial with no kernel loaded")
+def test_a_damaged_disk_cache_is_rebuilt(tmp_path):
+    code = """
+        import os, pathlib, sys, torch, lowbit, lowbit.kernels.cpu
+        torch.set_num_threads(1)
+
+        def decodes_right():
+            if (child := os.fork()) == 0:
+                values = torch.arange(-127.0, 1)
+                os._exit(not lowbit.quantize(values, "int8", block_size=128).dequantize().equal(values))
+            return os.waitpid(child, 0)[1] == 0
+
+        def files(ending):
+            return sorted(pathlib.Path(sys.argv[1]).rglob("*" + ending))
+
+        assert decodes_right()
+        damage = [
+            (".nbc", lambda path, data: data[:2048] + bytes(1024) + data[3072:]),
+            (".nbc", lambda path, data: files(".nbc")[files(".nbc").index(path) - 1].read_bytes()),
+            (".nbi", lambda path, data: data[: len(data) // 2]),
+        ]
+        for ending, spoil in damage:
+            spoilt = {path: spoil(path, path.read_bytes()) for path in files(ending)}
+            for path, data in spoilt.items():
+                path.write_bytes(data)
+            assert decodes_right()
+            assert len(spoilt) == 3 and all(path.read_bytes() != data for path, data in spoilt.items())
+    """
+    assert run_python(code, tmp_path, NUMBA_CACHE_DIR=tmp_path) == ""

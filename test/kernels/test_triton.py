@@ -17,7 +17,7 @@ from lowbit.kernels import convert  # noqa: E402
 from lowbit.kernels.program import record  # noqa: E402
 from lowbit.kernels.triton.compiler import entry_writer  # noqa: E402
 from lowbit.optim import AdamW8bit  # noqa: E402
-from lowbit.optim.fused import StepKernel  # noqa: E402
+from lowbit.optim.fused.kernel import StepKernel  # noqa: E402
 from lowbit.optim.lion import LionRule  # noqa: E402
 from lowbit.optim.sgd import SGDRule  # noqa: E402
 
@@ -27,13 +27,20 @@ PROGRAMS = {
     "adamw": MAIN_KERNELS["AdamWFp8, FP32"],
     "masters": adamw("4bit", weight_encoding("nf4"), torch.float16, torch.float32),
     "sgd": record(
-        StepKernel(SGDRule(True), False, True), (*[torch.bfloat16] * 2, state_encoding("8bit", True), torch.int8)
+        StepKernel(SGDRule(True), can_skip=True),
+        weight=torch.bfloat16,
+        grad=torch.bfloat16,
+        momentum_buffer=state_encoding("8bit", True),
+        master_weight=torch.int8,
     ),
     "lion": record(
-        StepKernel(LionRule(), True, True), (weight_encoding("fp4"), torch.float32, state_encoding("fp8", True))
+        StepKernel(LionRule(), True),
+        weight=weight_encoding("fp4"),
+        grad=torch.float32,
+        exp_avg=state_encoding("fp8", True),
     ),
-    "encode": record(convert._round_stochastically, (state_encoding("4bit", None), torch.float32)),
-    "decode": record(convert._round_to_nearest, (torch.bfloat16, weight_encoding("int8"))),
+    "encode": record(convert._round_stochastically, target=state_encoding("4bit", None), source=torch.float32),
+    "decode": record(convert._round_to_nearest, target=torch.bfloat16, source=weight_encoding("int8")),
 }
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -47,7 +54,7 @@ def test_the_contract_holds_under_the_interpreter():
 @pytest.mark.parametrize("target", TARGETS, ids=lambda target: str(target.arch))
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_kernels_compile_to_exact_arithmetic(name, target):
-    compiled = compile_program(PROGRAMS[name], target, aligned=name != "sgd")
+    compiled = compile_program(PROGRAMS[name], target, aligned=name != "sgd", has_table=name != "decode")
     assert compiled.asm["cubin" if target.backend == "cuda" else "hsaco"]
     if target.backend == "cuda":
         # The assembler may fuse a product and a sum unless they name their rounding.
@@ -57,15 +64,14 @@ def test_kernels_compile_to_exact_arithmetic(name, target):
 
 
 def test_the_table_writer_compiles():
-    signature = {"entry": "*i64", "item0": "i64", "item1": "i64"}
-    assert compile_for(entry_writer(2), SM_90, signature).asm["cubin"]
+    assert compile_for(entry_writer(2), SM_90).asm["cubin"]
 
 
 @pytest.mark.parametrize("name", MAIN_KERNELS)
 def test_main_kernels_spill_nothing_and_read_floats_128_bits_at_a_time(name):
     program = MAIN_KERNELS[name]
     code = read_machine_code(program)
-    float_bits = sum(8 * storage.itemsize for storage in program.storages if isinstance(storage, torch.dtype))
+    float_bits = sum(8 * storage.itemsize for storage in program.storages.values() if isinstance(storage, torch.dtype))
     assert code.spilled_bytes == 0
     assert 128 * code.loads[128] >= float_bits * code.elements_per_thread
 

@@ -1,3 +1,4 @@
+import contextlib
 import copy
 import math
 import pickle
@@ -271,3 +272,80 @@ def test_problems_are_reported_and_leave_the_model_untouched(prepare, options, m
     with pytest.raises((TypeError, ValueError, RuntimeError), match=message):
         quantize_(model, **{"format": "fp8"} | options)
     assert not quantized_names(model)
+
+
+@pytest.mark.parametrize("cls", [nn.LSTM, nn.GRU, nn.RNN, nn.LSTMCell, nn.GRUCell])
+def test_recurrent_layers_convert_train_and_convert_back(cls):
+    def call(layer, inputs):
+        output = layer(inputs)
+        return output[0] if isinstance(output, tuple) else output
+
+    layer, inputs = cls(40, 48), torch.randn(5, 40)
+    call(layer, inputs)
+    quantize_(layer, "int8", everything)
+    assert len(quantized_names(layer)) == 2
+    for _ in range(2):
+        expected = outputs_and_gradients(dequantize_(copy.deepcopy(layer)), call, inputs)
+        assert_close(outputs_and_gradients(layer, call, inputs), expected, 1e-5)
+        lowbit.optim.AdamW8bit(layer.parameters(), lr=0.1).step()
+
+
+def properties(param):
+    flags = param.requires_grad, param.is_inference(), param.is_shared(), isinstance(param, nn.Parameter)
+    return param.shape, param.dtype, *flags, getattr(param, "grad_dtype", None), getattr(param, "tag", None)
+
+
+def with_fp32_gradients(layer):
+    if not hasattr(layer.weight, "grad_dtype"):
+        pytest.skip("grad_dtype needs PyTorch 2.10")
+    layer.bfloat16().weight.grad_dtype = torch.float32
+    layer.weight.grad = torch.ones(layer.weight.shape)
+
+
+def for_inference(layer):
+    with torch.inference_mode():
+        layer.weight = nn.Parameter(layer.weight + 0)
+
+
+@pytest.mark.parametrize(
+    "prepare",
+    [
+        lambda layer: layer.requires_grad_(False),
+        lambda layer: layer.share_memory(),
+        lambda layer: layer.to(memory_format=torch.channels_last),
+        lambda layer: setattr(layer.weight, "tag", "no decay"),
+        with_fp32_gradients,
+        for_inference,
+    ],
+)
+@pytest.mark.parametrize("mode", [contextlib.nullcontext, torch.inference_mode])
+def test_a_parameter_keeps_its_properties_there_and_back(prepare, mode):
+    layer = nn.Conv2d(8, 16, 3)
+    prepare(layer)
+    weight, inputs = layer.weight, torch.randn(2, 8, 5, 5, dtype=layer.weight.dtype)
+    with torch.no_grad():
+        before, attributes, grad = properties(weight), dict(vars(weight)), weight.grad
+        strides = weight.stride(), layer(inputs).stride()
+        with mode():
+            quantize_(layer, "int8", everything)
+        assert (properties(weight), layer(inputs).stride()) == (before, strides[1])
+        with mode():
+            dequantize_(layer)
+    assert (properties(weight), vars(weight), weight.stride()) == (before, attributes, strides[0])
+    assert weight.grad is grad
+
+
+@pytest.mark.skipif(torch.__version__ < "2.4", reason="fused optimizers run on CPUs from PyTorch 2.4")
+def test_a_stock_fused_optimizer_follows_a_channels_last_weight_into_its_codes():
+    def run(format):
+        torch.manual_seed(0)
+        layer = nn.Conv2d(8, 16, 3, bias=False).to(memory_format=torch.channels_last)
+        start, optimizer = flat([layer.weight]), torch.optim.AdamW(layer.parameters(), lr=0.1, fused=True)
+        layer.weight.grad = torch.randn_like(layer.weight)
+        optimizer.step()
+        if format:
+            quantize_(layer, format, everything)
+        optimizer.step()
+        return flat([layer.weight]) - start
+
+    assert relative_error(run("int8"), run(None)) < 0.02

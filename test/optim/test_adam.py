@@ -11,7 +11,6 @@ from torch.optim import lr_scheduler
 
 import lowbit
 from lowbit.optim import Adam8bit, AdamW8bit
-from lowbit.optim.fused import _warn_of_strides
 
 every_format = pytest.mark.parametrize("format", FORMATS)
 DRIFT = {"8bit": 0.015, "fp8": 0.03, "4bit": 0.12}
@@ -100,7 +99,6 @@ def test_strides_change_nothing(format, restride, shape, dtype):
 
 
 def test_strided_tensors_warn_once():
-    _warn_of_strides.cache_clear()
     param = nn.Parameter(torch.zeros(512, 128).t())
     param.grad, optimizer = torch.ones_like(param), AdamW8bit([param])
     with pytest.warns(UserWarning, match="not contiguous") as caught:
@@ -112,7 +110,6 @@ def test_strided_tensors_warn_once():
 @pytest.mark.parametrize("shape", [(300, 37, 3, 3), (150, 17, 3, 3, 3)])
 def test_channels_last_needs_no_slow_path_and_suits_masters_and_threads(shape, set_threads):
     set_threads(3)
-    _warn_of_strides.cache_clear()
     (twin,) = make_params([shape], torch.bfloat16)
     param = nn.Parameter(twin.detach().movedim(1, -1).contiguous().movedim(-1, 1))
     optimizers = [AdamW8bit([each], master_weight_bits=32) for each in (twin, param)]

@@ -1,4 +1,7 @@
 import contextlib
+import gc
+import pickle
+import weakref
 
 import pytest
 import torch
@@ -112,3 +115,44 @@ def test_it_survives_moving_a_quantized_model():
     optimizer.step()
     loss_of(model).backward()
     assert all(param.grad is None and optimizer.state[param]["step"] == 2 for param in model.parameters())
+
+
+@pytest.mark.parametrize("steps", [0, 1])
+@pytest.mark.parametrize("build", [AdamW8bit, torch.optim.AdamW])
+def test_a_dropped_run_is_freed(build, steps):
+    model = quantize_(tied_model(), "int8")
+    optimizer = build(model.parameters())
+    step_in_backward(optimizer)
+    loss_of(model).backward()
+    for _ in range(steps):
+        optimizer.step()
+    references = [weakref.ref(each) for each in (optimizer, model.head.weight)]
+    del model, optimizer
+    gc.collect()
+    assert [reference() for reference in references] == [None, None]
+
+
+def test_a_dropped_optimizer_lets_go_of_a_model_that_lives_on():
+    model = tied_model()
+    optimizer = AdamW8bit(model.parameters())
+    step_in_backward(optimizer)
+    loss_of(model).backward()
+    optimizer.step()
+    reference = weakref.ref(optimizer)
+    del optimizer
+    gc.collect()
+    loss_of(model).backward()
+    assert reference() is None
+    assert all(param.grad is not None for param in model.parameters())
+
+
+def test_a_script_that_never_calls_step_needs_no_reference_and_the_newest_optimizer_wins():
+    model = tied_model()
+    earlier, before = AdamW8bit(model.parameters()), model.head.weight.detach().clone()
+    step_in_backward(earlier)
+    step_in_backward(AdamW8bit(model.parameters()))
+    gc.collect()
+    loss_of(model).backward()
+    assert not earlier.state
+    assert not model.head.weight.equal(before)
+    assert b"lowbit.optim" not in pickle.dumps(model)

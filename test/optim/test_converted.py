@@ -4,7 +4,8 @@ from helpers import FORMATS, assert_same, drift, flat, gradient, make_params, pa
 from torch import nn
 
 from lowbit import QuantizedState, quantize_optimizer_
-from lowbit.optim import AdamW8bit, converted
+from lowbit.optim import AdamW8bit
+from lowbit.optim.converted import eager
 
 
 class Homemade(torch.optim.Optimizer):
@@ -40,6 +41,10 @@ def test_unknown_state_is_safe_to_divide_by_and_weights_are_left_exact(format):
     assert type(state["anchor"]) is torch.Tensor
     expected = run(Homemade(make_params([(64, 128)])))[1]
     assert drift(params, expected, make_params([(64, 128)])) < (1 if format == "4bit" else 0.05)
+    # A drift of 1 is also that of weights that never move. Over 33 octaves, 4-bit levels are up to 6 times apart.
+    travel = (flat(params) - flat(make_params([(64, 128)]))) / (flat(expected) - flat(make_params([(64, 128)])))
+    assert 0.8 < travel.median() < 1.25
+    assert 1 / 6 < travel.min() <= travel.max() < 6
 
 
 @pytest.mark.parametrize(
@@ -47,7 +52,7 @@ def test_unknown_state_is_safe_to_divide_by_and_weights_are_left_exact(format):
     [(None, [[8192, 5000]]), ("parameter", [[8192], [5000]]), ("chunk", [[4096], [4096], [4096], [904]])],
 )
 def test_granularity_decides_what_a_step_is_shown(granularity, shown, monkeypatch):
-    monkeypatch.setattr(converted, "CPU_CHUNK_SIZE", 4096)
+    monkeypatch.setattr(eager, "CPU_CHUNK_SIZE", 4096)
 
     def run(**options):
         params = make_params([(64, 128), (5000,)])

@@ -26,7 +26,7 @@ from torch import nn
 
 import lowbit
 from lowbit import QuantizedState, quantize_optimizer_
-from lowbit.optim import converted
+from lowbit.optim.converted import eager
 
 # name: class, options, and the keys that have to stay in FP32
 TABLE = {
@@ -68,7 +68,7 @@ every_optimizer = pytest.mark.parametrize("name", TABLE)
 
 @pytest.fixture(autouse=True)
 def _several_chunks(monkeypatch):
-    monkeypatch.setattr(converted, "CPU_CHUNK_SIZE", 4096)
+    monkeypatch.setattr(eager, "CPU_CHUNK_SIZE", 4096)
 
 
 def build(name, params, format=None, use_options=True, **conversion):
@@ -154,7 +154,7 @@ def test_a_new_process_resumes_each_of_them(tmp_path):
     code = """
         import sys
         from optim.test_every_optimizer import *
-        converted.CPU_CHUNK_SIZE = 4096
+        eager.CPU_CHUNK_SIZE = 4096
         for name, (params, state, expected) in torch.load(sys.argv[1], weights_only=True).items():
             optimizer = build(name, params, "8bit", use_options=False)
             optimizer.load_state_dict(state)

@@ -8,7 +8,7 @@ from runs import RECIPES, Net, advance, build, snapshot
 from torch import nn
 
 import lowbit
-from lowbit.optim import AdamW8bit, masters
+from lowbit.optim import AdamW8bit
 
 WITH_MASTERS = [name for name in RECIPES if "+" in name]
 
@@ -91,7 +91,6 @@ def test_training_without_masters_frees_the_preserved_values(optimizer_class):
 
 
 def test_starting_from_rounded_weights_warns_once():
-    masters._warn_of_rounded_start.cache_clear()
     model = lowbit.quantize_(Net(), "fp8")
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")

@@ -56,8 +56,20 @@ def test_a_new_process_resumes_exactly(tmp_path):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_a_compiled_step_is_the_same_step(dtype):
-    compiled, eager = (train(AdamW8bit(make_params(dtype=dtype)), 1) for _ in range(2))
-    torch.compile(lambda: compiled.step(), backend="eager")()
-    eager.step()
-    assert_same(params_of(compiled), params_of(eager))
+def test_a_compiled_training_step_is_the_same_step(dtype):
+    graphs = []
+
+    def run(compile):
+        (param,) = make_params([(64, 128)], dtype)
+        optimizer = AdamW8bit([param])
+
+        def step(target):
+            param.grad = param.detach() - target
+            optimizer.step()
+            return param.detach() * 2  # in a graph of its own, which must see the new weights
+
+        return list(map(compile(step), torch.arange(4.0, dtype=dtype)))
+
+    torch.compiler.reset()
+    assert_same(run(torch.compile(backend=lambda graph, _: graphs.append(graph) or graph)), run(lambda step: step))
+    assert len(graphs) == 2  # before and after the optimizer, and neither is compiled again

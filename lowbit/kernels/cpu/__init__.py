@@ -1,62 +1,89 @@
 """The CPU back end: one fused, vectorised pass, shared between PyTorch's number of threads."""
 
-from collections.abc import Sequence
+from array import array
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
 
-from lowbit.compat import is_plain_memory
+from lowbit import compat
 from lowbit.kernels.cpu.compiler import tile_function
-from lowbit.kernels.cpu.loops import tile_loop, transposing_loop
+from lowbit.kernels.cpu.loops import HEADER, RowWork, Strided, TileWork, tile_loop, transposing_loop
 from lowbit.kernels.cpu.threads import run_on_threads, share_out
 from lowbit.kernels.cpu.tile import tile_size
-from lowbit.kernels.job import TABLE_HEADER, Job, Located
+from lowbit.kernels.job import Job, address_item, entry_items
 from lowbit.kernels.program import Program
 
 _LONGEST_TRANSPOSED_ROW = 1 << 18  # each thread holds copies of one
 
 
-def launch(program: Program, jobs: Sequence[Located]) -> None:
-    table, scalars = _table(jobs)
-    tile = tile_size(program)
-    threads, claim = share_out(int(table[:, 0] @ table[:, 1]))
-    description = [0, claim // tile, tile, tile_function(program).address, table.ctypes.data]
-    work = np.array([*description, len(table), table.strides[0]], np.int64)
-    run_on_threads(tile_loop().address, work.ctypes.data, threads, keep_alive=(jobs, scalars, table, work))
+def launch(program: Program, job: Job, addresses: Sequence[int]) -> bool:
+    entry, scalars = array("q", job.entry(addresses)), _scalars_of(job)
+    _run_tiles(program, job.layout.numel, _address(entry), 1, _address(scalars), keep_alive=(job, entry, scalars))
+    return True
+
+
+def bind(program: Program, device: torch.device, table: np.ndarray) -> Callable[[Any], None]:
+    tile_function(program), tile_loop()  # compiles them now, while nothing has changed yet
+    elements, address = int(table[:, HEADER.rows] @ table[:, HEADER.columns]), table.ctypes.data
+
+    def run(scalars: Any) -> None:
+        scalars = np.ascontiguousarray(scalars, np.float32)
+        _run_tiles(program, elements, address, len(table), scalars.ctypes.data, keep_alive=(table, scalars))
+
+    return run
+
+
+def _run_tiles(program: Program, elements: int, table: int, jobs: int, scalars: int, keep_alive: Any) -> None:
+    (threads, claim), tile = share_out(elements), tile_size(program)
+    entry_bytes = 8 * (len(HEADER) + len(program.buffers))
+    work = array(
+        "q", TileWork(0, claim // tile, tile, tile_function(program).address, scalars, table, jobs, entry_bytes)
+    )
+    run_on_threads(tile_loop().address, _address(work), threads, (work, keep_alive))
 
 
 def launch_strided(program: Program, job: Job) -> bool:
     """Run a job whose operands are contiguous or `channels_last`. For any other, return false."""
-    addresses = job.addresses(torch.device("cpu"), lambda each: is_plain_memory(each) or _is_channels_last(each, job))
+    addresses = job.addresses(lambda each: compat.is_plain_memory(each) or _is_channels_last(each, job))
     if addresses is None:
         return False
-    rows, columns = job.layout
+    (rows, columns), items = job.layout, entry_items(program)
     strided = [
-        (len(TABLE_HEADER) + number, buffer.shape[1], buffer.itemsize, number in program.written_buffers)
-        for number, buffer in enumerate(job.buffers)
+        Strided(items.index(address_item(name)), buffer.shape[1], buffer.itemsize, name in program.written_operands)
+        for name, buffer in zip(program.buffers, job.buffers)
         if not buffer.is_contiguous()
     ]
-    table, scalars = _table([(job, addresses)])
+    entry, scalars, details = array("q", job.entry(addresses)), _scalars_of(job), np.array(strided, np.int64)
     threads, claim = share_out(rows * columns)
-    scratch = np.empty((threads, table.shape[1] + len(strided) * (columns // 2 + 1)), np.int64)
-    description = [0, max(claim // columns, 1), tile_size(program), tile_function(program).address, table.ctypes.data]
-    description += [table.shape[1], scratch.ctypes.data, scratch.strides[0], len(strided)]
-    work = np.array([*description, *(item for each in strided for item in each)], np.int64)
-    run_on_threads(transposing_loop().address, work.ctypes.data, threads, (job, scalars, table, scratch, work))
+    scratch = np.empty((threads, len(entry) + len(strided) * (columns // 2 + 1)), np.int64)
+    work = RowWork(
+        next_row=0,
+        claim=max(claim // columns, 1),
+        tile=tile_size(program),
+        function=tile_function(program).address,
+        scalars=_address(scalars),
+        entry=_address(entry),
+        entry_length=len(entry),
+        next_scratch=scratch.ctypes.data,
+        scratch_bytes=scratch.strides[0],
+        strided=details.ctypes.data,
+        strided_count=len(strided),
+    )
+    block = array("q", work)
+    run_on_threads(transposing_loop().address, _address(block), threads, (job, entry, scalars, details, scratch, block))
     return True
 
 
 def _is_channels_last(tensor: torch.Tensor, job: Job) -> bool:
     rows_fit = tensor.dim() > 2 and len(tensor) == job.layout.rows and job.layout.columns <= _LONGEST_TRANSPOSED_ROW
-    return rows_fit and tensor.itemsize in (2, 4) and is_plain_memory(tensor.detach().movedim(1, -1))
+    return rows_fit and tensor.itemsize in (2, 4) and compat.is_plain_memory(tensor.detach().movedim(1, -1))
 
 
-def _table(jobs: Sequence[Located]) -> tuple[np.ndarray, object]:
-    """The table of jobs, and the scalars that it points to."""
-    distinct = {id(job.scalars): job.scalars for job, _ in jobs}
-    scalars = {key: torch.as_tensor(each, dtype=torch.float32, device="cpu") for key, each in distinct.items()}
-    scalars_at = {key: tensor.data_ptr() for key, tensor in scalars.items()}
-    items: list[int] = []
-    for job, addresses in jobs:
-        items += job.table_entry(scalars_at[id(job.scalars)], addresses)
-    return np.fromiter(items, np.int64, len(items)).reshape(len(jobs), -1), scalars
+def _scalars_of(job: Job) -> "array[float]":
+    return array("f", job.scalars.tolist() if isinstance(job.scalars, torch.Tensor) else job.scalars)
+
+
+def _address(items: "array[Any]") -> int:
+    return items.buffer_info()[0]

@@ -5,15 +5,15 @@ from collections.abc import Sequence
 from llvmlite import ir
 from numba.core import cgutils
 
-from lowbit.formats.expr import Expr
+from lowbit.ir import Expr, Op
 
 BYTE, INT32, INT64, FLOAT = ir.IntType(8), ir.IntType(32), ir.IntType(64), ir.FloatType()
 TYPES = {"float": FLOAT, "int": INT32, "bool": ir.IntType(1)}
 
-_INTEGER_OPERATIONS = {"and": "and_", "or": "or_", "shr": "ashr"}
-_COMPARISONS = {"less": "<", "equal": "=="}
+_INTEGER_OPERATIONS = {Op.AND: "and_", Op.OR: "or_", Op.SHR: "ashr"}
+_COMPARISONS = {Op.LESS: "<", Op.AT_MOST: "<=", Op.EQUAL: "=="}
 _REDUCTIONS = {"max": "smax", "min": "smin", "sum": "add", "and": "and"}
-_CASTS = {"as_int": "bitcast", "as_float": "bitcast", "to_float": "sitofp", "truncate": "fptosi"}
+_CASTS = {Op.AS_INT: "bitcast", Op.AS_FLOAT: "bitcast", Op.TO_FLOAT: "sitofp", Op.TRUNCATE: "fptosi"}
 
 
 class Lanes:
@@ -40,18 +40,18 @@ class Lanes:
 
     def apply(self, node: Expr, args: Sequence[ir.Value]) -> ir.Value:
         builder, op = self.builder, node.op
-        if op == "where":
+        if op is Op.WHERE:
             return builder.select(*args)
-        if op in ("sqrt", "fma"):
-            return self._call(f"llvm.{op}.v{self.count}f32", args[0].type, args)
-        if op == "lookup":
+        if op in (Op.SQRT, Op.FMA):
+            return self._call(f"llvm.{op.value}.v{self.count}f32", args[0].type, args)
+        if op is Op.LOOKUP:
             return self._lookup(node.detail, args[0])
         if op in _CASTS:
             return getattr(builder, _CASTS[op])(args[0], self.type(TYPES[node.kind]))
         on_floats = node.args[0].kind == "float"
         if op in _COMPARISONS:
             return (builder.fcmp_ordered if on_floats else builder.icmp_signed)(_COMPARISONS[op], *args)
-        return getattr(builder, f"f{op}" if on_floats else _INTEGER_OPERATIONS.get(op, op))(*args)
+        return getattr(builder, f"f{op.value}" if on_floats else _INTEGER_OPERATIONS.get(op, op.value))(*args)
 
     def combine(self, how: str, left: ir.Value, right: ir.Value) -> ir.Value:
         """The "max", "min" or "sum" of two integers."""

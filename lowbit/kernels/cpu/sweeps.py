@@ -6,8 +6,9 @@ each level of such reductions. Only the last sweep stores, so a failed guard can
 
 from dataclasses import dataclass, field
 
-from lowbit.formats.expr import Expr, in_order
-from lowbit.kernels.program import Field, Graph
+from lowbit.ir import Expr, Op, in_order
+from lowbit.kernels.program import Graph
+from lowbit.kernels.trace import Field
 
 
 @dataclass
@@ -26,20 +27,21 @@ class Sweep:
     def inputs(self) -> list[Expr]:
         """What it uses and does not compute: per-block values, and per-element ones from earlier sweeps."""
         used = [*(arg for node in self.computed for arg in node.args), *self.results]
-        return [node for node in dict.fromkeys(used) if node not in self.computed]
+        computed = set(self.computed)
+        return [node for node in dict.fromkeys(used) if node not in computed]
 
 
 def plan_sweeps(graph: Graph) -> list[Sweep]:
     depth: dict[Expr, int] = {}
     for node in graph.nodes:
-        depth[node] = max((depth[arg] for arg in node.args), default=0) + (node.op == "reduce")
+        depth[node] = max((depth[arg] for arg in node.args), default=0) + (node.op is Op.REDUCE)
 
     sweeps = []
     for level in range(max(depth.values()) + 1):
         sweeps.append(Sweep(guards=[guard for guard in graph.guards if depth[guard] == level and guard.span == 1]))
         sweeps.append(Sweep(guards=[guard for guard in graph.guards if depth[guard] == level and guard.span > 1]))
-        reductions = [node for node in graph.nodes if node.op == "reduce" and depth[node] == level + 1]
-        roots = [node for node in graph.nodes if node.op == "sqrt" and depth[node] == level and node.span == 1]
+        reductions = [node for node in graph.nodes if node.op is Op.REDUCE and depth[node] == level + 1]
+        roots = [node for node in graph.nodes if node.op is Op.SQRT and depth[node] == level and node.span == 1]
         sweeps.append(Sweep(reductions, head_start=roots if reductions else []))
     sweeps.append(Sweep(stores={field: value for field, value in graph.stores.items() if field.span == 1}))
 
@@ -48,5 +50,5 @@ def plan_sweeps(graph: Graph) -> list[Sweep]:
         needed = in_order(sweep.results, lambda node: node.span > 1 or node in kept)
         sweep.computed = [node for node in needed if node.span == 1 and node not in kept]
         # A bit pattern or a comparison is cheaper to compute again than to keep.
-        kept.update(node for node in sweep.computed if node.kind == "float" and node.op != "as_float")
+        kept.update(node for node in sweep.computed if node.kind == "float" and node.op is not Op.AS_FLOAT)
     return [sweep for sweep in sweeps if sweep.results]

@@ -10,7 +10,7 @@ import torch
 
 from lowbit import compat
 
-_FUNCTION = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+_function_at = functools.cache(ctypes.CFUNCTYPE(None, ctypes.c_void_p))
 _ELEMENTS_PER_THREAD = 1 << 15  # less work than this does not pay for waking a thread
 _CLAIMS_PER_THREAD = 32
 
@@ -31,9 +31,13 @@ def run_on_threads(function: int, argument: int, threads: int, keep_alive: Any) 
         parallel(function, argument, threads, 0)
         return
 
+    if threads == 1:
+        _function_at(function)(argument)
+        return
+
     # The default argument keeps the memory alive even if the calling thread is interrupted.
     def work(_: Any = keep_alive) -> None:
-        _FUNCTION(function)(argument)
+        _function_at(function)(argument)
 
     helpers = [_pool(os.getpid()).submit(work) for _ in range(threads - 1)]
     try:

@@ -1,16 +1,18 @@
 """Turns a program into vector loops over one tile: a piece of a row that stays in the first-level cache."""
 
+import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from llvmlite import ir
 from numba.core import cgutils
 
-from lowbit.formats.expr import NEUTRAL, Expr, in_order
+from lowbit.ir import NEUTRAL, Expr, Op, in_order
 from lowbit.kernels.cpu.lanes import BYTE, FLOAT, INT32, INT64, TYPES, Lanes
 from lowbit.kernels.cpu.sweeps import Sweep, plan_sweeps
-from lowbit.kernels.job import TABLE_HEADER
-from lowbit.kernels.program import Field, Graph, Program
+from lowbit.kernels.job import Header, address_item, entry_items
+from lowbit.kernels.program import Graph, Program
+from lowbit.kernels.trace import Field
 
 # Several registers wide, because one chain of dependent operations leaves most of a core idle.
 # The narrower loops finish a ragged row.
@@ -20,14 +22,17 @@ _MIN_TILE = 2048
 Values = dict[Expr, ir.Value]
 
 
+@functools.cache
 def tile_size(program: Program) -> int:
     return max([_MIN_TILE, *program.block_sizes])
 
 
-def emit_tile(builder: ir.IRBuilder, program: Program, entry: ir.Value, row: ir.Value, column: ir.Value) -> None:
-    """Emit the code for the tile at (`row`, `column`) of the job whose table entry is at the address `entry`."""
-    tile = _Tile(builder, tile_size(program), entry, row, column)
+def emit_tile(builder: ir.IRBuilder, program: Program, *arguments: ir.Value) -> None:
+    """Emit the body of a tile function. `_Tile` names its arguments."""
+    tile = _Tile(builder, program, *arguments)
     general, done = builder.append_basic_block("general"), builder.append_basic_block("done")
+    if program.general.skip_if is not None:
+        _GraphEmitter(tile, program.general, on_failed_guard=done).require_false(program.general.skip_if)
     if program.speculative.guards:
         _GraphEmitter(tile, program.speculative, on_failed_guard=general).emit()
         builder.branch(done)
@@ -42,11 +47,20 @@ def emit_tile(builder: ir.IRBuilder, program: Program, entry: ir.Value, row: ir.
 class _Tile:
     """Where a tile lies. Positions count from its first element."""
 
-    def __init__(self, builder: ir.IRBuilder, size: int, entry: ir.Value, row: ir.Value, column: ir.Value) -> None:
-        self.builder, self.size, self._row, self._column = builder, size, row, column
-        self._entry = builder.inttoptr(entry, INT64.as_pointer())
-        self.header = {name: self._entry_item(position) for position, name in enumerate(TABLE_HEADER)}
-        self.length = self.smaller(builder.sub(self.header["columns"], column), INT64(size))
+    def __init__(
+        self,
+        builder: ir.IRBuilder,
+        program: Program,
+        entry: ir.Value,
+        scalars: ir.Value,
+        row: ir.Value,
+        column: ir.Value,
+    ) -> None:
+        self.builder, self.size, self._row, self._column = builder, tile_size(program), row, column
+        self._entry, self._items = builder.inttoptr(entry, INT64.as_pointer()), entry_items(program)
+        self._scalars, self._scalar_names = builder.inttoptr(scalars, FLOAT.as_pointer()), program.scalar_names
+        self.header = {name: self._entry_item(name) for name in Header._fields}
+        self.length = self.smaller(builder.sub(self.header["columns"], column), INT64(self.size))
         row_index = builder.add(self.header["origin"], builder.mul(row, self.header["pitch"]))
         self.first_index = builder.add(row_index, column)
 
@@ -56,7 +70,7 @@ class _Tile:
         elements, size = (2, 1) if field.bits == 4 else (field.span, field.bits // 8 * field.planes)
         per_row = builder.udiv(builder.add(self.header["columns"], INT64(elements - 1)), INT64(elements))
         first = builder.add(builder.mul(self._row, per_row), builder.udiv(self._column, INT64(elements)))
-        address = builder.add(self._entry_item(len(TABLE_HEADER) + field.buffer), builder.mul(first, INT64(size)))
+        address = builder.add(self._entry_item(address_item(field.buffer)), builder.mul(first, INT64(size)))
         return builder.inttoptr(address, BYTE.as_pointer())
 
     def block_position(self, field: Field, position: ir.Value) -> ir.Value:
@@ -66,15 +80,19 @@ class _Tile:
     def smaller(self, left: ir.Value, right: ir.Value) -> ir.Value:
         return self.builder.select(self.builder.icmp_signed("<", left, right), left, right)
 
-    def _entry_item(self, position: int) -> ir.Value:
-        return self.builder.load(self.builder.gep(self._entry, [INT64(position)]))
+    def scalar(self, name: str) -> ir.Value:
+        position = self.builder.add(self.header["scalars_at"], INT64(self._scalar_names.index(name)))
+        return self.builder.load(self.builder.gep(self._scalars, [position]))
+
+    def _entry_item(self, name: str) -> ir.Value:
+        return self.builder.load(self.builder.gep(self._entry, [INT64(self._items.index(name))]))
 
 
 class _GraphEmitter:
     def __init__(self, tile: _Tile, graph: Graph, on_failed_guard: ir.Block | None = None) -> None:
         self.tile, self.graph, self.on_failed_guard = tile, graph, on_failed_guard
         self.builder, self.scalar = tile.builder, Lanes(tile.builder, 1)
-        loaded = [node.detail for node in graph.nodes if node.op == "load"]
+        loaded = [node.detail for node in graph.nodes if node.op is Op.LOAD]
         self.bases = {field: tile.base(field) for field in [*loaded, *graph.stores]}
         self.sweeps = plan_sweeps(graph)
         carried = [node for sweep in self.sweeps for node in sweep.inputs if node.span == 1]
@@ -90,7 +108,11 @@ class _GraphEmitter:
             with self._loop(INT64(0), self.tile.length, span) as start:
                 values = self._per_block(list(stores.values()), start)
                 for field, value in stores.items():
-                    self.scalar.store(self.bases[field], self.tile.block_position(field, start), 32, values[value])
+                    position = self.tile.block_position(field, start)
+                    self.scalar.store(self.bases[field], position, field.bits, values[value])
+
+    def require_false(self, uniform: Expr) -> None:
+        self._require(self.scalar, [self.builder.not_(self._per_block([uniform], INT64(0))[uniform])])
 
     def _emit_sweep(self, sweep: Sweep) -> None:
         builder, tile = self.builder, self.tile
@@ -145,27 +167,28 @@ class _GraphEmitter:
             self.scalar.write(self.stack[node], block, self.scalar.combine(node.detail, earlier, found))
 
     def _per_element(self, lanes: Lanes, node: Expr, position: ir.Value, values: Values) -> ir.Value:
-        if node.op == "load":
+        if node.op is Op.LOAD:
             return lanes.load(self.bases[node.detail], position, node.detail.bits)
-        if node.op == "index":
+        if node.op is Op.INDEX:
             return lanes.counting_from(self.builder.trunc(self.builder.add(self.tile.first_index, position), INT32))
         return lanes.apply(node, [values[arg] for arg in node.args])
 
     def _per_block(self, wanted: list[Expr], start: ir.Value) -> Values:
         builder, scalar, tile = self.builder, self.scalar, self.tile
         values: Values = {}
-        for node in in_order(wanted, lambda node: node.op == "reduce"):
+        for node in in_order(wanted, lambda node: node.op is Op.REDUCE):
             match node.op:
-                case "constant":
+                case Op.CONSTANT:
                     value = scalar.constant(TYPES[node.kind], node.detail)
-                case "scalar":
-                    scalars = builder.inttoptr(tile.header["scalars"], BYTE.as_pointer())
-                    value = scalar.read(scalars, INT64(node.detail), FLOAT)
-                case "key" | "step":
-                    value = scalar.splat(builder.trunc(tile.header[node.op], INT32))
-                case "load":
-                    value = scalar.load(self.bases[node.detail], tile.block_position(node.detail, start), 32)
-                case "reduce":
+                case Op.SCALAR:
+                    value = scalar.splat(tile.scalar(node.detail))
+                case Op.KEY | Op.STEP:
+                    value = scalar.splat(builder.trunc(tile.header[node.op.value], INT32))
+                case Op.LOAD:
+                    value = scalar.load(
+                        self.bases[node.detail], tile.block_position(node.detail, start), node.detail.bits
+                    )
+                case Op.REDUCE:
                     value = scalar.read(self.stack[node], builder.udiv(start, INT64(node.span)), INT32)
                 case _:
                     value = scalar.apply(node, [values[arg] for arg in node.args])

@@ -4,81 +4,122 @@ A kernel instance takes a tile of cells, where a cell is the program's smallest 
 rows are numbered through, so a tile may span rows and a ragged row wastes less than one block.
 """
 
-from lowbit.formats.expr import NEUTRAL, UNIFORM, Expr
-from lowbit.kernels.job import TABLE_HEADER
-from lowbit.kernels.program import Field, Program
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
 
-# The "aligned" variant promises row lengths that are multiples of this, and buffers at multiples of 16 bytes.
+from lowbit.formats.layout import ceil_div
+from lowbit.ir import NEUTRAL, UNIFORM, Expr, Op, in_order
+from lowbit.kernels.job import Header, address_item, entry_items
+from lowbit.kernels.program import Program
+from lowbit.kernels.trace import Field
+
 ALIGNMENT = 16
 
+
+class Variant(NamedTuple):
+    is_aligned: bool  # row lengths, and the buffers' addresses in bytes, are multiples of ALIGNMENT
+    has_table: bool  # it runs many jobs from a table in memory, and otherwise one whose entry is in its arguments
+
+
 _MIN_TILE = 1024
-_OPERATORS = {"add": "+", "sub": "-", "mul": "*", "and": "&", "or": "|", "xor": "^", "shl": "<<", "shr": ">>"}
-_TEMPLATES = {name: f"{{0}} {symbol} {{1}}" for name, symbol in (_OPERATORS | {"less": "<", "equal": "=="}).items()} | {
-    "where": "tl.where({0}, {1}, {2})",
-    "div": "tl.div_rn({0}, {1})",  # `/` and `tl.sqrt` are approximate on a GPU
-    "sqrt": "tl.sqrt_rn({0})",
-    "fma": "tl.fma({0}, {1}, {2})",
-    "as_int": "{0}.to(tl.int32, bitcast=True)",
-    "as_float": "{0}.to(tl.float32, bitcast=True)",
-    "to_float": "{0}.to(tl.float32)",
-    "truncate": "{0}.to(tl.int32)",
+_ROWS, _COLUMNS = map(Header._fields.index, ("rows", "columns"))
+_ARITHMETIC = {Op.ADD: "+", Op.SUB: "-", Op.MUL: "*", Op.LESS: "<", Op.AT_MOST: "<=", Op.EQUAL: "=="}
+_LOGIC = {Op.AND: "&", Op.OR: "|", Op.XOR: "^", Op.SHL: "<<", Op.SHR: ">>"}
+_TEMPLATES = {op: f"{{0}} {symbol} {{1}}" for op, symbol in (_ARITHMETIC | _LOGIC).items()} | {
+    Op.WHERE: "tl.where({0}, {1}, {2})",
+    Op.DIV: "tl.div_rn({0}, {1})",  # `/` and `tl.sqrt` are approximate on a GPU
+    Op.SQRT: "tl.sqrt_rn({0})",
+    Op.FMA: "tl.fma({0}, {1}, {2})",
+    Op.AS_INT: "{0}.to(tl.int32, bitcast=True)",
+    Op.AS_FLOAT: "{0}.to(tl.float32, bitcast=True)",
+    Op.TO_FLOAT: "{0}.to(tl.float32)",
+    Op.TRUNCATE: "{0}.to(tl.int32)",
 }
 # The interpreter rounds the product of `tl.fma`, which hardware does not.
 _INTERPRETED_FMA = "({0}.to(tl.float64) * {1}.to(tl.float64) + {2}.to(tl.float64)).to(tl.float32)"
 _TYPES = {4: "tl.uint8", 8: "tl.uint8", 16: "tl.uint16", 32: "tl.int32"}
 
 
+@functools.cache
 def tile_size(program: Program) -> int:
     return max([_MIN_TILE, *program.block_sizes])
 
 
+@functools.cache
 def block_size(program: Program) -> int:
     """The largest block, in which rows are counted."""
     return max(program.block_sizes, default=256)
 
 
-def kernel_source(program: Program, aligned: bool, interpreted: bool) -> str:
-    """Defines `kernel(table, jobs, entry_size)`. Each entry of the table ends with the number of its first tile."""
-    lines = _Writer(program, aligned, interpreted).lines
-    return "def kernel(table, jobs, entry_size):\n" + "".join(f"    {line}\n" for line in lines)
+def tile_count(program: Program, entry: Sequence[int]) -> int:
+    block = block_size(program)
+    return ceil_div(entry[_ROWS] * ceil_div(entry[_COLUMNS], block), tile_size(program) // block)
+
+
+def kernel_source(program: Program, variant: Variant, interpreted: bool) -> str:
+    """Defines `kernel(scalars, table, jobs)`, or `kernel(scalars, *entry)`. Every argument is an int64.
+
+    In a table, each entry is followed by the number of its first tile.
+    """
+    writer = _Writer(program, variant, interpreted)
+    arguments = ["scalars", *(["table", "jobs"] if variant.has_table else writer.items.values())]
+    return f"def kernel({', '.join(arguments)}):\n" + "".join(f"    {line}\n" for line in writer.lines)
 
 
 class _Writer:
-    def __init__(self, program: Program, aligned: bool, interpreted: bool) -> None:
-        self.aligned, self.block = aligned, block_size(program)
+    def __init__(self, program: Program, variant: Variant, interpreted: bool) -> None:
+        self.aligned, self.block = variant.is_aligned, block_size(program)
         self.cell = min(program.block_sizes, default=self.block)
         self.cells = tile_size(program) // self.cell
-        self.templates = _TEMPLATES | ({"fma": _INTERPRETED_FMA} if interpreted else {})
-        self.lines = [*self._find_job(), *self._find_cells()]
+        self.scalar_names = program.scalar_names
+        self.templates = _TEMPLATES | ({Op.FMA: _INTERPRETED_FMA} if interpreted else {})
+        # The variable that holds each item of the entry.
+        self.items = {name: name if name.isidentifier() else f"item{n}" for n, name in enumerate(entry_items(program))}
+        self.lines = self._find_job() if variant.has_table else self._take_job()
+        self.lines.append("scalars = scalars.to(tl.int64).to(tl.pointer_type(tl.float32)) + scalars_at")
+        if self.aligned:  # Triton sees from this that whole vectors are inside a row, or outside it
+            self.lines.append(f"columns = columns // {ALIGNMENT} * {ALIGNMENT}")
         graph = program.general
         self.names = {node: f"v{number}" for number, node in enumerate(graph.nodes)}
+        if graph.skip_if is not None:
+            self._compute(in_order([graph.skip_if]))
+            self.lines += [f"if {self.names[graph.skip_if]}:", "    return"]
+        self.lines += self._find_cells()
         # Loads come first, so that they are all in flight together.
-        for node in sorted(graph.nodes, key=lambda node: node.op != "load"):
-            self.lines.append(f"{self.names[node]} = {self._expression(node)}")
+        self._compute(sorted(graph.nodes, key=lambda node: node.op is not Op.LOAD))
         self.lines.append("tl.debug_barrier()  # every thread has read the old scales")
         for field, value in graph.stores.items():
             self._store(field, self.names[value])
 
+    def _compute(self, nodes: list[Expr]) -> None:
+        for node in nodes:
+            self.lines.append(f"{self.names[node]} = {self._expression(node)}")
+
+    def _take_job(self) -> list[str]:
+        return ["tile = tl.program_id(0).to(tl.int64)", *(f"{x} = {x}.to(tl.int64)" for x in self.items.values())]
+
     def _find_job(self) -> list[str]:
+        size = len(self.items) + 1
         return [
+            "table = table.to(tl.int64).to(tl.pointer_type(tl.int64))",
             "tile = tl.program_id(0)",
             "job = tile * 0",
-            "candidates = jobs + job",
+            "candidates = jobs.to(tl.int32)",
             "while candidates > 1:",
             "    half = candidates // 2",
-            "    job = tl.where(tl.load(table + (job + half + 1) * entry_size - 1) <= tile, job + half, job)",
+            f"    job = tl.where(tl.load(table + (job + half) * {size} + {size - 1}) <= tile, job + half, job)",
             "    candidates -= half",
-            "entry = table + job * entry_size",
-            *(f"{name} = tl.load(entry + {position})" for position, name in enumerate(TABLE_HEADER)),
-            # Triton sees from this that whole vectors are inside a row, or outside it.
-            *([f"columns = columns // {ALIGNMENT} * {ALIGNMENT}"] if self.aligned else []),
+            f"entry = table + job * {size}",
+            f"tile = tile - tl.load(entry + {size - 1})",
+            *(f"{name} = tl.load(entry + {position})" for position, name in enumerate(self.items.values())),
         ]
 
     def _find_cells(self) -> list[str]:
         block, cell, per_block = self.block, self.cell, self.block // self.cell
         return [
             f"per_row = (columns + {block - 1}) // {block}",
-            f"first = (tile - tl.load(entry + entry_size - 1)) * {self.cells // per_block}",
+            f"first = tile * {self.cells // per_block}",
             "first_row = first // per_row",
             f"cell = tl.arange(0, {self.cells})[:, None]",
             f"block = (first - first_row * per_row).to(tl.int32) + cell // {per_block}",
@@ -95,21 +136,21 @@ class _Writer:
     def _expression(self, node: Expr) -> str:
         args = [self.names[arg] for arg in node.args]
         match node.op:
-            case "constant":
+            case Op.CONSTANT:
                 return f"tl.full((), {node.detail}, {'tl.int1' if node.kind == 'bool' else 'tl.int32'})"
-            case "scalar":
-                return f"tl.load(scalars.to(tl.pointer_type(tl.float32)) + {node.detail})"
-            case "key" | "step":
-                return f"{node.op}.to(tl.int32)"
-            case "index":
+            case Op.SCALAR:
+                return f"tl.load(scalars + {self.scalar_names.index(node.detail)})"
+            case Op.KEY | Op.STEP:
+                return f"{node.op.value}.to(tl.int32)"
+            case Op.INDEX:
                 return "(origin + row * pitch + column).to(tl.int32) + lane"
-            case "load":
+            case Op.LOAD:
                 return self._load(node.detail)
-            case "lookup":
+            case Op.LOOKUP:
                 return _select(node.detail, args[0])
-            case "reduce":
+            case Op.REDUCE:
                 return self._reduce(node, args[0])
-        if node.op in ("fma", "div") and node.span != UNIFORM:  # these do not broadcast by themselves
+        if node.op in (Op.FMA, Op.DIV) and node.span != UNIFORM:  # these do not broadcast by themselves
             shape = (self.cells, self.cell if node.span == 1 else 1)
             args = [f"tl.broadcast_to({arg}, {shape})" for arg in args]
         return self.templates[node.op].format(*args)
@@ -125,7 +166,7 @@ class _Writer:
 
     def _place(self, field: Field) -> tuple[str, str]:
         """Pointers and their mask."""
-        base = f"tl.load(entry + {len(TABLE_HEADER) + field.buffer}).to(tl.pointer_type({_TYPES[field.bits]}))"
+        base = f"{self.items[address_item(field.buffer)]}.to(tl.pointer_type({_TYPES[field.bits]}))"
         if field.span > 1:
             block = f"row * ((columns + {field.span - 1}) // {field.span}) + column // {field.span}"
             return f"{base} + ({block}) * {field.planes} + {field.plane}", "length > 0"

@@ -1,5 +1,7 @@
 """The aten operators of quantized tensors."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,21 +10,22 @@ from lowbit import compat
 from lowbit.tensor.ops import arithmetic, collectives, copies, fallback, layers, views
 from lowbit.tensor.quantized import QuantizedTensor
 
-_HANDLERS = arithmetic.HANDLERS | collectives.HANDLERS | copies.HANDLERS | layers.HANDLERS
+_HANDLERS = arithmetic.HANDLERS | collectives.HANDLERS | copies.HANDLERS | layers.HANDLERS | views.HANDLERS
 
 
-def dispatch(op: compat.Op, /, *args: Any, **kwargs: Any) -> Any:
+@functools.cache
+def handler_for(op: compat.Op) -> Callable[..., Any]:
     if op in _HANDLERS:
-        return _HANDLERS[op](op, *args, **kwargs)
+        return _HANDLERS[op]
     if op.namespace == "c10d":
-        return collectives.communicate(op, *args, **kwargs)
+        return collectives.communicate
     if compat.is_composite(op):
-        return op.decompose(*args, **kwargs)
+        return type(op).decompose
     if compat.is_view(op):
-        return views.view(op, *args, **kwargs)
+        return views.view
     if torch.Tag.inplace_view in op.tags:
-        return views.refuse_reshaping_in_place(op, *args, **kwargs)
-    return fallback.on_decoded_values(op, *args, **kwargs)
+        return views.refuse_reshaping_in_place
+    return fallback.on_decoded_values if compat.may_write(op) else fallback.read_only
 
 
-QuantizedTensor._dispatch = dispatch
+QuantizedTensor._handler_for = handler_for

@@ -34,14 +34,12 @@ def clone(op: compat.Op, tensor: QuantizedTensor, memory_format: torch.memory_fo
 
 def _can_share_layout(tensor: QuantizedTensor, memory_format: torch.memory_format | None) -> bool:
     """Other copies are plain tensors, because cutting new blocks would round the values again."""
-    is_dense = tensor._extent == tensor.numel()
-    return tensor.is_contiguous() or (is_dense and memory_format in (None, torch.preserve_format))
+    return tensor.is_contiguous() or (tensor._window.is_dense and memory_format in (None, torch.preserve_format))
 
 
 def _copy(tensor: QuantizedTensor, dtype: torch.dtype, copy: Callable[[Tensor], Tensor]) -> QuantizedTensor:
-    payload, region = tensor._payload, tensor._region
-    offset = int(tensor.storage_offset()) - payload.packed.layout.start_of(region) if tensor.numel() else 0
-    return type(tensor)(payload.copy_of(region, copy), tensor.shape, dtype, tensor.stride(), offset)
+    payload = tensor._payload.copy_of(tensor._window.region, copy)
+    return type(tensor)(payload, tensor.shape, dtype, tensor.stride(), tensor._window.offset)
 
 
 def copy_into(op: compat.Op, target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:

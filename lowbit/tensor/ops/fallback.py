@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from lowbit import compat
-from lowbit.tensor.quantized import QuantizedTensor, plain
+from lowbit.tensor.quantized import QuantizedTensor
 
 aten = torch.ops.aten
 
@@ -27,6 +27,17 @@ _ASSIGNMENTS = {
 }
 
 
+def read_only(op: compat.Op, /, *args: Any, **kwargs: Any) -> Any:
+    """Linear layers come this way."""
+    return op(*map(_decoded, args), **{name: _decoded(value) for name, value in kwargs.items()})
+
+
+def _decoded(argument: Any) -> Any:
+    if isinstance(argument, QuantizedTensor):
+        return argument.dequantize()
+    return list(map(_decoded, argument)) if type(argument) in (list, tuple) else argument
+
+
 def on_decoded_values(op: compat.Op, /, *args: Any, **kwargs: Any) -> Any:
     if op is aten.erfinv_.default:
         raise NotImplementedError(
@@ -34,8 +45,7 @@ def on_decoded_values(op: compat.Op, /, *args: Any, **kwargs: Any) -> Any:
         )
     written = compat.tensors_in(compat.written_arguments(op, args, kwargs))
     if not any(isinstance(tensor, QuantizedTensor) for tensor in written):
-        args, kwargs = compat.map_tensors(plain, (args, kwargs))
-        return op(*args, **kwargs)
+        return read_only(op, *args, **kwargs)
     if isinstance(args[0], list | tuple) and len(args[0]) > 1 and op.__name__.startswith(("_foreach_", "_fused_")):
         return _one_at_a_time(op, args, kwargs)
     return _update_in_fp32(op, args, kwargs, written)

@@ -21,8 +21,8 @@ def embedding(op: compat.Op, table: Tensor, indices: Tensor, *options: Any) -> T
     packed = table._packed if isinstance(table, QuantizedTensor) else None
     if packed is None or packed.layout != table.shape or compat.is_traced(packed.codes):
         return on_decoded_values(op, table, indices, *options)
-    codes, scales = (part.index_select(0, indices.flatten()) for part in (packed.codes, packed.scales))
-    rows = Packed(packed.encoding, packed.layout._replace(rows=indices.numel()), codes, scales)
+    buffers = (part.index_select(0, indices.flatten()) for part in packed.buffers)
+    rows = Packed(packed.encoding, packed.layout._replace(rows=indices.numel()), *buffers)
     return decode(rows, table.dtype).view(*indices.shape, table.shape[1])
 
 

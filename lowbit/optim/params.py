@@ -1,23 +1,24 @@
-"""A parameter as an optimizer sees it."""
+"""An optimizer's parameters, and their places in it."""
 
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from lowbit import compat
-from lowbit.formats.layout import Layout, Region
+from lowbit.formats.layout import Layout
 from lowbit.formats.noise import noise_key
 from lowbit.kernels.convert import FLOAT_DTYPES
-from lowbit.kernels.job import Noise, Operand
-from lowbit.optim.rule import Group
-from lowbit.tensor import QuantizedTensor
+from lowbit.kernels.job import Noise
+from lowbit.tensor import QuantizedTensor, access
+
+Group = dict[str, Any]
 
 
-class Member(NamedTuple):
+class ParamRef(NamedTuple):
     """A parameter and its place in the optimizer, which names it in errors and keys its rounding noise."""
 
     param: Tensor
@@ -30,17 +31,34 @@ class Member(NamedTuple):
         return f"parameter {name} of shape {tuple(self.param.shape)}"
 
 
-def members(optimizer: torch.optim.Optimizer) -> Iterator[Member]:
-    position = 0
+class ParamRange(NamedTuple):
+    """Consecutive parameters of one group. A step takes these, because a `ParamRef` for each would cost too much."""
+
+    params: list[Tensor]
+    group: Group
+    start: int  # the position of the first
+
+    def refs(self) -> list[ParamRef]:
+        return [ParamRef(param, self.group, position) for position, param in enumerate(self.params, self.start)]
+
+
+def param_ranges(optimizer: torch.optim.Optimizer) -> list[ParamRange]:
+    ranges, start = [], 0
     for group in optimizer.param_groups:
-        for param in group["params"]:
-            yield Member(param, group, position)
-            position += 1
+        ranges.append(ParamRange(group["params"], group, start))
+        start += len(group["params"])
+    return ranges
+
+
+def param_refs(optimizer: torch.optim.Optimizer) -> list[ParamRef]:
+    return [ref for each in param_ranges(optimizer) for ref in each.refs()]
 
 
 @contextmanager
-def showing(optimizer: torch.optim.Optimizer, groups: list[Group], params: list[list[Tensor]]) -> Iterator[None]:
-    """Let the optimizer see only these groups, with these parameters. Counters that it keeps in them stay."""
+def restrict_params(
+    optimizer: torch.optim.Optimizer, groups: list[Group], params: list[list[Tensor]]
+) -> Iterator[None]:
+    """Let the optimizer see only these groups, with these parameters. Counters that it keeps in the groups stay."""
     all_groups, all_params = optimizer.param_groups, [group["params"] for group in groups]
     try:
         optimizer.param_groups = groups
@@ -53,23 +71,14 @@ def showing(optimizer: torch.optim.Optimizer, groups: list[Group], params: list[
             group["params"] = own
 
 
-def weight_operand(param: Tensor) -> Operand:
-    """This rank's part of a parameter, as kernels take it."""
-    weight = compat.local(param)
-    if not isinstance(weight, QuantizedTensor):
-        return weight
-    # After the last element of a shard there is only padding, which may share its block.
-    return weight._packed or weight._payload.packed.region(Region(0, 0, Layout.of(weight.shape)))
-
-
 def shard_like(model: Tensor, shard: Tensor, shape: Sequence[int] | None = None) -> Tensor:
     """`shard` as this rank's part of a tensor that is distributed as `model` is, if it is."""
     return compat.dtensor_like(model, shard, torch.Size(shape or model.shape)) if compat.is_dtensor(model) else shard
 
 
-def noise_for(member: Member, step: int = 0, *purpose: str) -> Noise:
+def noise_for(ref: ParamRef, step: int = 0, *purpose: str) -> Noise:
     """Each element gets the noise of its place in the whole parameter, however that is sharded."""
-    param, group, position = member
+    param, group, position = ref
     key = noise_key(group["seed"], position, *purpose)
     if not compat.is_dtensor(param) or param.dim() == 0:
         return Noise(key, step)
@@ -78,29 +87,33 @@ def noise_for(member: Member, step: int = 0, *purpose: str) -> Noise:
     return Noise(key, step, origin, math.prod(param.shape[1:]) if layout.rows > 1 else None)
 
 
-def check_parameter(member: Member, takes_sparse: bool) -> None:
-    param, grad = member.param, member.param.grad
+def check_parameter(ref: ParamRef, takes_sparse: bool) -> None:
+    param, grad = ref.param, ref.param.grad
     if param.dtype not in FLOAT_DTYPES:
         raise TypeError(
-            f"lowbit updates float32, bfloat16 and float16 tensors, but {member} is {param.dtype}. "
+            f"lowbit updates float32, bfloat16 and float16 tensors, but {ref} is {param.dtype}. "
             "Convert it, or give it to a stock optimizer."
         )
     if param.layout != torch.strided or (grad is not None and grad.layout != torch.strided and not takes_sparse):
         raise TypeError(
-            f"lowbit needs dense tensors, but {member} or its gradient is sparse. "
+            f"lowbit needs dense tensors, but {ref} or its gradient is sparse. "
             "Build the layer with sparse=False, or convert torch.optim.SparseAdam with quantize_optimizer_."
         )
     if grad is not None and (grad.shape != param.shape or grad.dtype not in FLOAT_DTYPES):
         raise TypeError(
-            f"The gradient of {member} is {grad.dtype} {tuple(grad.shape)}. "
+            f"The gradient of {ref} is {grad.dtype} {tuple(grad.shape)}. "
             "Give it the parameter's shape, and a float dtype of 16 or 32 bits."
         )
-    if type(param) is torch.nn.Parameter:
-        return
     weight = compat.local(param)
+    if grad is not None and not (access.has_memory(weight) and access.has_memory(compat.local(grad))):
+        raise RuntimeError(
+            f"The memory of {ref} or of its gradient has been freed or shrunk, as FSDP does to a gathered weight "
+            "when it reshards. Step the parameter only while it holds its values."
+        )
     if weight is not param:
         compat.require_version((2, 6), "Training sharded parameters")
-    if isinstance(weight, QuantizedTensor) and weight._packed is None and (weight is param or weight.storage_offset()):
-        raise TypeError(f"{member} is a view of a quantized tensor. Quantize it on its own, with lowbit.quantize().")
+    is_view = isinstance(weight, QuantizedTensor) and access.blocks_of(weight) is None
+    if is_view and (weight is param or weight.storage_offset()):
+        raise TypeError(f"{ref} is a view of a quantized tensor. Quantize it on its own, with lowbit.quantize().")
     if weight is not param and grad is not None and compat.placements(grad) != compat.placements(param):
         param.grad = compat.placed_like(param, grad)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from lowbit import compat
-from lowbit.optim.member import shard_like
+from lowbit.optim.params import shard_like
 
 TORCHAO_CLASSES = {
     "OptimState8bit": "subclass_8bit",

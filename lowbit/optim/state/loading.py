@@ -4,22 +4,19 @@ from __future__ import annotations
 
 import copy
 import numbers
-import warnings
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor
 
 from lowbit import compat
 from lowbit.formats.catalog import FORMAT_VERSION, check_version
-from lowbit.optim import foreign, masters, storage
-from lowbit.optim.member import Member, members
-from lowbit.optim.rule import Group
-from lowbit.tensor import QuantizedTensor
+from lowbit.optim.params import Group, ParamRef, param_refs
+from lowbit.optim.state import foreign, masters, storage
+from lowbit.optim.state.spec import MASTER, ROUNDING_STEP, STEP, StateSpec
+from lowbit.optim.state.store import LowBitStore
+from lowbit.tensor import QuantizedTensor, access
 from lowbit.tensor.quantized import has_negatives
-
-if TYPE_CHECKING:
-    from lowbit.optim.base import LowBitOptimizer
 
 # These say how this optimizer holds and computes things, so a state dict does not change them.
 KEPT_OPTIONS = (
@@ -35,14 +32,14 @@ KEPT_OPTIONS = (
 
 
 class Loader:
-    def __init__(self, optimizer: LowBitOptimizer) -> None:
-        self._optimizer = optimizer
+    def __init__(self, store: LowBitStore) -> None:
+        self._store = store
         self._states: dict[int, Mapping[str, Any]] = {}  # by the parameter's position
         self._shared_state: dict[Any, Any] = {}  # some optimizers keep state under a name of their own
 
     def check(self, saved: Mapping[str, Any]) -> dict[str, Any]:
         """Raise if `saved` cannot be loaded. Otherwise keep its state, and return the rest."""
-        optimizer = self._optimizer
+        optimizer = self._store.optimizer
         if not isinstance(saved.get("state"), Mapping) or "param_groups" not in saved:
             raise ValueError(
                 f"This is no optimizer state dict: its keys are {list(saved)}. Pass optimizer.state_dict()."
@@ -55,52 +52,45 @@ class Loader:
                 f"The saved groups have {sizes[0]} parameters, and this optimizer's have {sizes[1]}. "
                 "Build it with the same groups as the saved one."
             )
-        groups = [_merge(live, group) for live, group in zip(optimizer.param_groups, saved["param_groups"])]
-        for group in groups:
-            optimizer._check_group(group)
+        try:
+            groups = [_merge(live, group) for live, group in zip(optimizer.param_groups, saved["param_groups"])]
+            for group in groups:
+                self._store.check_group(group)
+        except (TypeError, RuntimeError) as error:
+            raise ValueError(f"A saved option is damaged: {error}. Restore another copy.") from None
 
         owners = [(key, group) for group in groups for key in group["params"]]
         others = set(saved["state"]) - {key for key, _ in owners}
         self._shared_state = {key: saved["state"][key] for key in others if isinstance(key, str)}
         if strays := others - self._shared_state.keys():
             raise ValueError(f"The state dict is damaged: no group has the parameters {strays}. Restore another copy.")
-        for member, (key, group) in zip(members(optimizer), owners):
+        for ref, (key, group) in zip(param_refs(optimizer), owners):
             state = saved["state"].get(key, {})
             if any(value is not None for value in state.values()):  # older SGD saves a momentum of None
-                try:
-                    state = self._translated(member._replace(group=group), dict(state))
-                    _check_state(state, member.param, optimizer._required_keys(group))
-                except ValueError as error:
-                    raise ValueError(
-                        f"Cannot load the state of {member}: {error}. Check that it was saved from the same "
-                        "model and kind of optimizer, or restore another copy."
-                    ) from None
-                self._states[member.position] = state
+                self._states[ref.position] = self.checked(ref, group, dict(state))
         return {**saved, "state": {}, "param_groups": groups}
 
-    def _translated(self, member: Member, state: dict[str, Any]) -> dict[str, Any]:
-        if foreign.is_foreign(state):  # rounded at once, so that only one parameter's state is ever in FP32
-            state = foreign.decode_state(state)
-            _check_state(state, member.param, self._optimizer._required_keys(member.group))
-            state = {key: self._optimizer._adopt(member, key, value) for key, value in state.items()}
-        return state if state.keys() == {masters.KEY} else self._optimizer._complete(state)
+    def checked(self, live: ParamRef, group: Group, state: dict[str, Any]) -> dict[str, Any]:
+        """One parameter's saved state, under this optimizer's names. `group` is its group after loading."""
+        store, declared, ref = self._store, self._store.declared(group), live._replace(group=group)
+        try:
+            if foreign.is_foreign(state):  # rounded at once, so that only one parameter's state is ever in FP32
+                state = foreign.decode_state(state)
+                _check_state(state, ref.param, declared)
+                state = {key: store.adopt(ref, key, value) for key, value in state.items()}
+            state = state if state.keys() == {MASTER} else store.completed(ref.group, state)
+            _check_state(state, ref.param, declared)
+        except ValueError as error:
+            raise ValueError(
+                f"Cannot load the state of {live}: {error}. Check that it was saved from the same "
+                "model and kind of optimizer, or restore another copy."
+            ) from None
+        return state
 
     def install(self) -> None:
-        lacks_masters = False
-        for member in members(self._optimizer):
-            for key, value in self._states.pop(member.position, {}).items():
-                adopted = self._optimizer._adopt(member, key, value)
-                if adopted is not None or key != masters.KEY:
-                    self._optimizer.state[member.param][key] = adopted
-                elif member.group["master_weight_bits"] is None:
-                    lacks_masters = True
-        self._optimizer.state.update(copy.deepcopy(self._shared_state))
-        if lacks_masters:
-            warnings.warn(
-                "lowbit left out the saved master weights, so training continues from the rounded ones. "
-                "Build the optimizer with master_weight_bits to keep them.",
-                stacklevel=1,
-            )
+        for ref in param_refs(self._store.optimizer):
+            self._store.load(ref, self._states.pop(ref.position, {}).items())
+        self._store.optimizer.state.update(copy.deepcopy(self._shared_state))
 
 
 def _merge(live: Group, saved: Group) -> Group:
@@ -108,28 +98,31 @@ def _merge(live: Group, saved: Group) -> Group:
     merged = live | {name: value for name, value in saved.items() if name not in KEPT_OPTIONS}
     if live["block_size"] is not None or live["state_format"] != saved.get("state_format"):
         merged["block_size"] = live["block_size"]
-    if isinstance(merged.get("lr"), Tensor) and not isinstance(live["lr"], Tensor):  # torchao saves a tensor
+    if isinstance(live.get("lr"), Tensor):  # it may be on a device, for a capturable step
+        merged["lr"] = live["lr"].new_tensor(float(merged["lr"]))
+    elif isinstance(merged.get("lr"), Tensor):  # torchao saves a tensor
         merged["lr"] = float(merged["lr"])
     merged["state_formats"] = saved.get("state_formats", {}) | live["state_formats"]
     return merged
 
 
-def _check_state(state: Mapping[str, Any], param: Tensor, required: dict[str, bool]) -> None:
-    if state.keys() == {masters.KEY}:  # loaded with the weights, before the first step
+def _check_state(state: Mapping[str, Any], param: Tensor, required: Mapping[str, StateSpec]) -> None:
+    if state.keys() == {MASTER}:  # loaded with the weights, before the first step
         required = {}
-    for key in ["step", *required] if required else []:
+    for key in [STEP, *required] if required else []:
         if key not in state:
             raise ValueError(f"{key!r} is missing")
-    if "step" in state and not _is_count(state["step"]):
-        raise ValueError(f"'step' is {state['step']!r}, which is no count")
-    for key, signed in required.items():
+    for key in state.keys() & {STEP, ROUNDING_STEP}:
+        if not _is_count(state[key]):
+            raise ValueError(f"{key!r} is {state[key]!r}, which is no count")
+    for key, spec in required.items():
         value = state[key]
         if not storage.is_dense_float(value):
             raise ValueError(f"{key!r} is {getattr(value, 'dtype', type(value))}, not a dense floating-point tensor")
-        if not signed and has_negatives(compat.local(value)):
+        if spec.signed is False and has_negatives(compat.local(value)):
             raise ValueError(f"{key!r} is damaged, with negative values")
     for key, value in state.items():
-        if key == masters.KEY:
+        if key == MASTER:
             masters.check_master(value, param)
         if isinstance(value, Tensor):
             _check_tensor(key, value, param, must_fit=key in required)
@@ -147,7 +140,7 @@ def _check_tensor(key: str, value: Tensor, param: Tensor, must_fit: bool) -> Non
         raise ValueError(f"{key!r} is not sharded like the parameter, as torch.distributed.checkpoint would load it")
     if value.is_meta and not param.is_meta:
         raise ValueError(f"{key!r} is on the meta device, and holds no values")
-    if isinstance(shard, QuantizedTensor) and not shard._payload.packed.has_valid_scales():
+    if isinstance(shard, QuantizedTensor) and not access.stored_blocks(shard).has_valid_scales():
         raise ValueError(f"{key!r} is damaged, with scales that are negative, out of order or not finite")
 
 

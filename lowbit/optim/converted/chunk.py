@@ -12,78 +12,89 @@ from torch import Tensor
 from lowbit import compat
 from lowbit.formats.codec import Encoding
 from lowbit.formats.layout import Layout, Region
-from lowbit.kernels.convert import decode, encode
-from lowbit.kernels.job import Noise, Operand
+from lowbit.kernels.convert import decode
+from lowbit.kernels.dispatch import run
+from lowbit.kernels.job import Job, Noise, Operand
 from lowbit.kernels.packed import Packed
-from lowbit.optim import masters, storage
-from lowbit.optim.member import Member, noise_for, shard_like, weight_operand
-from lowbit.tensor import QuantizedTensor
+from lowbit.kernels.trace import Slot, Trace
+from lowbit.optim.params import ParamRef, noise_for, shard_like
+from lowbit.optim.state import master_kernels, masters, storage
+from lowbit.optim.state.spec import MASTER, OWN_KEYS, ROUNDING_STEP
+from lowbit.tensor import QuantizedTensor, access
 
-COUNTER = "rounding_step"  # keys the noise, since not every optimizer counts its steps
-OWN_KEYS = (COUNTER, masters.KEY)
 
-
-class Piece:
+class Fp32Chunk:
     """`param` and `state` are for the optimizer. `commit` rounds what it made of them back into place.
 
     A `region` makes them flat views of that chunk. Without one they have the parameter's shape and sharding.
     """
 
-    def __init__(self, member: Member, stored: dict[str, Any], region: Region | None = None) -> None:
-        self.member, self._region = member, region
-        param, shard = member.param, compat.local(member.param)
+    def __init__(
+        self, ref: ParamRef, stored: dict[str, Any], multiplier: float | Tensor | None, region: Region | None = None
+    ) -> None:
+        self.ref, self._region = ref, region
+        param, shard = ref.param, compat.local(ref.param)
         self._shard_layout = Layout.of(shard.shape)
         self._layout = region.layout if region else self._shard_layout
-        self._step = int(stored[COUNTER])
-        self._weight = self._cut(weight_operand(param))
-        self._master = cast(Tensor, self._cut(masters.shard_of(stored[masters.KEY]))) if masters.KEY in stored else None
+        self._step = int(stored[ROUNDING_STEP])
+        self._weight = self._cut(access.operand_of(shard))
+        self._master = cast(Tensor, self._cut(masters.shard_of(stored[MASTER]))) if MASTER in stored else None
 
         # Stock fused steps assume that weight, gradient and state have the same strides, and do not check.
-        self._is_in_place = is_plain_fp32(shard) and _is_row_major(param) and _is_row_major(param.grad)
+        self._is_in_place = (
+            is_plain_fp32(shard) and _is_row_major(param) and _is_row_major(param.grad) and multiplier is None
+        )
         self._version = compat.version_of(param)
         if self._is_in_place:
             self.param: Any = self._weight if region else param
         else:
-            exact = masters.exact_values(self._layout, self._weight, self._master)
+            exact = master_kernels.exact_values(self._layout, self._weight, self._master)
             self.param = exact if region else shard_like(param, exact.view(shard.shape))
         if self.param is not param:
             assert param.grad is not None
             grad: Any = self._cut(compat.local(param.grad)) if region else param.grad
-            self.param.requires_grad_(param.requires_grad).grad = (
-                grad if _is_row_major(grad) else grad.contiguous()
-            ).float()
+            grad = (grad if _is_row_major(grad) else grad.contiguous()).float()
+            self.param.requires_grad_(param.requires_grad).grad = grad if multiplier is None else grad * multiplier
+        self._grad = compat.local(self.param.grad) if self.param.grad.layout == torch.strided else None
         self.state = {key: self._decoded(value) for key, value in stored.items() if key not in OWN_KEYS}
         self.was_rounded = any(isinstance(compat.local(value), QuantizedTensor) for value in stored.values())
 
-    def commit(self, stored: dict[str, Any], encoding_of: Callable[[str, Tensor], Encoding | None]) -> dict[str, Any]:
+    def commit(self, stored: dict[str, Any], encoding_of: Callable[[str, int], Encoding | None]) -> dict[str, Any]:
         """Write the weight and the per-element state, and return the rest of the state."""
-        if not self._is_in_place:
-            if compat.version_of(self.member.param) != self._version:
-                raise RuntimeError(
-                    f"The optimizer changed {self.member} through a reference of its own, not through param_groups, "
-                    "so it cannot be converted. If it wraps another optimizer, convert that one."
-                )
-            is_stochastic = self.member.group["bf16_stochastic_round"] or isinstance(self._weight, Packed)
-            noise = self._noise("weight") if is_stochastic else None
-            masters.set_exact_values(self._layout, self._weight, self._master, compat.local(self.param).detach(), noise)
-        rest = {}
+        if not self._is_in_place and compat.version_of(self.ref.param) != self._version:
+            raise RuntimeError(
+                f"The optimizer changed {self.ref} through a reference of its own, not through param_groups, "
+                "so it cannot be converted. If it wraps another optimizer, convert that one."
+            )
+        rest, blocks = {}, None
         for key, value in self.state.items():
             if not self._is_per_element(value):
                 rest[key] = value
                 continue
-            model = self.member.param if self._region else value
-            encoding, shard = encoding_of(key, model), compat.local(model)
+            model = self.ref.param if self._region else value
+            encoding, shard = encoding_of(key, model.numel()), compat.local(model)
             if encoding is None and self._region is None:
                 stored[key] = value
                 continue
             if not storage.is_held_as(compat.local(stored.get(key)), encoding, shard.device):
-                stored[key] = shard_like(model, storage.zeros(encoding, shard.shape, shard.device))
-            target = self._cut(storage.operand(stored[key]))
+                stored[key] = shard_like(model, storage.full(encoding, shard.shape, shard.device))
+            target = self._cut(access.operand_of(compat.local(stored[key])))
             if isinstance(target, Packed):
-                encode(target, compat.local(value), self._noise(key))
+                self._encode(target, compat.local(value).float(), key)
+                blocks = target if target.layout == self._layout else blocks
             elif target.data_ptr() != value.data_ptr():
                 target.copy_(value)
+        if not self._is_in_place:
+            is_stochastic = self.ref.group["bf16_stochastic_round"] or isinstance(self._weight, Packed)
+            noise, exact = self._noise("weight") if is_stochastic else None, compat.local(self.param).detach()
+            master_kernels.set_exact_values(self._layout, self._weight, self._master, exact, noise, self._grad, blocks)
         return rest
+
+    def _encode(self, target: Packed, values: Tensor, key: str) -> None:
+        grad = self._grad if self._grad is not None and self._grad.numel() == values.numel() else values
+        run(
+            _round_state, Job(target.layout, {"target": target, "source": values, "grad": grad}, noise=self._noise(key))
+        )
 
     def _is_per_element(self, value: Any) -> bool:
         if not storage.is_dense_float(value) or value.dim() == 0:
@@ -94,10 +105,10 @@ class Piece:
         shard = compat.local(value)
         if self._region is None:
             return shard_like(value, shard.dequantize(torch.float32)) if isinstance(shard, QuantizedTensor) else value
-        if not isinstance(value, Tensor) or value.shape != self.member.param.shape:
+        if not isinstance(value, Tensor) or value.shape != self.ref.param.shape:
             # Each chunk starts from the same counters.
             return value.clone() if isinstance(value, Tensor) else copy.deepcopy(value)
-        part = self._cut(storage.operand(value))
+        part = self._cut(access.operand_of(shard))
         return decode(part, torch.float32) if isinstance(part, Packed) else part
 
     def _cut(self, operand: Operand) -> Operand:
@@ -108,8 +119,13 @@ class Piece:
         return operand.detach().view(-1).narrow(0, self._shard_layout.start_of(self._region), self._layout.numel)
 
     def _noise(self, purpose: str) -> Noise:
-        noise = noise_for(self.member, self._step, purpose)
+        noise = noise_for(self.ref, self._step, purpose)
         return noise.within(self._shard_layout, self._region) if self._region else noise
+
+
+def _round_state(trace: Trace, target: Slot, source: Slot, grad: Slot) -> None:
+    trace.noise.mix_in(grad.value)
+    target.store(source.value, trace.stochastic())
 
 
 def is_plain_fp32(weight: Tensor) -> bool:

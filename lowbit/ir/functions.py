@@ -1,0 +1,110 @@
+"""Functions of expressions, beyond Python's operators."""
+
+from collections.abc import Sequence
+
+from lowbit.ir.expr import SIGN_BIT, Expr, Value, as_float, as_int, bits_of, node, same_kind
+from lowbit.ir.operations import Op
+
+INFINITY_BITS = 0x7F800000
+_ROUNDER = 1.5 * 2**23  # floats of this size have no fraction
+
+
+def where(condition: Expr, if_true: Value, if_false: Value) -> Expr:
+    choices = same_kind(if_true, if_false)
+    return node(Op.WHERE, choices[0].kind, condition, *choices)
+
+
+def shortcut(guard: Expr, simple: Expr, general: Expr) -> Expr:
+    """`general`, with a promise that the cheaper `simple` has the same bits wherever `guard` holds.
+
+    A back end may compute the simple forms first, and start again with the general ones if a guard fails.
+    """
+    return node(Op.SHORTCUT, general.kind, guard, simple, general)
+
+
+def lookup(table: Sequence[float], index: Expr) -> Expr:
+    """`table[index]`, for a table whose length is a power of two. Eight entries fit one vector register."""
+    if len(table) > 8:
+        half = len(table) // 2
+        return where(index < half, lookup(table[:half], index & (half - 1)), lookup(table[half:], index & (half - 1)))
+    return Expr(Op.LOOKUP, "float", index.span, (index,), tuple(table))
+
+
+def fma(x: Value, y: Value, z: Value) -> Expr:
+    """`x * y + z`, rounded once."""
+    return node(Op.FMA, "float", *same_kind(x, y, z))
+
+
+def sqrt(x: Expr) -> Expr:
+    return node(Op.SQRT, "float", x)
+
+
+def sign(x: Expr) -> Expr:
+    """1 or -1. Zero and NaN stay as they are."""
+    return where(x > 0.0, 1.0, where(x < 0.0, -1.0, x))
+
+
+def round_to_int(x: Expr) -> Expr:
+    """The nearest integer, for magnitudes below 2**22."""
+    return as_int(x + _ROUNDER) - bits_of(_ROUNDER)
+
+
+def to_float(x: Expr) -> Expr:
+    return node(Op.TO_FLOAT, "float", x)
+
+
+def truncate(x: Expr) -> Expr:
+    """Round toward zero. Undefined outside the int32 range, so `where` must discard such results."""
+    return node(Op.TRUNCATE, "int", x)
+
+
+def block_max(x: Expr, block_size: int) -> Expr:
+    """The largest integer in each block."""
+    return Expr(Op.REDUCE, "int", block_size, (x,), "max")
+
+
+def block_min(x: Expr, block_size: int) -> Expr:
+    return Expr(Op.REDUCE, "int", block_size, (x,), "min")
+
+
+def block_sum(x: Expr, block_size: int) -> Expr:
+    return Expr(Op.REDUCE, "int", block_size, (x,), "sum")
+
+
+def block_any(condition: Expr, block_size: int) -> Expr:
+    return block_max(where(condition, 1, 0), block_size) > 0
+
+
+def minimum(x: Expr, limit: Value) -> Expr:
+    """A NaN in `x` stays NaN."""
+    return where(x > limit, limit, x)
+
+
+def maximum(x: Expr, limit: Value) -> Expr:
+    """A NaN in `x` stays NaN."""
+    return where(x < limit, limit, x)
+
+
+def clamp(x: Expr, low: Value, high: Value) -> Expr:
+    return minimum(maximum(x, low), high)
+
+
+def magnitude_bits(x: Expr) -> Expr:
+    return as_int(x) & ~SIGN_BIT
+
+
+def is_finite(x: Expr) -> Expr:
+    return magnitude_bits(x) < INFINITY_BITS
+
+
+def with_sign_of(magnitude: Expr, x: Expr) -> Expr:
+    return as_float(as_int(magnitude) | (as_int(x) & SIGN_BIT))
+
+
+def shift_in_zeros(x: Expr, count: int) -> Expr:
+    """Shift right without copying the sign."""
+    return (x >> count) & ((1 << (32 - count)) - 1)
+
+
+def sign_extend(x: Expr, bits: int) -> Expr:
+    return (x << (32 - bits)) >> (32 - bits)

@@ -1,0 +1,126 @@
+"""`quantize_optimizer_`, and the class that it gives an optimizer."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any, ClassVar, TypeVar
+
+import torch
+
+from lowbit import compat
+from lowbit.notices import warn_once
+from lowbit.optim.base import GradientControl, LowBitOptimizer
+from lowbit.optim.converted.eager import eager_step
+from lowbit.optim.converted.store import ConvertedStore
+from lowbit.optim.converted.traits import GRANULARITIES, traits_of
+from lowbit.optim.fused.plan import FusedRange, fused_step
+from lowbit.optim.options import refusing_unknown_keywords, storage_options
+from lowbit.optim.params import ParamRange, param_ranges
+
+AnyOptimizer = TypeVar("AnyOptimizer", bound=torch.optim.Optimizer)
+
+
+@refusing_unknown_keywords
+def quantize_optimizer_(
+    optimizer: AnyOptimizer,
+    format: str,
+    *,
+    state_formats: dict[str, str] | None = None,
+    block_size: int | None = None,
+    master_weight_bits: int | None = None,
+    bf16_stochastic_round: bool = True,
+    seed: int = 0,
+    granularity: str | None = None,
+) -> AnyOptimizer:
+    """Hold any optimizer's state in low bit from now on, and return the optimizer. If this raises, nothing changed.
+
+    Args:
+        optimizer: A `torch.optim.Optimizer`, fresh or in the middle of a run. Its hooks and schedulers go on working.
+        format: "8bit", "fp8", "4bit" or "fp32". Small tensors stay in FP32.
+        state_formats: Formats for single keys of the state, as in `{"exp_avg_sq": "8bit"}`.
+        block_size: How many values share their scales: a power of two from 16 to 4096.
+        master_weight_bits: 32 updates an exact master and derives the weight from it. BF16 weights also take 24.
+        bf16_stochastic_round: Round BF16 and FP16 weights stochastically, so that small updates add up.
+        seed: Selects the rounding noise.
+        granularity: Promises that `step` gives the same result when it is shown one "parameter" at a time, or one flat
+            "chunk" of a parameter. lowbit knows that for the stock classes, and shows any other "all" at once.
+
+    Example:
+        >>> optimizer = lowbit.quantize_optimizer_(torch.optim.RMSprop(model.parameters()), "8bit")
+    """
+    original: type = type(optimizer)
+    if not compat.is_initialised_optimizer(optimizer):
+        raise TypeError(f"Expected a torch.optim.Optimizer, not {original.__name__}. Convert before you wrap it.")
+    if isinstance(optimizer, LowBitOptimizer):
+        raise TypeError("This optimizer is low-bit already. To change its format, set 'state_format' in its groups.")
+    if granularity not in (None, *GRANULARITIES):
+        raise ValueError(f"granularity must be one of {GRANULARITIES}, not {granularity!r}.")
+    options = storage_options(format, state_formats, block_size, master_weight_bits, bf16_stochastic_round, seed)
+    options["granularity"] = granularity or traits_of(original).granularity
+    if taken := options.keys() & optimizer.defaults.keys():
+        raise TypeError(f"{original.__name__} has its own options named {sorted(taken)}, so it cannot be converted.")
+
+    before = [(each, dict(each)) for each in (optimizer.defaults, *optimizer.param_groups)]
+    try:
+        for each, own in before:
+            each.update(options | own)
+        store = ConvertedStore(optimizer, original)
+        for chosen in param_ranges(optimizer):
+            store.check_group(chosen.group)
+            for ref in chosen.refs():
+                if ref.param.requires_grad:
+                    store.check_param(ref)
+        states = store.converted_state()
+        compat.change_optimizer_class(optimizer, _converted_class(original))
+    except BaseException:
+        for each, own in before:
+            each.clear()
+            each.update(own)
+        raise
+    for param, state in states.items():
+        optimizer.state[param].update(state)
+    return optimizer
+
+
+class Converted(LowBitOptimizer):
+    _lowbit_original: ClassVar[type[torch.optim.Optimizer]]
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return _blank_converted, (self._lowbit_original,), self.__getstate__()
+
+    def _lowbit_store(self) -> ConvertedStore:
+        return ConvertedStore(self, self._lowbit_original)
+
+    def _lowbit_update(self, store: ConvertedStore, ranges: Sequence[ParamRange], control: GradientControl) -> None:
+        rules = [store.fused_rule(each.group) for each in ranges]
+        rest = [
+            ref for each, rule in zip(ranges, rules) if not rule for ref in each.refs() if ref.param.grad is not None
+        ]
+        for ref in rest:
+            store.check_param(ref)
+        fused_step(store, [FusedRange(each, rule) for each, rule in zip(ranges, rules) if rule], control)
+        if not all(rules) and not (control.skip is not None and control.skip.item()):
+            eager_step(store, rest, control.multiplier)
+        for params, group, _ in ranges:
+            state = next(filter(None, map(self.state.get, params)), None) if group["state_formats"] else None
+            for key in group["state_formats"].keys() - state.keys() if state else ():
+                warn_once(f"lowbit's state_formats names {key!r}, but the optimizer keeps no such state.")
+
+
+@functools.cache
+def _converted_class(original: type) -> type[Converted]:
+    # Python lets an object change its class only to one with the same memory layout, which the first base decides.
+    # So an empty subclass of the original comes first. lowbit's classes still precede the original's methods.
+    naming = {"__module__": __package__, "__doc__": original.__doc__}
+    same_layout = type(original.__name__, (original,), naming)
+    bases = (same_layout, Converted, LowBitOptimizer, original)
+    return type(original.__name__, bases, naming | {"_lowbit_original": original})
+
+
+def _blank_converted(original: type) -> Converted:
+    """Pickles of whole optimizers name this function, so its path must stay."""
+    return object.__new__(_converted_class(original))
+
+
+_blank_converted.__module__ = "lowbit.optim.converted"

@@ -1,0 +1,83 @@
+"""The state of a converted optimizer, whose keys and their meaning lowbit may not know."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lowbit import compat
+from lowbit.optim.converted.traits import check_supported, resembles, traits_of
+from lowbit.optim.fused.registry import replacement_for
+from lowbit.optim.fused.rule import Rule
+from lowbit.optim.params import Group, ParamRef, param_refs
+from lowbit.optim.state import masters, storage
+from lowbit.optim.state.spec import OWN_KEYS, STEP, StateSpec
+from lowbit.optim.state.store import LowBitStore, family_of
+from lowbit.tensor import QuantizedTensor
+
+
+class ConvertedStore(LowBitStore):
+    takes_sparse = True
+
+    def __init__(self, optimizer: torch.optim.Optimizer, original: type) -> None:
+        super().__init__(optimizer)
+        self.original, self.traits, self.replacement = original, traits_of(original), replacement_for(original)
+
+    @property
+    def family(self) -> str:
+        return family_of(self.original)
+
+    def fused_rule(self, group: Group) -> Rule | None:
+        """The rule that steps this group. With FP32 state the class's own step runs, and gives its own bits."""
+        return self.replacement.rule(group) if self.replacement and group["state_format"] != "fp32" else None
+
+    def check_group(self, group: Group) -> None:
+        super().check_group(group)
+        check_supported(self.original, group)
+        self.declared(group)
+
+    def declared(self, group: Group) -> Mapping[str, StateSpec]:
+        return self.replacement.rule(group).state if self.replacement else {}
+
+    def spec(self, group: Group, key: str) -> StateSpec:
+        known = self.traits.non_negative_keys
+        return StateSpec(None if known is None else key not in known, exact=key in (self.traits.exact_keys or ()))
+
+    def adopt(self, ref: ParamRef, key: str, value: Any) -> Any:
+        is_unexamined = self.traits.exact_keys is None and not isinstance(compat.local(value), QuantizedTensor)
+        if is_unexamined and storage.is_dense_float(value) and key not in (*OWN_KEYS, STEP):
+            # It may be a copy of the weights. Those may not be loaded yet, so the next step has to find out.
+            return storage.copy_as(value, None, compat.local(ref.param).device)
+        return self._adopt_examined(ref, key, value)
+
+    def _adopt_examined(self, ref: ParamRef, key: str, value: Any) -> Any:
+        if key == STEP and self.fused_rule(ref.group) is None:
+            is_on_device = ref.group.get("fused") and isinstance(value, Tensor)
+            return storage.copy_of(value, compat.local(ref.param).device if is_on_device else torch.device("cpu"))
+        return super().adopt(ref, key, value)
+
+    @torch.no_grad()
+    def converted_state(self) -> dict[Tensor, dict[str, Any]]:
+        """Low-bit copies of the state that the optimizer had before it was converted."""
+        states = self.optimizer.state
+        stepped = [ref for ref in param_refs(self.optimizer) if states.get(ref.param)]
+        for ref in stepped if self.traits.exact_keys is None else ():
+            self.exempt_copies_of_weights(ref, states[ref.param], masters.exact_shard(ref.param, states[ref.param]))
+        return {
+            ref.param: {key: self._adopt_examined(ref, key, value) for key, value in states[ref.param].items()}
+            for ref in stepped
+        }
+
+    def exempt_copies_of_weights(self, ref: ParamRef, state: dict[str, Any], weight: Tensor) -> None:
+        """Rounding such state would round the weights. So look at each tensor before it is first quantized."""
+        stored = self.optimizer.state[ref.param]
+        for key, value in state.items():
+            is_new = storage.is_dense_float(value) and not isinstance(compat.local(stored.get(key)), QuantizedTensor)
+            if not is_new or compat.local(value).numel() != weight.numel() or key in ref.group["state_formats"]:
+                continue
+            if self.encoding_for(ref, key, ref.param.numel()) and resembles(compat.local(value).float(), weight):
+                for options in (self.optimizer.defaults, *self.optimizer.param_groups):
+                    options["state_formats"] = {key: "fp32"} | options["state_formats"]

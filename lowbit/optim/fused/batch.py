@@ -1,0 +1,139 @@
+"""Parameters of one group that one kernel steps together."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lowbit import compat
+from lowbit.formats.codec import Encoding
+from lowbit.formats.layout import Layout
+from lowbit.kernels.backends import Backend, Scalars
+from lowbit.kernels.bound import BoundJobs
+from lowbit.kernels.dispatch import run_checked
+from lowbit.kernels.job import Job
+from lowbit.kernels.program import Program
+from lowbit.notices import warn_once
+from lowbit.optim.base import GradientControl
+from lowbit.optim.fused.counters import Counters
+from lowbit.optim.fused.rule import Number, Rule
+from lowbit.optim.params import Group, ParamRef, noise_for
+from lowbit.optim.state import masters
+from lowbit.optim.state.spec import MASTER
+from lowbit.tensor import access
+
+States = Mapping[Tensor, dict[str, Any]]
+
+_GRAD = operator.attrgetter("grad")
+_PLACEMENTS = operator.attrgetter("placements")
+_WORTH_A_WARNING = 1 << 16  # elements; a network's first convolution is smaller, and costs nothing to copy
+
+
+def job_for(ref: ParamRef, state: dict[str, Any], rule: Rule) -> Job:
+    operands = {"weight": access.operand_of(compat.local(ref.param)), "grad": compat.local(ref.param.grad)}
+    operands |= {key: access.operand_of(compat.local(state[key])) for key in rule.state}
+    if MASTER in state:
+        operands[MASTER] = masters.shard_of(state[MASTER])
+    return Job(Layout.of(compat.local(ref.param).shape), operands, noise=noise_for(ref))
+
+
+class BatchKind(NamedTuple):
+    """What the parameters of a batch have in common."""
+
+    program: Program
+    backend: Backend
+    device: torch.device
+    is_sharded: bool
+    counts_on_device: bool
+    is_in_place: bool  # a kernel can work on all their tensors where they lie, and side by side
+
+
+class Batch:
+    """One that is in place lasts for as long as `follow` says. Any other holds its tensors, and serves one step."""
+
+    def __init__(self, kind: BatchKind, rule: Rule, refs: list[ParamRef], jobs: list[Job], states: States) -> None:
+        self.params, self.positions = [ref.param for ref in refs], [ref.position for ref in refs]
+        self._kind, self._rule = kind, rule
+        own_states = [states[param] for param in self.params]
+        self._counters = Counters(own_states, on_host=not kind.counts_on_device)
+        self._bound = (
+            BoundJobs(kind.program, jobs, self._operands(own_states), kind.backend) if kind.is_in_place else None
+        )
+        if self._bound and not self._bound.can_run:
+            self._bound = None
+        self._jobs = [] if self._bound else jobs
+
+    def follow(self, states: States) -> bool:
+        """Whether the batch still suits its parameters, their gradients and their state."""
+        if self._bound is None:
+            return False
+        try:
+            own_states: list[Any] = list(map(states.get, self.params))
+            return self._counters.are_those_of(own_states) and self._bound.follow(self._operands(own_states))
+        except (KeyError, TypeError, AttributeError):  # something is missing, or of another kind than it was
+            return False
+
+    def run(self, group: Group, control: GradientControl) -> None:
+        scalars = (
+            self._scalars_on_device(group, control) if self._kind.counts_on_device else self._scalars(group, control)
+        )
+        if self._bound:
+            self._bound.run(scalars)
+        jobs, self._jobs = self._jobs, []
+        for job, own in zip(jobs, scalars if isinstance(scalars, Tensor) or not jobs else scalars.tolist()):
+            is_staged = run_checked(self._kind.program, job._replace(scalars=own), self._kind.backend)
+            if is_staged and any(x.numel() >= _WORTH_A_WARNING and not x.is_contiguous() for x in job.buffers):
+                warn_once(
+                    "lowbit steps tensors that are not contiguous through copies. "
+                    "The result is the same, and the step is slower."
+                )
+        self._counters.advance(control.skip)
+        compat.bump_versions(self.params)
+
+    def _operands(self, states: list[dict[str, Any]]) -> dict[str, Sequence[Any]]:
+        storages = self._kind.program.storages
+        columns: dict[str, Sequence[Any]] = {"weight": self.params, "grad": list(map(_GRAD, self.params))}
+        columns |= {key: list(map(operator.itemgetter(key), states)) for key in storages if key not in columns}
+        if self._kind.is_sharded:
+            if list(map(_PLACEMENTS, columns["grad"])) != list(map(_PLACEMENTS, self.params)):
+                raise TypeError("A gradient is not sharded like its parameter.")
+            columns = {name: compat.shards_of(column) for name, column in columns.items()}
+        if isinstance(storages["weight"], Encoding) and any(
+            x is not None for x in map(access.initial_values, columns["weight"])
+        ):
+            raise TypeError("A weight has new initial values, which have yet to become its master.")
+        for name, storage in storages.items():
+            if isinstance(storage, Encoding):
+                columns[name] = list(map(access.operand_of if name == "weight" else access.blocks_of, columns[name]))
+        return columns
+
+    def _ordered(self, group: Group, control: GradientControl, lr: Number, step: Number) -> list[Number]:
+        multiplier = (-1.0 if group.get("maximize") else 1.0) * (
+            1.0 if control.multiplier is None else control.multiplier
+        )
+        own = {"step": step, "grad_multiplier": multiplier, "skip": control.skip}
+        return self._kind.program.ordered(own | self._rule.scalars(group, lr, step))
+
+    def _scalars(self, group: Group, control: GradientControl) -> Scalars:
+        steps, lr = self._counters.next_on_host(), float(group["lr"])
+        distinct = {step: row for row, step in enumerate(set(steps))}
+        with np.errstate(over="ignore"):
+            rows = np.array(
+                [list(map(float, self._ordered(group, control, lr, step))) for step in distinct], np.float32
+            )
+        return rows.repeat(len(steps), axis=0) if len(rows) == 1 else rows[[distinct[step] for step in steps]]
+
+    def _scalars_on_device(self, group: Group, control: GradientControl) -> Scalars:
+        steps = self._counters.next_on_device()
+
+        def placed(number: Number) -> Number:
+            return number.to(steps).reshape(()) if isinstance(number, Tensor) else number
+
+        numbers = self._ordered(group, GradientControl(*map(placed, control)), placed(group["lr"]), steps)
+        columns = [x.expand_as(steps) if isinstance(x, Tensor) else torch.full_like(steps, x) for x in numbers]
+        return torch.stack(columns or [steps], dim=1).float()

@@ -1,0 +1,1 @@
+"""What state an optimizer keeps, how it is held, and how it is loaded."""

@@ -1,0 +1,129 @@
+"""How a kernel reads a weight through its master, and writes both.
+
+A master counts only while it still rounds to its weight. So whoever changes a weight wins, by whatever
+route, and neither a version counter nor the order of loading matters.
+"""
+
+import functools
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from lowbit.formats.absmax import AbsmaxCodec
+from lowbit.formats.layout import Layout
+from lowbit.formats.noise import NEAREST
+from lowbit.formats.split import join, split
+from lowbit.ir import Expr, as_int, block_any, block_sum, fma, shortcut, where
+from lowbit.kernels.dispatch import run
+from lowbit.kernels.job import Job, Noise, Operand
+from lowbit.kernels.trace import PackedSlot, PlainSlot, Slot, Trace
+
+
+def read_weight(weight: Slot, master: Slot | None) -> Expr:
+    if master is None:
+        return weight.value
+    assert isinstance(master, PlainSlot)
+    if not master.is_exact:
+        return join(weight.value, master.value, 8 * master.dtype.itemsize)
+    is_current = weight.rounded(master.value) == weight.value
+    if isinstance(weight, PlainSlot):
+        return where(is_current, master.value, weight.value)
+    is_untouched = ~block_any(~is_current, weight.block_size)
+    return shortcut(is_untouched, master.value, where(is_untouched, master.value, _after_change(weight, master.value)))
+
+
+def _after_change(weight: PackedSlot, master: Expr) -> Expr:
+    """The masters of a block that was changed from outside, such as by clamping, pruning or loading.
+
+    Clamping after each step changes a few weights of a block. If the others lost their masters, small updates would
+    never add up. Loading replaces all of them, and yet a few masters would round to their new weights by chance.
+    So a majority of the non-zero weights decides which of the two has happened.
+    """
+    assert isinstance(weight.codec, AbsmaxCodec)
+    is_zero = weight.value == 0.0
+    # A new scale moves the levels a little. A master that just misses its level's edge is drawn inside it.
+    nearer = fma(master - weight.value, 0.875, weight.value)
+    fits, nearly_fits = (
+        weight.codec.rounds_to_inner_level(each, weight.value, *weight.scales) for each in (master, nearer)
+    )
+    is_kept = block_sum(where(is_zero, 0, where(fits, 1, -1)), weight.block_size) > 0
+    return where(is_kept & fits, master, where(is_kept & nearly_fits, nearer, weight.value))
+
+
+def write_weight(
+    trace: Trace, value: Expr, weight: Slot, master: Slot | None, stochastic: bool, state: Iterable[Slot]
+) -> None:
+    # A BF16 gradient has only a few hundred likely values, too few to make fresh noise on its own. The state's scales
+    # follow a whole block's gradients. And the old weight tells apart two models that get the same gradients.
+    rounding = trace.noise.next_rounding(*(scale for slot in state for scale in slot.scales), weight.value)
+    if master is None:
+        weight.update(value, rounding if stochastic or isinstance(weight, PackedSlot) else NEAREST)
+        return
+    assert isinstance(master, PlainSlot)
+    if master.is_exact:
+        high = low = value
+    else:
+        high, low = split(value, 8 * master.dtype.itemsize, rounding if stochastic else NEAREST)
+    weight.store(high)
+    master.store(low)
+
+
+def exact_values(layout: Layout, weight: Operand, master: Tensor | None) -> Tensor:
+    """A flat FP32 copy of the master, or of the weight where there is none."""
+    exact = torch.empty(layout.numel, dtype=torch.float32, device=weight.device)
+    run(_read, Job(layout, _present(exact=exact, weight=weight, master=master)))
+    return exact
+
+
+def set_exact_values(
+    layout: Layout,
+    weight: Operand,
+    master: Tensor | None,
+    exact: Tensor,
+    noise: Noise | None = None,
+    grad: Operand | None = None,
+    state: Operand | None = None,
+) -> None:
+    """Round stochastically if there is `noise`, with `grad` and the scales of `state` mixed into it."""
+    operands = _present(weight=weight, exact=exact, master=master, grad=grad, state=state)
+    run(_WRITERS[noise is not None], Job(layout, operands, noise=noise or Noise()))
+
+
+def converted(master: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """A copy of a master in another form. Low bits alone cannot become FP32."""
+    if master.dtype == dtype:
+        return master.to(device, copy=True, memory_format=torch.contiguous_format)
+    result = torch.empty(master.shape, dtype=dtype, device=device)
+    run(_keep_low_bits, Job(Layout.of(master.shape), {"target": result, "source": master}))
+    return result
+
+
+def _present(**operands: Operand | None) -> dict[str, Operand]:
+    return {name: operand for name, operand in operands.items() if operand is not None}
+
+
+def _read(trace: Trace, exact: Slot, weight: Slot, master: Slot | None = None) -> None:
+    exact.store(read_weight(weight, master))
+
+
+def _write(
+    trace: Trace,
+    weight: Slot,
+    exact: Slot,
+    master: Slot | None = None,
+    grad: Slot | None = None,
+    state: Slot | None = None,
+    *,
+    stochastic: bool,
+) -> None:
+    trace.noise.mix_in((grad or exact).value)
+    write_weight(trace, exact.value, weight, master, stochastic, [state] if state else [])
+
+
+_WRITERS = {stochastic: functools.partial(_write, stochastic=stochastic) for stochastic in (False, True)}
+
+
+def _keep_low_bits(trace: Trace, target: PlainSlot, source: PlainSlot) -> None:
+    low_half = as_int(source.value) if source.is_exact else source.value << (16 - 8 * source.dtype.itemsize)
+    target.store(low_half >> (16 - 8 * target.dtype.itemsize))

@@ -1,0 +1,106 @@
+"""Master weights: the exact values that an optimizer updates, and that the model's weights are rounded from."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lowbit import compat
+from lowbit.formats.layout import Layout
+from lowbit.notices import warn_once
+from lowbit.optim.params import ParamRef, shard_like
+from lowbit.optim.state.master_kernels import converted, exact_values, set_exact_values
+from lowbit.optim.state.spec import MASTER
+from lowbit.tensor import QuantizedTensor, access
+
+_LOW_BITS = {32: torch.int16, 24: torch.int8}
+
+
+def master_dtype(ref: ParamRef) -> torch.dtype | None:
+    """How the master is stored: as FP32, as the bits that a BF16 weight lacks, or not at all."""
+    bits, weight = ref.group["master_weight_bits"], compat.local(ref.param)
+    is_plain = bits is not None and not isinstance(weight, QuantizedTensor)
+    if bits is None or (is_plain and weight.dtype == torch.float32):
+        return None
+    if is_plain and weight.dtype == torch.bfloat16:
+        return _LOW_BITS[bits]
+    if bits != 32:
+        raise ValueError(f"master_weight_bits={bits} is for plain BF16 weights, and {ref} is not one. Use 32.")
+    return torch.float32
+
+
+def for_state(param: Tensor, shard: Tensor) -> Tensor:
+    """Low bits are stored as int8 with one more dimension, because NCCL and gloo cannot send int16."""
+    if shard.dtype == torch.float32:
+        return shard_like(param, shard)
+    return shard_like(param, shard.unsqueeze(-1).view(torch.int8), (*param.shape, shard.itemsize))
+
+
+def shard_of(master: Tensor | None) -> Any:
+    """This rank's part of what `for_state` made, as kernels take it."""
+    shard = compat.local(master)
+    if shard is None or shard.dtype == torch.float32:
+        return shard
+    return shard.contiguous().view(torch.int16 if shard.shape[-1] == 2 else torch.int8).squeeze(-1)
+
+
+def check_master(master: Any, param: Tensor) -> None:
+    forms = [(torch.float32, param.shape), *((torch.int8, (*param.shape, size)) for size in (1, 2))]
+    if not isinstance(master, Tensor) or (master.dtype, master.shape) not in forms:
+        raise ValueError(
+            f"{MASTER!r} is {getattr(master, 'dtype', type(master))} {tuple(getattr(master, 'shape', ()))}"
+        )
+
+
+def exact_shard(param: Tensor, state: dict[str, Any]) -> Tensor:
+    """This rank's part of a parameter in FP32, as exactly as it is known."""
+    weight, master = compat.local(param), shard_of(state.get(MASTER))
+    if master is not None and master.dtype != torch.float32 and not _has_low_bits(weight):
+        master = None  # the weight has changed its dtype since
+    if master is None and access.initial_values(weight) is not None:
+        master = access.most_exact(weight).float()
+    return exact_values(Layout.of(weight.shape), access.operand_of(weight), master).view(weight.shape)
+
+
+def is_known_exactly(param: Tensor, state: dict[str, Any]) -> bool:
+    """Whether `exact_shard` knows more than the weight holds."""
+    return MASTER in state or access.initial_values(compat.local(param)) is not None
+
+
+def start_from(ref: ParamRef, state: dict[str, Any], values: Tensor) -> None:
+    """Make `values` this rank's master, and derive the weight from it."""
+    weight = compat.local(ref.param)
+    master = torch.empty(weight.shape, dtype=master_dtype(ref), device=weight.device)
+    exact = values.dequantize(torch.float32) if isinstance(values, QuantizedTensor) else values.float()
+    set_exact_values(Layout.of(weight.shape), access.operand_of(weight), master, exact)
+    state[MASTER] = for_state(ref.param, master)
+    access.drop_initial_values(weight)
+
+
+def adopt(ref: ParamRef, saved: Tensor) -> Tensor | None:
+    """A copy of a saved master in the form that the group asks for, if it can be made from the saved one."""
+    dtype = master_dtype(ref)
+    if dtype is None or (dtype == torch.float32 and saved.dtype != dtype):
+        return None
+    return for_state(ref.param, converted(shard_of(saved).detach(), dtype, compat.local(ref.param).device))
+
+
+def prepare_master(ref: ParamRef, state: dict[str, Any]) -> None:
+    """Create, convert or drop the master to suit the group."""
+    dtype, weight, master = master_dtype(ref), compat.local(ref.param), shard_of(state.get(MASTER))
+    if dtype is None:
+        state.pop(MASTER, None)
+    elif master is None or master.dtype != dtype:
+        if isinstance(weight, QuantizedTensor) and access.initial_values(weight) is None:
+            warn_once(
+                "lowbit's master weights start from weights that were already rounded. "
+                "Call quantize_(..., preserve_init=True) to start them from the original values."
+            )
+        state[MASTER] = for_state(ref.param, converted(exact_shard(ref.param, state), dtype, weight.device))
+    elif master.device != weight.device or not compat.local(state[MASTER]).is_contiguous():
+        state[MASTER] = adopt(ref, state[MASTER])
+    access.drop_initial_values(weight)
+
+
+def _has_low_bits(weight: Tensor) -> bool:
+    return weight.dtype == torch.bfloat16 and not isinstance(weight, QuantizedTensor)

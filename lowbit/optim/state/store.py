@@ -1,0 +1,150 @@
+"""Creates, converts, places and loads an optimizer's state. All of it lives in `optimizer.state`."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lowbit import compat
+from lowbit.formats.catalog import state_encoding
+from lowbit.formats.codec import Encoding
+from lowbit.notices import warn_once
+from lowbit.optim import options
+from lowbit.optim.params import Group, ParamRef, check_parameter, shard_like
+from lowbit.optim.state import masters, storage
+from lowbit.optim.state.spec import MASTER, OWN_KEYS, ROUNDING_STEP, STEP, StateSpec
+from lowbit.tensor import QuantizedTensor, access
+
+# Smaller tensors, such as biases and norms, hold little memory and stay in FP32.
+MIN_QUANTIZED_SIZE = 4096
+
+_CPU = torch.device("cpu")
+
+
+class StateStore(ABC):
+    def __init__(self, optimizer: torch.optim.Optimizer) -> None:
+        self.optimizer = optimizer
+
+    @property
+    def family(self) -> str:
+        """Optimizers of one family can continue each other's runs. Checkpoints hold this name."""
+        return family_of(type(self.optimizer))
+
+    def declared(self, group: Group) -> Mapping[str, StateSpec]:
+        """The state that each stepped parameter must have, as far as lowbit knows."""
+        return {}
+
+    def completed(self, group: Group, state: dict[str, Any]) -> dict[str, Any]:
+        """One parameter's loaded state, with what another implementation of this optimizer leaves out."""
+        return state
+
+    @abstractmethod
+    def load(self, ref: ParamRef, items: Iterable[tuple[str, Any]]) -> None:
+        """Copy saved state in, one tensor at a time."""
+
+
+def family_of(cls: type) -> str:
+    """The name of the class that derives directly from `Optimizer`, for a class that is not lowbit's."""
+    *_, base, _ = (each for each in cls.__mro__ if issubclass(each, torch.optim.Optimizer))
+    name = base.__name__.lstrip("_")
+    return "Adam" if name == "AdamW" else name  # before PyTorch 2.7, AdamW does not derive from Adam
+
+
+class StockStore(StateStore):
+    """For `load_checkpoint` into an optimizer that is not low-bit."""
+
+    def load(self, ref: ParamRef, items: Iterable[tuple[str, Any]]) -> None:
+        for key, value in items:
+            if key not in OWN_KEYS:
+                self.optimizer.state[ref.param][key] = self._adopt(ref, key, value)
+
+    def _adopt(self, ref: ParamRef, key: str, value: Any) -> Any:
+        weight = compat.local(ref.param)
+        if key == STEP:
+            is_on_device = ref.group.get("fused") or ref.group.get("capturable")
+            return storage.copy_of(value, weight.device if is_on_device else _CPU)
+        if storage.is_dense_float(value) and value.numel() == ref.param.numel():
+            shard = compat.local(value)  # stock fused steps assume that state has its parameter's strides
+            target = torch.zeros_like(weight) if shard.shape == weight.shape else weight.new_zeros(shard.shape)
+            return shard_like(value, target.copy_(shard))
+        return storage.copy_of(value, weight.device)
+
+
+class LowBitStore(StateStore):
+    takes_sparse = False
+
+    def check_group(self, group: Group) -> None:
+        options.check_storage_options(group)
+        options.warn_of_misspelt_keys(group, self.optimizer.defaults)
+
+    def check_param(self, ref: ParamRef) -> None:
+        check_parameter(ref, self.takes_sparse)
+        masters.master_dtype(ref)
+        for key, value in self.optimizer.state.get(ref.param, {}).items():
+            if isinstance(value, Tensor) and not access.has_memory(compat.local(value)):
+                raise RuntimeError(f"The memory of {key!r} of {ref} has been freed or shrunk. Load the state again.")
+
+    def spec(self, group: Group, key: str) -> StateSpec | None:
+        """None for state that is never quantized."""
+        return self.declared(group).get(key)
+
+    def encoding_for(self, ref: ParamRef, key: str, numel: int) -> Encoding | None:
+        """How a tensor with `numel` elements over all ranks is held."""
+        group = ref.group
+        if numel != ref.param.numel() or numel < MIN_QUANTIZED_SIZE or (spec := self.spec(group, key)) is None:
+            return None
+        format = group["state_formats"].get(key, "fp32" if spec.exact else group["state_format"])
+        return None if format == "fp32" else state_encoding(format, spec.signed, group["block_size"])
+
+    def prepare(self, ref: ParamRef, declared: Mapping[str, StateSpec]) -> dict[str, Any]:
+        """Create what is missing, and bring the rest in line with a parameter that has moved or a changed format."""
+        state, weight = self.optimizer.state[ref.param], compat.local(ref.param)
+        masters.prepare_master(ref, state)
+        for key, value in state.items():
+            if key in declared or isinstance(compat.local(value), QuantizedTensor):
+                encoding = self.encoding_for(ref, key, value.numel())
+                if not storage.is_held_as(compat.local(value), encoding, weight.device):
+                    state[key] = storage.copy_as(value, encoding, weight.device)
+        for key in [key for key in declared if key not in state]:
+            encoding = self.encoding_for(ref, key, ref.param.numel())
+            state[key] = shard_like(
+                ref.param, storage.full(encoding, weight.shape, weight.device, declared[key].initial)
+            )
+        return state
+
+    def discard(self, params: Iterable[Tensor]) -> None:
+        """Undo a first step that failed. A master stays, because it may be the only copy of the initial values."""
+        for param in params:
+            state = self.optimizer.state.pop(param, {})
+            if MASTER in state:
+                self.optimizer.state[param] = {MASTER: state[MASTER]}
+
+    def load(self, ref: ParamRef, items: Iterable[tuple[str, Any]]) -> None:
+        for key, value in items:
+            adopted = self.adopt(ref, key, value)
+            if adopted is not None or key != MASTER:
+                self.optimizer.state[ref.param][key] = adopted
+
+    def adopt(self, ref: ParamRef, key: str, value: Any) -> Any:
+        """A copy of some state, as this optimizer holds it. None for a master that it has no use for."""
+        device = compat.local(ref.param).device
+        if key == STEP:
+            return torch.tensor(
+                float(value), dtype=torch.float32, device=device if ref.group.get("capturable") else _CPU
+            )
+        if key == ROUNDING_STEP:
+            return storage.copy_of(value, _CPU)
+        if key == MASTER:
+            if ref.group["master_weight_bits"] is None:
+                warn_once(
+                    "lowbit left out the saved master weights, so training continues from the rounded ones. "
+                    "Build the optimizer with master_weight_bits to keep them."
+                )
+            return masters.adopt(ref, value)
+        if storage.is_dense_float(value) and (value.dim() or value.dtype != torch.float64):
+            return storage.copy_as(value, self.encoding_for(ref, key, value.numel()), device)
+        return storage.copy_of(value, device)

@@ -1,0 +1,139 @@
+"""Behaviour that depends on the caller: each row of the table against its real caller, and nobody else.
+
+The rows for distributed training are in `distributed/scenarios.py`.
+"""
+
+import contextlib
+import copy
+
+import pytest
+import torch
+from helpers import assert_same
+from torch import nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import lowbit
+from lowbit import compat
+from lowbit.compat import CALLERS, Need
+
+
+class PassOperators(TorchDispatchMode):
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        return (lambda: op(*args, **(kwargs or {})))()
+
+
+class PassFunctions(TorchFunctionMode):
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        return function(*args, **(kwargs or {}))
+
+
+def layer(seed=0):
+    torch.manual_seed(seed)
+    return lowbit.quantize_(nn.Linear(128, 64), "fp8")
+
+
+ACTIONS = [
+    "nn.init.orthogonal_(model.weight)",
+    "model.weight.new_zeros(3, 128)",
+    "model.weight.data.copy_(torch.full((64, 128), 0.1) + torch.eye(64, 128))",
+    "model.state_dict()['weight']",
+    "model.weight.data_ptr()",
+    "torch.cat([model.weight.bfloat16()] * 2)",
+]
+
+
+@pytest.mark.parametrize("action", ACTIONS)
+@pytest.mark.parametrize(
+    ("name", "mode"),
+    [
+        *((f"{package}_finetune", contextlib.nullcontext) for package in ("peft", "accelerate", "transformers")),
+        ("torch.nn.init_mine", contextlib.nullcontext),
+        ("train", PassOperators),
+        ("train", PassFunctions),
+    ],
+)
+def test_neither_a_scripts_name_nor_a_mode_matters(action, name, mode):
+    def result(name, mode):
+        scope = {"__name__": name, "model": layer(), "nn": nn, "torch": torch}
+        with mode():
+            return eval(action, scope)
+
+    assert_same(result(name, mode), result("train", contextlib.nullcontext))
+
+
+def bare(module):
+    """Quantized without `quantize_`, so that no hook helps."""
+    module.weight = nn.Parameter(lowbit.quantize(module.weight.detach(), "fp8"))
+    return module
+
+
+def initialised():
+    for module in (nn.Linear(128, 64), bare(nn.Linear(128, 64))):
+        torch.manual_seed(1)
+        yield nn.init.orthogonal_(module.weight)
+
+
+def loaded():
+    plain, quantized = nn.Linear(128, 64), bare(nn.Linear(128, 64))
+    quantized.load_state_dict(plain.state_dict())
+    return plain.weight, quantized.weight
+
+
+@pytest.mark.parametrize("make", [initialised, loaded])
+@pytest.mark.parametrize("mode", [contextlib.nullcontext, PassOperators, PassFunctions])
+def test_initialisers_and_loaders_round_to_nearest(make, mode):
+    with mode():
+        plain, quantized = make()
+    assert_same(quantized, lowbit.quantize(plain, "fp8"))
+
+
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="older convolutions initialise in place")
+def test_a_convolution_that_resets_itself_by_copying_rounds_to_nearest():
+    def as_channels_last(weight):
+        return nn.Parameter(lowbit.quantize(weight.detach().movedim(1, -1), "fp8").movedim(-1, 1))
+
+    plain = nn.Conv2d(16, 16, 3)
+    quantized = copy.deepcopy(plain)
+    quantized.weight = as_channels_last(plain.weight)
+    for module in (plain, quantized):
+        torch.manual_seed(1)
+        module.reset_parameters()
+    assert_same(quantized.weight, as_channels_last(plain.weight))
+
+
+def save_with_peft(path):
+    peft, model = pytest.importorskip("peft"), nn.Sequential(layer(), nn.Linear(64, 8))
+    peft.get_peft_model(model, peft.LoraConfig(target_modules=["1"], modules_to_save=["0"])).save_pretrained(path)
+
+
+def save_with_accelerate(path):
+    accelerate = pytest.importorskip("accelerate")
+    accelerate.Accelerator(cpu=True).save_model(layer(), path)
+    accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+
+
+def save_with_transformers(path):
+    transformers = pytest.importorskip("transformers")
+    config = transformers.GPT2Config(vocab_size=8, n_positions=4, n_embd=16, n_layer=1, n_head=1)
+    lowbit.quantize_(transformers.GPT2Model(config), "fp8").save_pretrained(path)
+
+
+SAVERS = {
+    "transformers": save_with_transformers,
+    "peft": save_with_peft,
+    "accelerate": save_with_accelerate,
+    "safetensors": lambda path: pytest.importorskip("safetensors.torch").save_model(layer(), path / "a.safetensors"),
+    "huggingface_hub": lambda path: pytest.importorskip("huggingface_hub").save_torch_model(layer(), path),
+}
+
+
+@pytest.mark.parametrize(
+    "row", [row for row in CALLERS if row.need is Need.PLAIN_STATE_DICT], ids=lambda row: row.module
+)
+def test_each_saver_works_with_its_row_and_fails_without(row, tmp_path, monkeypatch):
+    SAVERS[row.module](tmp_path)
+    assert list(tmp_path.glob("*.safetensors"))
+    monkeypatch.setattr(compat.callers, "CALLERS", [other for other in CALLERS if other is not row])
+    with pytest.raises((TypeError, RuntimeError), match="quantized|storage"):
+        SAVERS[row.module](tmp_path)
