@@ -128,12 +128,16 @@ def plain_addresses(tensors: Sequence[Tensor]) -> list[int] | None:
     """The address of each real or integer tensor, if all are `is_plain_memory` and `has_memory`."""
     addresses = []
     for tensor in tensors:
-        if type(tensor) is not Tensor or not tensor.is_contiguous() or tensor.is_neg():
+        if (
+            type(tensor) is not Tensor
+            or not tensor.is_contiguous()
+            or tensor.is_neg()
+            or torch._is_functional_tensor(tensor)
+        ):
             return None
-        storage, address = tensor.untyped_storage(), tensor.data_ptr()
-        if not address or address + tensor.nbytes > storage.data_ptr() + storage.nbytes():
+        if not 0 < tensor.storage_offset() * tensor.itemsize + tensor.nbytes <= tensor.untyped_storage().nbytes():
             return None
-        addresses.append(address)
+        addresses.append(tensor.data_ptr())
     return addresses
 
 

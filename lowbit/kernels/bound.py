@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Mapping, Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ from lowbit.kernels.program import Program
 
 Columns = Mapping[str, Sequence[Any]]  # for each operand's name, its tensor or `Packed` in every job
 
-_FORM = operator.attrgetter("encoding", "layout")
+_FORM = operator.attrgetter("form")
 _BUFFERS = operator.attrgetter("buffers")
 
 
@@ -80,7 +81,11 @@ class BoundJobs:
     def _buffers_of(self, columns: Columns) -> dict[str, Sequence[Tensor]]:
         buffers: list[Sequence[Tensor]] = []
         for name, storage in self._program.storages.items():
-            buffers += zip(*map(_BUFFERS, columns[name])) if isinstance(storage, Encoding) else [columns[name]]
+            if isinstance(storage, Encoding):
+                interleaved, count = list(chain.from_iterable(map(_BUFFERS, columns[name]))), len(storage.codec.buffers)
+                buffers += [interleaved[first::count] for first in range(count)]
+            else:
+                buffers.append(columns[name])
         return dict(zip(self._program.buffers, buffers))
 
 

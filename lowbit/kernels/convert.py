@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -44,22 +45,27 @@ def convert(target: Operand, source: Operand, noise: Noise | None = None) -> Non
     run(function, Job(layout, {"target": target, "source": source}, noise=noise or Noise()))
 
 
-def decode(packed: Packed, dtype: torch.dtype) -> Tensor:
-    """The values, as one dimension."""
+def decode(packed: Packed, dtype: torch.dtype, view: tuple[Sequence[int], Sequence[int]] | None = None) -> Tensor:
+    """The values, as one dimension, or with a `view`'s shape and strides, which must reach each value once."""
+    device, layout = packed.device, packed.layout
+    shape, strides = view or ((layout.numel,), (1,))
+    # Each layer decodes its weight twice in a step, and `run` spends longer on its checks than a small layer takes.
+    backend = backend_for(device) if dtype in FLOAT_DTYPES and type(packed.codes) is Tensor else None
+    if backend and backend.is_fused and (addresses := compat.plain_addresses(packed.buffers)):
+        values = torch.empty_strided(shape, strides, dtype=dtype, device=device)
+        job = Job(layout, {"target": values, "source": packed})
+        if type(values) is Tensor and backend.launch(
+            _decoder(packed.encoding, dtype), job, [values.data_ptr(), *addresses]
+        ):
+            return values
     if compat.is_traced(packed.codes):
         codec, block_size = packed.encoding
-        arguments = (codec.name, block_size, packed.layout.columns, dtype, next(_traced_decodes))
-        return torch.ops.lowbit.decode(packed.codes, packed.scales, *arguments)
-    if dtype not in FLOAT_DTYPES:
-        return decode(packed, torch.float32).to(dtype)
-    device = packed.device
-    values = torch.empty(packed.layout.numel, dtype=dtype, device=device)
-    job, backend = Job(packed.layout, {"target": values, "source": packed}), backend_for(device)
-    # Each layer decodes its weight twice in a step. `run` would spend longer on checks than a small layer takes.
-    addresses = compat.plain_addresses((values, *packed.buffers)) if backend.is_fused else None
-    if not (addresses and backend.launch(_decoder(packed.encoding, dtype), job, addresses)):
-        run(_round_to_nearest, job)
-    return values
+        arguments = (codec.name, block_size, layout.columns, dtype, next(_traced_decodes))
+        values = torch.ops.lowbit.decode(packed.codes, packed.scales, *arguments)
+    else:
+        values = torch.empty(layout.numel, dtype=dtype if dtype in FLOAT_DTYPES else torch.float32, device=device)
+        convert(values, packed)
+    return values.to(dtype).as_strided(shape, strides)
 
 
 @functools.cache

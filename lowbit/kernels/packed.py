@@ -19,6 +19,8 @@ class Packed:
     starts a new byte. Scales are (rows, blocks per row, scales per block).
     """
 
+    __slots__ = ("buffers", "codes", "encoding", "form", "layout", "scales")
+
     def __init__(self, encoding: Encoding, layout: Layout, *buffers: Tensor) -> None:
         # Kernels work on raw addresses, so nothing else may ever reach them.
         for (name, dtype, shape), found in zip(_outline(encoding, layout), buffers, strict=True):
@@ -28,6 +30,7 @@ class Packed:
                 raise ValueError(f"its codes are on {buffers[0].device} and its {name} on {found.device}")
         self.encoding, self.layout, self.buffers = encoding, layout, buffers
         self.codes, self.scales = buffers[:2]
+        self.form = _interned((encoding, layout))  # a step compares this for every tensor, so equal ones are identical
 
     @staticmethod
     def zeros(encoding: Encoding, layout: Layout, device: torch.device | str) -> Packed:
@@ -71,6 +74,11 @@ class Packed:
             for buffer, (*_, start), (*_, size) in zip(self.buffers, before, sizes)
         )
         return Packed(self.encoding, region.layout, *parts)
+
+
+@functools.lru_cache(maxsize=4096)
+def _interned(form: tuple[Encoding, Layout]) -> tuple[Encoding, Layout]:
+    return form
 
 
 @functools.lru_cache(maxsize=4096)

@@ -124,13 +124,13 @@ class QuantizedTensor(Tensor):
 
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
         """A plain copy of the values, outside autograd, in `dtype` or else this tensor's own."""
-        values = self._select(decode(self._payload.packed.region(self._window.region), dtype or self.dtype))
-        return values if self._window.fills_region else values.clone()
+        packed, dtype = self._payload.packed.region(self._window.region), dtype or self.dtype
+        if self._window.fills_region:
+            return decode(packed, dtype, (self.shape, self.stride()))
+        return self._select(decode(packed, dtype)).clone()
 
     def _select(self, region_values: Tensor) -> Tensor:
         """This tensor's elements, as a view of the flat values of its window's region."""
-        if self._packed is not None:
-            return region_values.view(self.shape)
         return region_values.as_strided(self.shape, self.stride(), region_values.storage_offset() + self._window.offset)
 
     def _most_exact(self) -> Tensor:
