@@ -10,6 +10,7 @@ from typing import NamedTuple
 from lowbit.ir import Expr, Value, as_float, as_int, bits_of, shift_in_zeros
 
 _GOLDEN_RATIO = 0x9E3779B1
+_GOLDEN_RATIO_OF_BF16 = 0x79B19E37  # times a last place of BF16, which is 2**16, it is the golden ratio
 _MULTIPLIERS = (0x7FEB352D, 0x846CA68B)
 
 
@@ -39,6 +40,7 @@ class NoiseSource:
         self.step = step
         self._key, self._index = key, index
         self._data: Value = 0
+        self._shift: Expr | None = None
         self._streams = 0
 
     def mix_in(self, data: Expr) -> None:
@@ -47,13 +49,16 @@ class NoiseSource:
         A new optimizer counts its steps from one again. With the same noise as last time, an element that was rounded
         down would be rounded down again, and the errors would add up where they should cancel.
         """
-        self._data = _significant_bits(data) + self._data
+        # A BF16 gradient has only a few hundred likely values, and so few random numbers would be too uneven. So only
+        # the sign and the exponent are hashed. The mantissa shifts the result by multiples of the golden ratio, which
+        # spread evenly.
+        self._data, self._shift = as_int(data) >> 23, as_int(data) * _GOLDEN_RATIO_OF_BF16
 
     def mix_into_key(self, bits: Expr) -> None:
         self._key = self._key ^ bits
 
-    def next_rounding(self, *data: Expr) -> Rounding:
-        """`data` is mixed into this stream alone. Give values per block first, so that they are added up per block."""
+    def next_rounding(self, data: Expr | None = None) -> Rounding:
+        """`data` is mixed into this stream alone."""
         first = _hash(self._key + self.step * _GOLDEN_RATIO)
         second = _hash(first ^ self._key)
         # The keys are hashed once per tensor, and an element pays for one product. Being quadratic in the index, it is
@@ -62,12 +67,9 @@ class NoiseSource:
         product = odd * (self._index * _MULTIPLIERS[0] + second + self._data)
         dither = product * pow(_MULTIPLIERS[1], self._streams, 1 << 32) if self._streams else product
         self._streams += 1
-        return Rounding((dither + sum(map(_significant_bits, data))) * odd if data else dither)
-
-
-def _significant_bits(x: Expr) -> Expr:
-    """A product's top bits depend on a factor's lower ones, so the sign and the exponent have to move down."""
-    return as_int(x) >> 6
+        if data is not None:  # a product's top bits depend on a factor's lower ones, so the exponent has to move down
+            dither = (dither + (as_int(data) >> 6)) * odd
+        return Rounding(dither if self._shift is None else dither + self._shift)
 
 
 def one_to_two(dither: Expr) -> Expr:

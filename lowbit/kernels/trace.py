@@ -58,7 +58,6 @@ class PlainSlot:
         self.dtype = dtype
         self.is_exact = dtype == torch.float32
         self.buffer_names = [name]
-        self.scales: tuple[Expr, ...] = ()
         self._trace = trace
         self._field = Field(name, 8 * dtype.itemsize)
         self.value = self._decode(_load(self._field))
@@ -90,7 +89,7 @@ class PlainSlot:
 
 
 class PackedSlot:
-    """A quantized tensor. `value` is what it held when the kernel began, as FP32, and `scales` its latest."""
+    """A quantized tensor. `value` and `scales` are what it held when the kernel began, as FP32."""
 
     is_exact = False
 
@@ -110,7 +109,6 @@ class PackedSlot:
         """Round and write `value`, and return what will be read back."""
         encoded = self.codec.encode(value, self.block_size, rounding)
         self._trace.stores.update(self._by_field(self.codec.to_items(encoded)))
-        self.scales = encoded.scales
         return self.codec.decode(encoded)
 
     def update(self, value: Expr, rounding: Rounding = NEAREST) -> Expr:

@@ -196,8 +196,12 @@ class QuantizedTensor(Tensor):
         storage.__class__ = _NoMemory
         return storage
 
+    def storage(self) -> NoReturn:
+        self.untyped_storage()  # it has a better remedy for some callers
+        _refuse_raw_memory()
+
     # These go around the operators, and would follow a null pointer.
-    apply_ = map_ = map2_ = storage = __dlpack__ = _refuse_raw_memory
+    apply_ = map_ = map2_ = __dlpack__ = _refuse_raw_memory
 
     def share_memory_(self) -> Self:
         self._payload.packed.map(Tensor.share_memory_)

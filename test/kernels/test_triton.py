@@ -95,9 +95,10 @@ def test_while_capturing_no_host_memory_is_read_and_large_tensors_launch_alone()
         import pytest
         from helpers import *
         from lowbit.kernels import triton
+        triton._OWN_LAUNCH_SIZE = 6000
         ours, expected = (train(AdamW8bit(make_params(), capturable=True, fused=fused), 1) for fused in (None, False))
         plain = train(AdamW8bit(make_params()), 1)
-        triton._is_capturing, triton._upload, triton._OWN_LAUNCH_SIZE = lambda device: True, None, 6000
+        triton._is_capturing, triton._upload = lambda device: True, None
         assert_same(params_of(train(ours, 1, 1)), params_of(train(expected, 1, 1)))
         with pytest.raises(RuntimeError, match="capturable=True"):
             plain.step()

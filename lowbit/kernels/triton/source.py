@@ -36,8 +36,12 @@ _TEMPLATES = {op: f"{{0}} {symbol} {{1}}" for op, symbol in (_ARITHMETIC | _LOGI
     Op.TO_FLOAT: "{0}.to(tl.float32)",
     Op.TRUNCATE: "{0}.to(tl.int32)",
 }
-# The interpreter rounds the product of `tl.fma`, which hardware does not.
-_INTERPRETED_FMA = "({0}.to(tl.float64) * {1}.to(tl.float64) + {2}.to(tl.float64)).to(tl.float32)"
+_INTERPRETED_TEMPLATES = {
+    # The interpreter rounds the product of `tl.fma`, which hardware does not.
+    Op.FMA: "({0}.to(tl.float64) * {1}.to(tl.float64) + {2}.to(tl.float64)).to(tl.float32)",
+    # And it broadcasts a comparison of two scalars in their own dtype, which for floats has no `&`.
+    **{op: f"tl.where({_TEMPLATES[op]}, 1, 0) != 0" for op in (Op.LESS, Op.AT_MOST, Op.EQUAL)},
+}
 _TYPES = {4: "tl.uint8", 8: "tl.uint8", 16: "tl.uint16", 32: "tl.int32"}
 
 
@@ -73,7 +77,7 @@ class _Writer:
         self.cell = min(program.block_sizes, default=self.block)
         self.cells = tile_size(program) // self.cell
         self.scalar_names = program.scalar_names
-        self.templates = _TEMPLATES | ({Op.FMA: _INTERPRETED_FMA} if interpreted else {})
+        self.templates = _TEMPLATES | (_INTERPRETED_TEMPLATES if interpreted else {})
         # The variable that holds each item of the entry.
         self.items = {name: name if name.isidentifier() else f"item{n}" for n, name in enumerate(entry_items(program))}
         self.lines = self._find_job() if variant.has_table else self._take_job()

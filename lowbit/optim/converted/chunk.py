@@ -66,7 +66,7 @@ class Fp32Chunk:
                 f"The optimizer changed {self.ref} through a reference of its own, not through param_groups, "
                 "so it cannot be converted. If it wraps another optimizer, convert that one."
             )
-        rest, blocks = {}, None
+        rest = {}
         for key, value in self.state.items():
             if not self._is_per_element(value):
                 rest[key] = value
@@ -81,13 +81,12 @@ class Fp32Chunk:
             target = self._cut(access.operand_of(compat.local(stored[key])))
             if isinstance(target, Packed):
                 self._encode(target, compat.local(value).float(), key)
-                blocks = target if target.layout == self._layout else blocks
             elif target.data_ptr() != value.data_ptr():
                 target.copy_(value)
         if not self._is_in_place:
             is_stochastic = self.ref.group["bf16_stochastic_round"] or isinstance(self._weight, Packed)
             noise, exact = self._noise("weight") if is_stochastic else None, compat.local(self.param).detach()
-            master_kernels.set_exact_values(self._layout, self._weight, self._master, exact, noise, self._grad, blocks)
+            master_kernels.set_exact_values(self._layout, self._weight, self._master, exact, noise, self._grad)
         return rest
 
     def _encode(self, target: Packed, values: Tensor, key: str) -> None:

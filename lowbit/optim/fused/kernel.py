@@ -26,4 +26,4 @@ class StepKernel:
         trace.noise.step = truncate(trace.scalars.step)  # unlike a job's own step, a scalar can live on the device
         trace.noise.mix_in(gradient)
         updated = self.rule.apply(trace, read_weight(weight, master_weight), gradient, **state)
-        write_weight(trace, updated, weight, master_weight, self.stochastic, state.values())
+        write_weight(trace, updated, weight, master_weight, self.stochastic)

@@ -5,7 +5,6 @@ route, and neither a version counter nor the order of loading matters.
 """
 
 import functools
-from collections.abc import Iterable
 
 import torch
 from torch import Tensor
@@ -51,12 +50,8 @@ def _after_change(weight: PackedSlot, master: Expr) -> Expr:
     return where(is_kept & fits, master, where(is_kept & nearly_fits, nearer, weight.value))
 
 
-def write_weight(
-    trace: Trace, value: Expr, weight: Slot, master: Slot | None, stochastic: bool, state: Iterable[Slot]
-) -> None:
-    # A BF16 gradient has only a few hundred likely values, too few to make fresh noise on its own. The state's scales
-    # follow a whole block's gradients. And the old weight tells apart two models that get the same gradients.
-    rounding = trace.noise.next_rounding(*(scale for slot in state for scale in slot.scales), weight.value)
+def write_weight(trace: Trace, value: Expr, weight: Slot, master: Slot | None, stochastic: bool) -> None:
+    rounding = trace.noise.next_rounding(weight.value)  # it tells apart two models that get the same gradients
     if master is None:
         weight.update(value, rounding if stochastic or isinstance(weight, PackedSlot) else NEAREST)
         return
@@ -83,10 +78,9 @@ def set_exact_values(
     exact: Tensor,
     noise: Noise | None = None,
     grad: Operand | None = None,
-    state: Operand | None = None,
 ) -> None:
-    """Round stochastically if there is `noise`, with `grad` and the scales of `state` mixed into it."""
-    operands = _present(weight=weight, exact=exact, master=master, grad=grad, state=state)
+    """Round stochastically if there is `noise`, with `grad` mixed into it."""
+    operands = _present(weight=weight, exact=exact, master=master, grad=grad)
     run(_WRITERS[noise is not None], Job(layout, operands, noise=noise or Noise()))
 
 
@@ -113,12 +107,11 @@ def _write(
     exact: Slot,
     master: Slot | None = None,
     grad: Slot | None = None,
-    state: Slot | None = None,
     *,
     stochastic: bool,
 ) -> None:
     trace.noise.mix_in((grad or exact).value)
-    write_weight(trace, exact.value, weight, master, stochastic, [state] if state else [])
+    write_weight(trace, exact.value, weight, master, stochastic)
 
 
 _WRITERS = {stochastic: functools.partial(_write, stochastic=stochastic) for stochastic in (False, True)}
