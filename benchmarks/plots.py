@@ -1,4 +1,4 @@
-"""Draws the plots in docs/ from what the `step` and `quality` benchmarks last measured."""
+"""Draws the plots in docs/ from what the `step`, `quality` and `finetune` benchmarks last measured."""
 
 import json
 from pathlib import Path
@@ -7,8 +7,10 @@ import matplotlib.pyplot as plt
 import numpy as np
 
 from benchmarks.common import CACHE
+from benchmarks.finetune import MEASURED_AT
 
 DOCS = Path(__file__).parent.parent / "docs"
+LINES = {"": "-", "torch AdamW": "-", "masters": "--"}
 
 
 def time_against_memory() -> None:
@@ -23,19 +25,32 @@ def time_against_memory() -> None:
 
 
 def loss_curves() -> None:
-    figure, panels = plt.subplots(1, 2, figsize=(11, 3.8), layout="constrained")
-    for axes, task in zip(panels, ("from-scratch", "finetune")):
-        for number, (name, curves) in enumerate(json.loads((CACHE / f"{task}.json").read_text()).items()):
-            losses = np.mean(curves, axis=0)[:-1]
-            window = len(losses) // 10
-            smoothed = np.convolve(losses, np.ones(window) / window, "valid")
-            label = name if task == "finetune" else None
-            axes.plot(range(window, len(losses) + 1), smoothed, label=label, linewidth=1, color=plt.cm.tab20(number))
-        axes.set(title=task, xlabel="Step", ylabel="Training loss, smoothed")
+    figure, axes = plt.subplots(figsize=(8, 3.8), layout="constrained")
+    for number, (name, curves) in enumerate(json.loads((CACHE / "from-scratch.json").read_text()).items()):
+        losses = np.mean(curves, axis=0)[:-1]
+        window = len(losses) // 10
+        smoothed = np.convolve(losses, np.ones(window) / window, "valid")
+        axes.plot(range(window, len(losses) + 1), smoothed, label=name, linewidth=1, color=plt.cm.tab20(number))
+    axes.set(xlabel="Step", ylabel="Training loss, smoothed")
     figure.legend(loc="outside right center", frameon=False, fontsize=8)
     figure.savefig(DOCS / "loss-curves.png", dpi=100)
+
+
+def finetune_curves() -> None:
+    figure, panels = plt.subplots(1, 2, figsize=(11, 4), layout="constrained", sharey=True)
+    for axes, (title, results) in zip(panels, json.loads((CACHE / "finetune.json").read_text()).items()):
+        formats = list(dict.fromkeys(name.split(",")[0] for name in results))
+        for name, curves in results.items():
+            format, _, variant = name.partition(", ")
+            style = {"color": f"C{formats.index(format)}", "linestyle": LINES.get(variant, ":"), "linewidth": 1.2}
+            axes.plot(MEASURED_AT, np.mean(curves, axis=0), label=name if axes is panels[0] else None, **style)
+        axes.set(title=f"lr {title}", xlabel="Step")
+    panels[0].set(ylabel="Held-out loss")
+    figure.legend(loc="outside right center", frameon=False, fontsize=8)
+    figure.savefig(DOCS / "finetune.png", dpi=100)
 
 
 if __name__ == "__main__":
     time_against_memory()
     loss_curves()
+    finetune_curves()

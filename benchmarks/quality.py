@@ -1,4 +1,4 @@
-"""Final held-out loss of real training, beside an FP32 baseline with tuned hyperparameters, on paired seeds."""
+"""Final held-out loss of training from scratch, beside an FP32 baseline with tuned hyperparameters, on paired seeds."""
 
 import argparse
 import statistics
@@ -35,13 +35,6 @@ def from_scratch() -> Task:
     # β₁ is tuned too. Otherwise 4-bit state beats the baseline, which says nothing of its accuracy.
     candidates = [Setting(lr, beta1) for lr in (1e-3, 2e-3, 4e-3) for beta1 in (0.7, 0.8, 0.9)]
     return Task(GPT, Corpus.of_bytes(standard_library()), 500, candidates, 0.95, seeds=6, held_out_batches=150)
-
-
-def finetune(name: str = "EleutherAI/pythia-14m") -> Task:
-    from pretrained import LanguageModel, tokenized_corpus
-
-    corpus, candidates = tokenized_corpus(name, batch_size=4), [Setting(lr) for lr in (3e-6, 1e-5, 3e-5, 1e-4)]
-    return Task(partial(LanguageModel, name), corpus, 50, candidates, 0.999, seeds=3, held_out_batches=30)
 
 
 def nudged_adamw(params: Any, lr: float, **options: Any) -> torch.optim.Optimizer:
@@ -100,12 +93,10 @@ def train(
 
 
 def main() -> None:
-    tasks = {"from-scratch": from_scratch, "finetune": finetune}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("task", choices=tasks)
     parser.add_argument("--seeds", type=int)
     arguments = parser.parse_args()
-    task = tasks[arguments.task]()
+    task = from_scratch()
     seeds = range(arguments.seeds or task.seeds)
 
     # On seeds of its own, so that the choice does not flatter the baseline.
@@ -126,9 +117,9 @@ def main() -> None:
         loss = f"{statistics.mean(finals):.4f} ± {statistics.stdev(finals):.4f}"
         return [name, loss, f"{statistics.mean(gaps):+.2f}% ± {statistics.stdev(gaps):.2f}%"]
 
-    title = f"{arguments.task}: {task.steps} steps at {best}, mean ± standard deviation of {len(seeds)} seeds"
+    title = f"From scratch: {task.steps} steps at {best}, mean ± standard deviation of {len(seeds)} seeds"
     print_table(title, ["Recipe", "Held-out loss", "Over FP32, paired"], map(row, recipes))
-    keep_for_plots(arguments.task, curves)
+    keep_for_plots("from-scratch", curves)
 
 
 if __name__ == "__main__":

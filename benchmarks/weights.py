@@ -18,7 +18,7 @@ def rows() -> Iterator[list[str]]:
         model.zero_grad()
         model(tokens).backward()
 
-    for format in ("fp8", "int8", "nf4", "fp4"):
+    for format in ("fp8", "int8", "int12", "nf4", "fp4"):
         model = lowbit.quantize_(copy.deepcopy(plain), format)
         report = lowbit.memory_report(model)
         passes = time_ratio(lambda: forward_and_backward(model), lambda: forward_and_backward(plain), rounds=3)  # noqa: B023

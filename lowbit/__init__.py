@@ -5,6 +5,7 @@ from lowbit.checkpoint import load_checkpoint, save_checkpoint
 from lowbit.checkpoint.packed_file import load_safetensors, save_safetensors
 from lowbit.checkpoint.plain import dequantize_state_dict, full_precision_state_dict
 from lowbit.checkpoint.torchao_file import load_torchao_file
+from lowbit.nn import filters
 from lowbit.nn.convert import dequantize_, quantize_
 from lowbit.optim.backward import step_in_backward
 from lowbit.optim.converted import quantize_optimizer_
@@ -19,6 +20,7 @@ __all__ = [
     "QuantizedWeight",
     "dequantize_",
     "dequantize_state_dict",
+    "filters",
     "full_precision_state_dict",
     "load_checkpoint",
     "load_safetensors",

@@ -10,15 +10,16 @@ from torch import nn
 
 import lowbit
 from lowbit.optim import AdamW4bit, AdamW8bit, AdamWFp8
+from lowbit.tensor import access
 
 ROOT = Path(__file__).parent.parent
 FORMATS = ["8bit", "fp8", "4bit"]
-WEIGHT_FORMATS = ["fp8", "int8", "nf4", "fp4"]
+WEIGHT_FORMATS = ["fp8", "int8", "nf4", "fp4", "int12"]
 ADAMW = {"8bit": AdamW8bit, "fp8": AdamWFp8, "4bit": AdamW4bit}
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 
 # Relative error of one rounding to nearest, on normal data: the spacing of the levels over √12, and a margin.
-ROUNDING_ERROR = {"8bit": 0.012, "fp8": 0.035, "4bit": 0.2, "int8": 0.008, "nf4": 0.11, "fp4": 0.13}
+ROUNDING_ERROR = {"8bit": 0.012, "fp8": 0.035, "4bit": 0.2, "int8": 0.008, "int12": 0.0005, "nf4": 0.11, "fp4": 0.13}
 
 # Rows of whole blocks, ragged rows, rows too short for a block, an odd vector, and three that stay in FP32.
 SHAPES = [(16, 512), (17, 301), (700, 9), (4097,), (33,), (), (0, 5)]
@@ -77,7 +78,7 @@ def assert_same(actual, expected):
             assert_same(*pair)
     elif isinstance(expected, lowbit.QuantizedTensor):
         assert (type(actual), actual.format, actual.shape) == (type(expected), expected.format, expected.shape)
-        assert_same([actual.codes, actual.scales], [expected.codes, expected.scales])
+        assert_same(*(access.stored_blocks(each).buffers for each in (actual, expected)))
     elif isinstance(expected, torch.Tensor):
         assert not isinstance(actual, lowbit.QuantizedTensor)
         torch.testing.assert_close(actual.cpu(), expected.cpu(), rtol=0, atol=0, equal_nan=True)

@@ -1,14 +1,16 @@
 """What every released format version saved still opens, whole."""
 
 import hashlib
+import json
 import pickle
 import pickletools
 
 import pytest
 import torch
 from expecttest import assert_expected_inline
-from golden.write import build, build_converted, contents, decoded
-from helpers import ROOT, WEIGHT_FORMATS, assert_same, drift, train
+from golden.write import WEIGHT_FORMATS, build, build_converted, contents, decoded
+from helpers import ROOT, assert_same, drift, train
+from safetensors import safe_open
 
 import lowbit
 from lowbit import compat
@@ -22,13 +24,18 @@ from lowbit.tensor import access
 
 
 @pytest.fixture(params=range(1, FORMAT_VERSION + 1))
-def folder(request):
-    return ROOT / f"test/golden/v{request.param}"
+def version(request):
+    return request.param
+
+
+@pytest.fixture
+def folder(version):
+    return ROOT / f"test/golden/v{version}"
 
 
 @pytest.mark.parametrize("route", ["state dicts", "checkpoint"])
-def test_a_run_opens_and_continues(folder, route):
-    (model, optimizer), expected = build(), torch.load(folder / "expected.pt", weights_only=True)
+def test_a_run_opens_and_continues(version, folder, route):
+    (model, optimizer), expected = build(version), torch.load(folder / "expected.pt", weights_only=True)
     if route == "checkpoint":
         assert lowbit.load_checkpoint(folder / "checkpoint", model, optimizer) == {"step": 3}
     else:
@@ -52,12 +59,12 @@ def test_a_converted_optimizer_opens_and_continues(folder, route):
     assert all(state["step"] == state["rounding_step"] == 4 for state in train(optimizer, 1).state.values())
 
 
-def test_packed_weights_open(folder):
+def test_packed_weights_open(version, folder):
     weights, expected = (
         lowbit.load_safetensors(folder / "model.safetensors"),
         torch.load(folder / "expected.pt", weights_only=True),
     )
-    for format in WEIGHT_FORMATS:
+    for format in WEIGHT_FORMATS[version]:
         assert weights[format].format == format
         assert_same(weights[format].dequantize(torch.float32), expected["weights"][format])
 
@@ -95,7 +102,7 @@ def test_a_pickle_of_a_whole_model_and_its_optimizers_opens_and_continues():
 
 def test_every_code_keeps_its_value():
     lines = []
-    for name, codec in CODECS.items():
+    for name, codec in ((name, codec) for name, codec in CODECS.items() if codec.version == 1):
         codes = torch.arange(1 << codec.bits, dtype=torch.uint8)
         stored = codes if codec.bits == 8 else codes[0::2] | codes[1::2] << 4
         scales = torch.tensor([[[2.0**-40, 1.0][-codec.scale_count :]]])
@@ -122,6 +129,25 @@ int8: 255 levels from -127 to 127, 0f7805b1d183
 nf4: 16 levels from -1 to 1, 0762ede7910f
 e2m1: 15 levels from -6 to 6, d076180b016b""",
     )
+
+
+def test_every_int12_code_keeps_its_value():
+    codes = torch.arange(-2048, 2048).view(1, -1)
+    high, low = (codes >> 4).to(torch.uint8), (codes & 15).to(torch.uint8)
+    buffers = high, torch.full((1, 1, 1), 0.5), low[:, 0::2] | low[:, 1::2] << 4
+    levels = decode(Packed(Encoding(CODECS["int12"], 4096), Layout(1, 4096), *buffers), torch.float32)
+    assert_same(levels, torch.where(codes[0] == -2048, torch.nan, codes[0] * 0.5))
+
+
+@pytest.mark.parametrize(("format", "version"), [("int8", 1), ("int12", 2)])
+def test_a_file_has_the_oldest_version_that_can_hold_it(tmp_path, format, version):
+    model = lowbit.quantize_(torch.nn.Linear(128, 128), format)
+    lowbit.save_checkpoint(tmp_path, model)
+    lowbit.save_safetensors(model.state_dict(), tmp_path / "packed")
+    assert access.fields_of(model.weight)["format_version"] == version
+    assert json.loads((tmp_path / "manifest.json").read_text())["format_version"] == version
+    with safe_open(tmp_path / "packed", "pt") as file:
+        assert json.loads(file.metadata()["lowbit"])["format_version"] == version
 
 
 def test_pickles_of_whole_objects_name_only_paths_that_stay():

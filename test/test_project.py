@@ -63,7 +63,14 @@ def test_only_compat_uses_private_api_and_only_tensor_looks_inside_a_tensor():
     everything, outside_tensor = sources_outside("compat"), sources_outside("tensor")
     allowed = {"_replace", "_fields", "_make"}  # a NamedTuple's
     allowed |= {"_cache"}  # Numba's, in kernels/cpu/cache.py
-    allowed |= {"_fused_", "_foreach_mul_", "_foreach_zero_", "_to_copy", "_pin_memory"}  # names of aten operators
+    allowed |= {
+        "_fused_",
+        "_foreach_mul_",
+        "_foreach_zero_",
+        "_to_copy",
+        "_pin_memory",
+        "_grouped_mm",
+    }  # names of aten operators
     found = []
     for path, tree in everything.items():
         is_above = path in outside_tensor
@@ -81,7 +88,10 @@ def test_only_integrations_name_hugging_faces_libraries():
 
 
 PUBLIC = {
-    name: getattr(module, name) for module in (lowbit, lowbit.optim) for name in module.__all__ if name != "optim"
+    name: getattr(module, name)
+    for module in (lowbit, lowbit.filters, lowbit.optim)
+    for name in module.__all__
+    if not inspect.ismodule(getattr(module, name))
 }
 
 
@@ -110,6 +120,7 @@ QuantizedTensor
 QuantizedWeight
 dequantize_
 dequantize_state_dict
+filters
 full_precision_state_dict
 load_checkpoint
 load_safetensors

@@ -12,7 +12,7 @@ import torch
 
 from lowbit.checkpoint import tree
 from lowbit.checkpoint.records import put_together
-from lowbit.formats.catalog import FORMAT_VERSION, check_version
+from lowbit.formats.catalog import check_version, version_for
 from lowbit.formats.dtypes import dtype_named
 from lowbit.formats.layout import are_counts
 
@@ -27,7 +27,9 @@ _MALFORMED = (ValueError, LookupError, TypeError, AttributeError, ArithmeticErro
 
 
 def serialize(contents: Json) -> bytes:
-    return json.dumps({"format_version": FORMAT_VERSION, "sha256": _digest(contents), "contents": contents}).encode()
+    chunks = [chunk for entry in contents["tensors"].values() for chunk in entry["chunks"]]
+    version = version_for(chunk["quantized"]["codec"] for chunk in chunks if chunk["quantized"])
+    return json.dumps({"format_version": version, "sha256": _digest(contents), "contents": contents}).encode()
 
 
 def read_bytes(root: Path) -> bytes:

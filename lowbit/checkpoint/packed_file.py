@@ -11,15 +11,15 @@ from torch import Tensor
 
 from lowbit import compat
 from lowbit.checkpoint.records import check_savable, put_together, take_apart
-from lowbit.formats.catalog import CODECS, FORMAT_VERSION, check_version
-from lowbit.tensor import QuantizedTensor
+from lowbit.formats.catalog import CODECS, FORMAT_VERSION, check_version, version_for
+from lowbit.tensor import QuantizedTensor, access
 
 
 def save_safetensors(state_dict: Mapping[str, Tensor], path: str | os.PathLike[str]) -> None:
     """Write a safetensors file, atomically, with quantized tensors left packed and tied ones stored once.
 
     Args:
-        state_dict: Whole tensors by name. A quantized `name` is stored as `name.codes` and `name.scales`.
+        state_dict: Whole tensors by name. A quantized `name` is stored as `name.codes`, `name.scales` and so on.
         path: The file.
 
     Example:
@@ -40,7 +40,8 @@ def save_safetensors(state_dict: Mapping[str, Tensor], path: str | os.PathLike[s
             if taken := parts.keys() & state_dict.keys():
                 raise ValueError(f"{name!r} is stored under {min(taken)!r}, which is another tensor's. Rename one.")
         buffers |= parts if description else {name: parts["values"]}
-    header = {"format_version": FORMAT_VERSION, "quantized": quantized, "ties": ties}
+    version = version_for(description["codec"] for description in quantized.values())
+    header = {"format_version": version, "quantized": quantized, "ties": ties}
     _write(_unshared(buffers), Path(path), {"format": "pt", "lowbit": json.dumps(header)})
 
 
@@ -85,7 +86,7 @@ def _check_entry(name: Any, tensor: Any) -> None:
 
 def _identity(tensor: Tensor) -> tuple[Any, ...] | None:
     """Equal for tensors that read the same memory in the same way."""
-    memory = (tensor.codes, tensor.scales) if isinstance(tensor, QuantizedTensor) else (tensor,)
+    memory = access.stored_blocks(tensor).buffers if isinstance(tensor, QuantizedTensor) else (tensor,)
     view = (tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.is_neg(), tensor.is_conj())
     addresses = [each.data_ptr() for each in memory]
     return (tensor.device, *addresses, *view) if all(addresses) else None

@@ -4,7 +4,9 @@ import math
 from abc import abstractmethod
 from dataclasses import dataclass
 
-from lowbit.formats.codec import Codec, Encoded, largest_finite
+import torch
+
+from lowbit.formats.codec import Buffer, Codec, Encoded, Items, largest_finite
 from lowbit.formats.floats import Minifloat, apply_sign_bit, with_sign_bit
 from lowbit.formats.noise import LEEWAY, NEAREST, Rounding, fraction_of
 from lowbit.ir import (
@@ -111,6 +113,24 @@ class LinearCodec(IntegerCodec):
 
     def level_of(self, code: Expr) -> Expr:
         return to_float(code)
+
+
+class Int12Codec(LinearCodec):
+    """A code's high byte is in `codes`, and its four low bits in `low_codes`. So every load is of whole bytes."""
+
+    version = 2
+
+    @property
+    def buffers(self) -> tuple[Buffer, ...]:
+        _, scales = super().buffers
+        return Buffer("codes", torch.uint8, 8), scales, Buffer("low_codes", torch.uint8, 4)
+
+    def to_items(self, encoded: Encoded) -> Items:
+        return {**super().to_items(encoded), "codes": [encoded.code >> 4], "low_codes": [encoded.code]}
+
+    def from_items(self, items: Items) -> Encoded:
+        code = (sign_extend(items["codes"][0], 8) << 4) | items["low_codes"][0]
+        return Encoded(code, (as_float(items["scales"][0]),), ~self.is_nan(code))
 
 
 class SquareRootCodec(IntegerCodec):

@@ -1,16 +1,16 @@
 """The formats that users name, and the codecs behind them."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
-from lowbit.formats.absmax import E4M3Codec, LinearCodec, SquareRootCodec
+from lowbit.formats.absmax import E4M3Codec, Int12Codec, LinearCodec, SquareRootCodec
 from lowbit.formats.codec import Codec, Encoding
 from lowbit.formats.layout import check_block_size
 from lowbit.formats.logarithmic import LogCodec
 from lowbit.formats.mixed import MixedCodec
 from lowbit.formats.tabular import E2M1Codec, NF4Codec
 
-# Raise it with any change to what stored bytes mean, and keep reading the older versions.
-FORMAT_VERSION = 1
+# The newest that this release reads. Each version only adds to the one before.
+FORMAT_VERSION = 2
 
 
 class StateFormat:
@@ -43,6 +43,7 @@ WEIGHT_FORMATS = {
     "int8": Encoding(LinearCodec("int8", bits=8), block_size=64),
     "nf4": Encoding(NF4Codec("nf4", bits=4), block_size=64),
     "fp4": Encoding(E2M1Codec("e2m1", bits=4), block_size=64),
+    "int12": Encoding(Int12Codec("int12", bits=12), block_size=64),
 }
 
 FORMAT_NAMES = {codec: name for name, format in STATE_FORMATS.items() for codec in format.codecs.values()}
@@ -71,6 +72,11 @@ def _resized(encoding: Encoding, block_size: int | None) -> Encoding:
 def check_format(format: object, known: Collection[str]) -> None:
     if not isinstance(format, str) or format not in known:
         raise ValueError(f"Unknown format {format!r}. Choose one of {', '.join(map(repr, known))}.")
+
+
+def version_for(codec_names: Iterable[str]) -> int:
+    """A file gets the oldest version that has its codecs, so that as many releases as possible can open it."""
+    return max((CODECS[name].version for name in codec_names), default=1)
 
 
 def check_version(version: object, subject: str) -> None:

@@ -40,6 +40,7 @@ class Codec(ABC):
     name: str  # stored in checkpoints
     bits: int
     scale_count: int
+    version = 1  # of the stored format that added it
     holds_negatives = True
     proportional_to_scales = False
     has_useful_shortcuts = True

@@ -61,7 +61,7 @@ def decode(packed: Packed, dtype: torch.dtype, view: tuple[Sequence[int], Sequen
     if compat.is_traced(packed.codes):
         codec, block_size = packed.encoding
         arguments = (codec.name, block_size, layout.columns, dtype, next(_traced_decodes))
-        values = torch.ops.lowbit.decode(packed.codes, packed.scales, *arguments)
+        values = torch.ops.lowbit.decode(packed.codes, packed.scales, *arguments, packed.buffers[2:])
     else:
         values = torch.empty(layout.numel, dtype=dtype if dtype in FLOAT_DTYPES else torch.float32, device=device)
         convert(values, packed)
@@ -74,13 +74,21 @@ def _decoder(encoding: Encoding, dtype: torch.dtype) -> Program:
 
 
 def _decode_operator(
-    codes: Tensor, scales: Tensor, codec: str, block_size: int, columns: int, dtype: torch.dtype, call: int
+    codes: Tensor,
+    scales: Tensor,
+    codec: str,
+    block_size: int,
+    columns: int,
+    dtype: torch.dtype,
+    call: int,
+    other_buffers: Sequence[Tensor] | None = None,
 ) -> Tensor:
-    return decode(Packed(Encoding(CODECS[codec], block_size), Layout(len(codes), columns), codes, scales), dtype)
+    encoding, layout = Encoding(CODECS[codec], block_size), Layout(len(codes), columns)
+    return decode(Packed(encoding, layout, codes, scales, *(other_buffers or ())), dtype)
 
 
 def _decoded_shape(
-    codes: Tensor, scales: Tensor, codec: str, size: int, columns: int, dtype: torch.dtype, _: int
+    codes: Tensor, scales: Tensor, codec: str, size: int, columns: int, dtype: torch.dtype, *_: object
 ) -> Tensor:
     return codes.new_empty(codes.shape[0] * columns, dtype=dtype)
 
@@ -90,7 +98,8 @@ def _decoded_shape(
 _traced_decodes = itertools.count()
 _LIBRARY = torch.library.Library("lowbit", "DEF")
 _LIBRARY.define(
-    "decode(Tensor codes, Tensor scales, str codec, int block_size, int columns, ScalarType dtype, int call) -> Tensor"
+    "decode(Tensor codes, Tensor scales, str codec, int block_size, int columns, ScalarType dtype, int call, "
+    "Tensor[]? other_buffers=None) -> Tensor"
 )
 _LIBRARY.impl("decode", _decode_operator, "CompositeExplicitAutograd")
 _LIBRARY.impl("decode", _decoded_shape, "Meta")

@@ -1,7 +1,7 @@
 """Swaps a model's weights for quantized ones, and back."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import TypeVar
 
 import torch
@@ -10,8 +10,9 @@ from torch import Tensor, nn
 from lowbit import compat
 from lowbit.formats.catalog import weight_encoding
 from lowbit.formats.noise import noise_key
-from lowbit.nn.filters import is_linear
+from lowbit.nn import filters
 from lowbit.nn.state_dicts import update_hooks
+from lowbit.notices import warn_once
 from lowbit.tensor import access
 from lowbit.tensor.weight import QuantizedWeight, check_finite, check_weight, plain_as_before
 
@@ -33,9 +34,9 @@ def quantize_(
 
     Args:
         model: The module, before it is sharded, wrapped or compiled.
-        format: "fp8", "int8", "nf4" or "fp4".
+        format: "int12", "int8", "fp8", "nf4" or "fp4".
         filter_fn: `filter_fn(module, name)` chooses modules, by default the linear layers. Their own parameters of
-            two or more dimensions are converted, biases excepted.
+            two or more dimensions are converted, biases excepted. `lowbit.filters.matrices` suits most models.
         block_size: How many weights share a scale: a power of two from 16 to 4096.
         preserve_init: Keep the unrounded values on the CPU, until an optimizer takes them as its master weights.
         seed: Selects the noise with which stock optimizers' updates are rounded.
@@ -45,10 +46,17 @@ def quantize_(
         'int8'
     """
     encoding = weight_encoding(format, block_size)
-    weights = _choose(model, filter_fn or is_linear)
+    weights = _choose(model, filter_fn or filters.is_linear)
+    if not weights:
+        raise ValueError(
+            "No weight was chosen. By default these are the weights of linear layers. Pass lowbit.filters.matrices, "
+            "or a filter_fn(module, name) that accepts a module with a weight of two or more dimensions."
+        )
     for name, weight in weights.items():
         check_weight(weight, f"Weight {name!r}")
         check_finite(weight, f"Weight {name!r}")
+    if filter_fn is None:
+        _warn_if_most_is_left_out(model, weights)
 
     def quantized(name: str, weight: nn.Parameter) -> Tensor:
         return access.new_weight(weight, encoding, noise_key(seed, name), preserve_init and weight.requires_grad)
@@ -94,19 +102,29 @@ def _replace(model: Model, weights: dict[str, nn.Parameter], convert: Callable[[
 
 
 def _choose(model: nn.Module, filter_fn: Callable[[nn.Module, str], bool]) -> dict[str, nn.Parameter]:
-    chosen = {
-        param
-        for module_name, module in model.named_modules()
-        if filter_fn(module, module_name)
-        for name, param in module.named_parameters(recurse=False)
-        if "bias" not in name and (isinstance(param, nn.UninitializedParameter) or param.dim() >= 2)
-    }
-    if not chosen:
-        raise ValueError(
-            "No weight was chosen. By default these are the weights of linear layers. "
-            "Pass a filter_fn(module, name) that accepts a module with a weight of two or more dimensions."
-        )
+    with filters.looking_at(model):
+        chosen = {
+            param
+            for module_name, module in model.named_modules()
+            if filter_fn(module, module_name)
+            for name, param in module.named_parameters(recurse=False)
+            if "bias" not in name and (isinstance(param, nn.UninitializedParameter) or param.dim() >= 2)
+        }
     return {name: param for name, param in model.named_parameters() if param in chosen}
+
+
+def _warn_if_most_is_left_out(model: nn.Module, chosen: Collection[str]) -> None:
+    params = {name: param for name, param in model.named_parameters() if not nn.parameter.is_lazy(param)}
+    plain = {name: param.numel() for name, param in params.items() if not isinstance(param, QuantizedWeight)}
+    left_out = {name: size for name, size in plain.items() if name not in chosen}
+    share = sum(left_out.values()) / max(sum(param.numel() for param in params.values()), 1)
+    if share > 0.5:
+        largest = max(left_out, key=left_out.__getitem__)
+        remedy = "lowbit.filters.matrices" if largest in _choose(model, filters.matrices) else "a filter of your own"
+        warn_once(
+            f"lowbit.quantize_ converts only linear layers by default, which leaves out {share:.0%} of this model, "
+            f"such as {largest!r}. Pass {remedy} as filter_fn."
+        )
 
 
 def _check_swappable(model: nn.Module, weights: dict[str, nn.Parameter]) -> None:

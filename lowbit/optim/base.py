@@ -11,6 +11,7 @@ from torch import Tensor
 from lowbit import compat
 from lowbit.optim.interrupts import deferring_interrupts
 from lowbit.optim.params import Group, ParamRange, param_ranges
+from lowbit.optim.state import masters
 from lowbit.optim.state.loading import Loader
 from lowbit.optim.state.store import LowBitStore, StateStore, StockStore
 
@@ -34,6 +35,12 @@ class LowBitOptimizer(torch.optim.Optimizer):
     def _lowbit_update(self, store: Any, ranges: Sequence[ParamRange], control: GradientControl) -> None:
         """Step those of these parameters that have gradients."""
         raise NotImplementedError
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        for param, own in self.state.items():
+            if isinstance(param, Tensor):
+                masters.link(param, own)
 
     def add_param_group(self, param_group: Group) -> None:
         """As in PyTorch. A group that lowbit cannot step is refused, and is not added."""

@@ -6,7 +6,7 @@ import inspect
 from collections.abc import Callable, Collection
 from typing import Any, TypeVar, cast
 
-from lowbit.formats.catalog import FORMAT_VERSION, STATE_FORMATS, check_format
+from lowbit.formats.catalog import STATE_FORMATS, check_format
 from lowbit.formats.layout import check_block_size
 from lowbit.notices import warn_once
 from lowbit.optim.params import Group
@@ -29,7 +29,7 @@ def storage_options(
         "master_weight_bits": master_weight_bits,
         "bf16_stochastic_round": bf16_stochastic_round,
         "seed": seed,
-        "format_version": FORMAT_VERSION,
+        "format_version": 1,  # no later version has changed an optimizer's state
     }
 
 

@@ -1,6 +1,7 @@
 """What the layers above may do with the inside of a quantized tensor. Each takes this rank's shard, not a DTensor."""
 
 import operator
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -82,6 +83,13 @@ def initial_values(tensor: Tensor) -> Tensor | None:
 def drop_initial_values(tensor: Tensor) -> None:
     if isinstance(tensor, QuantizedTensor):
         tensor._payload.initial = None
+
+
+def set_master(tensor: Tensor, master: Tensor | None) -> None:
+    """Tell a weight that an optimizer trains it, and which FP32 master it has. The master is not kept alive."""
+    if isinstance(tensor, QuantizedTensor):
+        tensor._payload.master = None if master is None else weakref.ref(master)
+        tensor._payload.is_shadow = False
 
 
 def most_exact(tensor: QuantizedTensor) -> Tensor:

@@ -24,23 +24,23 @@ def pack_shard(shard: QuantizedTensor, mesh: Any) -> tuple[tuple[Tensor], Any]:
     packed = shard._payload.packed
     if shard.storage_offset() or not shard.is_contiguous():
         raise NotImplementedError("Quantized weights are sharded along dimension 0. Leave out shard_placement_fn.")
-    message = torch.cat([packed.scales.flatten().view(torch.uint8), packed.codes.flatten()])
+    message = torch.cat([buffer.flatten().view(torch.uint8) for buffer in packed.buffers])
     return (message,), (packed.encoding, packed.layout, shard.shape[1:], message.numel())
 
 
 def unpack_gathered(
     shard: QuantizedTensor, outputs: Sequence[Tensor], metadata: Any, dtype: torch.dtype, *, out: Any = None
-) -> tuple[QuantizedTensor, tuple[Tensor, Tensor]] | None:
+) -> tuple[QuantizedTensor, tuple[Tensor, ...]] | None:
     encoding, (rows, columns), row_shape, message_size = metadata
     messages = outputs[0].view(-1, message_size)
     # Where blocks span rows, each rank's whole shard is one row of this layout. So nothing is rounded again.
     layout = Layout(len(messages) * rows, columns)
     packed = Packed.zeros(encoding, layout, messages.device) if out is None else out._payload.packed
-    scale_bytes = packed.scales.view(torch.uint8).view(len(messages), -1)
-    scale_bytes.copy_(messages[:, : scale_bytes.shape[1]])
-    packed.codes.view(len(messages), -1).copy_(messages[:, scale_bytes.shape[1] :])
+    targets = [buffer.view(torch.uint8).view(len(messages), -1) for buffer in packed.buffers]
+    for target, part in zip(targets, messages.split([each.shape[1] for each in targets], dim=1)):
+        target.copy_(part)
     messages.untyped_storage().resize_(0)  # FSDP2 would keep this second copy until it reshards
     if out is not None:
         return None
     weight = type(shard)(Payload(packed), (layout.numel // math.prod(row_shape), *row_shape), dtype)
-    return weight, (packed.codes, packed.scales)
+    return weight, packed.buffers

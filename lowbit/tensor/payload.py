@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -23,6 +24,9 @@ class Payload:
     initial: Tensor | None = None  # flat, and never on an accelerator
     has_had_gradient: bool = False  # tracked only while there are initial values
     plain_strides: tuple[int, ...] | None = None  # those of the weight before it was quantized, unless row-major
+    master: weakref.ref[Tensor] | None = None  # an optimizer's FP32 master, which outside arithmetic must update too
+    is_trainable: bool = False  # it has been seen through a tensor that requires a gradient
+    is_shadow: bool = False  # a copy of trainable weights that has had no gradient itself, as an EMA is
 
     def keep_initial_values(self, dtype: torch.dtype) -> None:
         device = "meta" if self.packed.device.type == "meta" else "cpu"
@@ -37,11 +41,14 @@ class Payload:
         return Noise(self.noise_key, self.roundings % (1 << 31)).within(self.packed.layout, region)
 
     def copy_of(self, region: Region, copy: Callable[[Tensor], Tensor]) -> Payload:
-        twin = replace(self, packed=self.packed.region(region).map(copy))
+        twin = replace(self, packed=self.packed.region(region).map(copy), master=None)
         if self.initial is not None:
             twin.keep_initial_values(self.initial.dtype)
             twin.initial_in(Region(0, 0, region.layout)).copy_(self.initial_in(region))
         return twin
+
+    def note_copy_of(self, other: Payload) -> None:
+        self.is_shadow = other.is_trainable or other.is_shadow
 
     def continue_noise_of(self, other: Payload) -> None:
         self.noise_key, self.roundings = other.noise_key, other.roundings

@@ -17,6 +17,7 @@ from lowbit.formats.dtypes import dtype_name, dtype_named
 from lowbit.formats.layout import Layout, are_counts, check_block_size
 from lowbit.kernels.convert import convert, decode
 from lowbit.kernels.packed import Packed
+from lowbit.notices import warn_once
 from lowbit.tensor.payload import Payload
 from lowbit.tensor.window import Window, window_of
 
@@ -141,14 +142,23 @@ class QuantizedTensor(Tensor):
 
     def _note_gradient(self) -> None:
         """Aliases such as `.data` have no gradient of their own, so the payload remembers it for them."""
-        if self._payload.initial is not None and self.is_leaf and self.grad is not None:
-            self._payload.has_had_gradient = True
+        payload = self._payload
+        payload.is_trainable |= self.requires_grad
+        if (payload.initial is not None or payload.is_shadow) and self.is_leaf and self.grad is not None:
+            payload.has_had_gradient, payload.is_shadow = payload.initial is not None, False
 
     def _before_update(self) -> None:
         """Once training has begun with no master weights, initial values have no use."""
         self._note_gradient()
         if self._payload.has_had_gradient:
             self._payload.initial = None
+
+    def _warn_if_average(self) -> None:
+        if self._payload.is_shadow:
+            warn_once(
+                "lowbit rounds each update of a copy of quantized weights, so an average such as an EMA gathers noise "
+                "and gains nothing. Call lowbit.dequantize_(ema_model), or copy each weight with p.dequantize()."
+            )
 
     def _write(self, values: Tensor, stochastic: bool) -> None:
         """Round plain `values`, which must broadcast to this tensor's shape, into its codes."""
@@ -217,8 +227,10 @@ class QuantizedTensor(Tensor):
     @data.setter
     def data(self, value: Tensor) -> None:
         # PyTorch alone would change the wrapper's shape, dtype and device, and leave the payload behind.
+        self._note_gradient()
         quantized = value if type(value) is type(self) else self._replacement(value)
         assert isinstance(quantized, QuantizedTensor)
+        quantized._payload.is_shadow = self._payload.is_shadow  # it takes this tensor's place, and is no second copy
         compat.set_data(self, quantized)
         self._attach(quantized._payload)
 
@@ -257,7 +269,10 @@ class QuantizedTensor(Tensor):
         return QuantizedTensor._kinds[kind](Payload(packed), shape, dtype, strides, offset)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        self._note_gradient()
         payload = copy.deepcopy(self._payload, memo)
+        payload.master = None
+        payload.note_copy_of(self._payload)
         twin = type(self)(payload, self.shape, self.dtype, self.stride(), int(self.storage_offset()))
         twin.requires_grad_(self.requires_grad)
         twin.grad = copy.deepcopy(self.grad, memo) if self.is_leaf else None
@@ -270,7 +285,7 @@ class QuantizedTensor(Tensor):
     def _fields(self) -> dict[str, Any]:
         payload = self._payload
         return {
-            "format_version": FORMAT_VERSION,
+            "format_version": self._encoding.codec.version,
             "kind": self._kind,
             "codec": self._encoding.codec.name,
             "block_size": self.block_size,
@@ -284,6 +299,15 @@ class QuantizedTensor(Tensor):
             "requires_grad": self.requires_grad,
             "is_parameter": isinstance(self, torch.nn.Parameter),
         }
+
+
+def _buffer_property(name: str) -> property:
+    return property(lambda tensor: tensor._payload.packed.named_buffers.get(name))
+
+
+# `torch.compile` finds a subclass's inner tensors as its attributes.
+for _name in {name for codec in CODECS.values() for name in codec.buffer_names[2:]}:
+    setattr(QuantizedTensor, _name, _buffer_property(_name))
 
 
 def rebuild(fields: dict[str, Any]) -> Tensor:

@@ -51,7 +51,9 @@ class QuantizedWeight(QuantizedTensor, kind="weight"):
     def _replacement(self, values: Tensor) -> QuantizedWeight:
         check_weight(values, "The new data")
         if values.shape == self.shape and values.device == self.device and self._packed is not None:  # an update
-            return cast(QuantizedWeight, self.detach().to(values.dtype, copy=True).copy_(values.detach()))
+            updated = cast(QuantizedWeight, self.detach().to(values.dtype, copy=True))
+            updated._payload.is_shadow = self._payload.is_shadow
+            return cast(QuantizedWeight, updated.copy_(values.detach()))
         return self._like_self(values)
 
 
@@ -60,7 +62,7 @@ def quantize(tensor: Tensor, format: str, *, block_size: int | None = None, seed
 
     Args:
         tensor: Finite FP32, BF16 or FP16 values. The result reports the same dtype.
-        format: "fp8", "int8", "nf4" or "fp4".
+        format: "int12", "int8", "fp8", "nf4" or "fp4".
         block_size: How many values share a scale: a power of two from 16 to 4096.
         seed: Selects the noise with which later updates are rounded.
 

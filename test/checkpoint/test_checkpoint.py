@@ -130,7 +130,7 @@ DAMAGE = {
         path / "manifest.json", (path / "manifest.json").read_text().index("0.999") + 4
     ),
     "manifest.json has format version 2": lambda path: (path / "manifest.json").write_text(
-        json.dumps(json.loads((path / "manifest.json").read_text()) | {"format_version": 2})
+        json.dumps(json.loads((path / "manifest.json").read_text()) | {"format_version": 3})
     ),
 }
 

@@ -43,6 +43,7 @@ RECIPES = {  # dtype, weight format, master bits
     "bf16+32": (torch.bfloat16, None, 32),
     "fp8+32": (torch.float32, "fp8", 32),
     "nf4": (torch.bfloat16, "nf4", None),
+    "int12": (torch.bfloat16, "int12", None),
 }
 OPTIMIZERS = {
     **ADAMW,
@@ -206,7 +207,7 @@ def tensor_parallel(path, columns):
     assert optimizer.state[model[0]]["exp_avg"].full_tensor().min().item() == pytest.approx(0.1)
 
 
-@scenario(["fp8", "nf4"], [True, False], [True, False])
+@scenario(["fp8", "int12", "nf4"], [True, False], [True, False])
 def all_gather_sends_low_bit_bytes(_, format, reshard, short_rows):
     torch.manual_seed(0)
     model = lowbit.quantize_(Net(short_rows), format, preserve_init=True)
@@ -395,7 +396,7 @@ def resume(path, route, recipe):
         )
 
 
-@scenario(["lowbit", "dcp"], ["fp8+32", "nf4"], ["rows", "short"], ["gather", "scatter"])
+@scenario(["lowbit", "dcp"], ["fp8+32", "nf4", "int12"], ["rows", "short"], ["gather", "scatter"])
 def reshard(path, route, recipe, rows, direction):
     meshes = (line(), None) if direction == "gather" else (None, line())
     saved, resumed = (build(recipe, mesh, seed, rows == "short") for seed, mesh in enumerate(meshes))

@@ -8,24 +8,29 @@ import pickle
 from pathlib import Path
 
 import torch
-from helpers import FORMATS, WEIGHT_FORMATS, train
+from helpers import FORMATS, train
 from torch import nn
 
 import lowbit
 from lowbit.formats.catalog import FORMAT_VERSION
 
+WEIGHT_FORMATS = {1: ["fp8", "int8", "nf4", "fp4"], 2: ["fp8", "int8", "nf4", "fp4", "int12"]}  # by version
 
-def build():
+
+def build(version):
     """Uses every codec, both layouts and every form of master weight."""
     torch.manual_seed(0)
     shapes = {"fp8": (31, 133), "int8": (133, 31), "nf4": (31, 133), "fp4": (133, 31), "32": (5,), "24": (5,)}
+    shapes |= {"int12": (31, 133)} if version > 1 else {}
+    formats = WEIGHT_FORMATS[version]
     model = nn.ParameterDict({name: torch.randn(shape).bfloat16() for name, shape in shapes.items()})
-    for format in WEIGHT_FORMATS:
+    for format in formats:
         model[format] = nn.Parameter(lowbit.quantize(model[format], format))
-    groups = [{"params": [model[weights]], "state_format": state} for weights, state in zip(WEIGHT_FORMATS, FORMATS)]
+    groups = [{"params": [model[weights]], "state_format": state} for weights, state in zip(formats, FORMATS)]
     groups += [{"params": [model[str(bits)]], "master_weight_bits": bits} for bits in (32, 24)]
     model["fp16"] = nn.Parameter(torch.randn(5).half())
     groups += [{"params": [model["fp16"]], "master_weight_bits": 32}]
+    groups += [{"params": [model["int12"]], "state_format": "4bit"}] if version > 1 else []
     return model, lowbit.optim.AdamW8bit(groups, lr=0.01)
 
 
@@ -47,7 +52,7 @@ def contents(model, optimizer):
 
 
 def write_whole_objects(folder):
-    """As multiprocessing and `torch.save(optimizer)` write them: with the paths of classes and hooks."""
+    """Only version 1 has this file. It is as multiprocessing and `torch.save(optimizer)` write it."""
     torch.manual_seed(0)
     model = nn.Sequential(*(nn.Linear(133, 31, bias=False) for _ in range(4)))
     params = [[layer.weight] for layer in lowbit.quantize_(model, "int8", preserve_init=True)]
@@ -68,7 +73,7 @@ def write_whole_objects(folder):
 if __name__ == "__main__":
     folder = Path(__file__).parent / f"v{FORMAT_VERSION}"
     folder.mkdir()
-    model, optimizer = build()
+    model, optimizer = build(FORMAT_VERSION)
     train(optimizer, 3)
     values = torch.randn(2, 300) * torch.logspace(-9, 0, 300)
     values[0].abs_()

@@ -39,6 +39,7 @@ PROGRAMS = {
         grad=torch.float32,
         exp_avg=state_encoding("fp8", True),
     ),
+    "int12": adamw("4bit", weight_encoding("int12"), torch.bfloat16),
     "encode": record(convert._round_stochastically, target=state_encoding("4bit", None), source=torch.float32),
     "decode": record(convert._round_to_nearest, target=torch.bfloat16, source=weight_encoding("int8")),
 }

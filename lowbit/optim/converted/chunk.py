@@ -15,10 +15,11 @@ from lowbit.formats.layout import Layout, Region
 from lowbit.kernels.convert import decode
 from lowbit.kernels.dispatch import run
 from lowbit.kernels.job import Job, Noise, Operand
+from lowbit.kernels.masters import exact_values, set_exact_values
 from lowbit.kernels.packed import Packed
 from lowbit.kernels.trace import Slot, Trace
 from lowbit.optim.params import ParamRef, noise_for, shard_like
-from lowbit.optim.state import master_kernels, masters, storage
+from lowbit.optim.state import masters, storage
 from lowbit.optim.state.spec import MASTER, OWN_KEYS, ROUNDING_STEP
 from lowbit.tensor import QuantizedTensor, access
 
@@ -48,7 +49,7 @@ class Fp32Chunk:
         if self._is_in_place:
             self.param: Any = self._weight if region else param
         else:
-            exact = master_kernels.exact_values(self._layout, self._weight, self._master)
+            exact = exact_values(self._layout, self._weight, self._master)
             self.param = exact if region else shard_like(param, exact.view(shard.shape))
         if self.param is not param:
             assert param.grad is not None
@@ -86,7 +87,7 @@ class Fp32Chunk:
         if not self._is_in_place:
             is_stochastic = self.ref.group["bf16_stochastic_round"] or isinstance(self._weight, Packed)
             noise, exact = self._noise("weight") if is_stochastic else None, compat.local(self.param).detach()
-            master_kernels.set_exact_values(self._layout, self._weight, self._master, exact, noise, self._grad)
+            set_exact_values(self._layout, self._weight, self._master, exact, noise, self._grad)
         return rest
 
     def _encode(self, target: Packed, values: Tensor, key: str) -> None:

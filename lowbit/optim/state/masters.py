@@ -7,9 +7,9 @@ from torch import Tensor
 
 from lowbit import compat
 from lowbit.formats.layout import Layout
+from lowbit.kernels.masters import converted, exact_values, set_exact_values
 from lowbit.notices import warn_once
 from lowbit.optim.params import ParamRef, shard_like
-from lowbit.optim.state.master_kernels import converted, exact_values, set_exact_values
 from lowbit.optim.state.spec import MASTER
 from lowbit.tensor import QuantizedTensor, access
 
@@ -74,6 +74,7 @@ def start_from(ref: ParamRef, state: dict[str, Any], values: Tensor) -> None:
     exact = values.dequantize(torch.float32) if isinstance(values, QuantizedTensor) else values.float()
     set_exact_values(Layout.of(weight.shape), access.operand_of(weight), master, exact)
     state[MASTER] = for_state(ref.param, master)
+    link(ref.param, state)
     access.drop_initial_values(weight)
 
 
@@ -99,7 +100,14 @@ def prepare_master(ref: ParamRef, state: dict[str, Any]) -> None:
         state[MASTER] = for_state(ref.param, converted(exact_shard(ref.param, state), dtype, weight.device))
     elif master.device != weight.device or not compat.local(state[MASTER]).is_contiguous():
         state[MASTER] = adopt(ref, state[MASTER])
+    link(ref.param, state)
     access.drop_initial_values(weight)
+
+
+def link(param: Tensor, state: dict[str, Any]) -> None:
+    """Lets arithmetic from outside the optimizer update the master along with the weight."""
+    master = compat.local(state.get(MASTER))
+    access.set_master(compat.local(param), master if master is not None and master.dtype == torch.float32 else None)
 
 
 def _has_low_bits(weight: Tensor) -> bool:

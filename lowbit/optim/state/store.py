@@ -128,6 +128,7 @@ class LowBitStore(StateStore):
             adopted = self.adopt(ref, key, value)
             if adopted is not None or key != MASTER:
                 self.optimizer.state[ref.param][key] = adopted
+        masters.link(ref.param, self.optimizer.state.get(ref.param, {}))
 
     def adopt(self, ref: ParamRef, key: str, value: Any) -> Any:
         """A copy of some state, as this optimizer holds it. None for a master that it has no use for."""

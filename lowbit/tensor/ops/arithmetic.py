@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from lowbit import compat
+from lowbit.tensor.masters import master_part
 from lowbit.tensor.ops.fallback import on_decoded_values, widened
 from lowbit.tensor.quantized import QuantizedTensor
 
@@ -18,7 +19,8 @@ def multiply_in_place(op: compat.Op, tensor: Tensor, factor: Tensor | float) -> 
     packed = tensor._packed if isinstance(tensor, QuantizedTensor) and tensor._payload.initial is None else None
     if isinstance(factor, Tensor) and factor.dim() == 0 and factor.is_cpu:
         factor, op = factor.item(), aten.mul_.Scalar
-    if packed and packed.encoding.codec.proportional_to_scales and isinstance(factor, int | float) and 0 < factor <= 1:
+    is_decay = isinstance(factor, int | float) and 0 < factor <= 1
+    if packed and packed.encoding.codec.proportional_to_scales and is_decay and not master_part(tensor):
         packed.scales.mul_(factor)
         return tensor
     return on_decoded_values(op, tensor, factor)

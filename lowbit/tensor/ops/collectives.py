@@ -29,7 +29,7 @@ def communicate(op: compat.Op, first: Any, /, *args: Any, **kwargs: Any) -> Any:
                 if name in ("broadcast_", "recv_") and buffer.itemsize == 2:
                     warn_once(
                         "lowbit rounded a quantized tensor again after it arrived in 16 bits, so it differs slightly "
-                        "from the sender's. To make replicas equal, send its .codes and .scales."
+                        "from the sender's. To make replicas equal, call model.float() before you send its weights."
                     )
     return result
 

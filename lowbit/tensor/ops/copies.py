@@ -10,6 +10,7 @@ from lowbit import compat
 from lowbit.kernels.convert import FLOAT_DTYPES, convert
 from lowbit.kernels.packed import Packed
 from lowbit.tensor.ops.fallback import widened
+from lowbit.tensor.ops.views import detach
 from lowbit.tensor.quantized import QuantizedTensor, plain
 from lowbit.tensor.weight import QuantizedWeight
 
@@ -23,12 +24,15 @@ def to_copy(op: compat.Op, tensor: QuantizedTensor, **options: Any) -> Tensor:
     dtype, device = options.get("dtype") or tensor.dtype, options.get("device") or tensor.device
     if dtype not in _APPEARANCES or not _can_share_layout(tensor, options.get("memory_format")):
         return op(plain(tensor), **options)
-    return _copy(tensor, dtype, lambda part: part.to(device, copy=True, memory_format=torch.contiguous_format))
+    result = _copy(tensor, dtype, lambda part: part.to(device, copy=True, memory_format=torch.contiguous_format))
+    if not isinstance(tensor, torch.nn.Parameter):  # `Module.to` replaces a parameter, and keeps no second copy
+        result._payload.note_copy_of(tensor._payload)
+    return result
 
 
 def clone(op: compat.Op, tensor: QuantizedTensor, memory_format: torch.memory_format | None = None) -> Tensor:
     if memory_format in (None, torch.preserve_format) or tensor.is_contiguous(memory_format=memory_format):
-        return to_copy(aten._to_copy.default, tensor)
+        return to_copy(aten._to_copy.default, detach(aten.detach.default, tensor))
     return op(plain(tensor), memory_format=memory_format)
 
 
@@ -58,11 +62,14 @@ def copy_into(op: compat.Op, target: Tensor, source: Tensor, non_blocking: bool 
         is_update = isinstance(target, QuantizedWeight) and _is_update(target, source)
         if is_update:
             target._before_update()
+            target._warn_if_average()
         target._write(source, stochastic=is_update)
     return target
 
 
 def _copy_quantized(target: QuantizedTensor, source: QuantizedTensor, blocks: Packed | None) -> None:
+    if source._payload.is_trainable and not target.requires_grad and not target._payload.is_trainable:
+        target._payload.is_shadow = True
     if source._encoding == target._encoding:
         target._payload.continue_noise_of(source._payload)
     if source._payload.initial is None and target.numel() == target._payload.packed.layout.numel:

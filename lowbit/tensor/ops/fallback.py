@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from lowbit import compat
+from lowbit.tensor.masters import master_part
 from lowbit.tensor.quantized import QuantizedTensor
 
 aten = torch.ops.aten
@@ -25,6 +26,8 @@ _ASSIGNMENTS = {
     aten.eye,
     aten._foreach_zero_,
 }
+# These add up, as the updates of an optimizer or an average do. Their `_foreach_` forms count too.
+_ARITHMETIC = {"add_", "sub_", "mul_", "div_", "neg_", "lerp_", "addcmul_", "addcdiv_", "addmm_", "addr_"}
 
 
 def read_only(op: compat.Op, /, *args: Any, **kwargs: Any) -> Any:
@@ -59,12 +62,16 @@ def widened(tensor: Tensor) -> Tensor:
 
 def _update_in_fp32(op: compat.Op, args: Any, kwargs: Any, written: list[Tensor]) -> Any:
     originals = {id(tensor): tensor for tensor in compat.tensors_in((args, kwargs))}
-    copies = {key: widened(tensor) for key, tensor in originals.items()}
+    is_arithmetic = op.overloadpacket.__name__.removeprefix("_foreach_") in _ARITHMETIC
+    masters = {key: part for key, tensor in originals.items() if is_arithmetic and (part := master_part(tensor))}
+    copies = {key: masters[key].read() if key in masters else widened(tensor) for key, tensor in originals.items()}
     if op.__name__.startswith("_fused_"):  # these assume that all tensors have the same strides, and do not check
         copies = {key: copy.contiguous() for key, copy in copies.items()}
     for tensor in written:
         if isinstance(tensor, QuantizedTensor):
             tensor._before_update()
+            if is_arithmetic:
+                tensor._warn_if_average()
             if tensor._payload.initial is not None:  # an initialiser must give what it would on the plain weight
                 exact = tensor._most_exact()
                 copies[id(tensor)] = exact if len(originals) == 1 else widened(exact)
@@ -75,7 +82,9 @@ def _update_in_fp32(op: compat.Op, args: Any, kwargs: Any, written: list[Tensor]
         if copies[id(tensor)].shape != tensor.shape:
             raise ValueError(f"{op} cannot resize a quantized tensor. Give it one of shape {copies[id(tensor)].shape}.")
     for tensor in written:
-        if isinstance(tensor, QuantizedTensor):
+        if id(tensor) in masters:
+            masters[id(tensor)].write(copies[id(tensor)])
+        elif isinstance(tensor, QuantizedTensor):
             tensor._write(copies[id(tensor)], stochastic=op.overloadpacket not in _ASSIGNMENTS)
         elif copies[id(tensor)] is not tensor:
             tensor.copy_(copies[id(tensor)])
