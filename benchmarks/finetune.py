@@ -1,19 +1,24 @@
-"""Held-out loss through a long fine-tune of Pythia-14M, for each weight format, on paired seeds.
+"""Loss through a long fine-tune of Pythia-14M, for each weight format, on paired seeds.
 
-A run takes under a minute on one core, and there are about eighty. `--only` reruns some, and keeps the others' results.
+No row of text is seen twice, so each step's loss is on unseen text. Its mean over many steps is steadier than the
+held-out loss of one step's weights, which a 1% change of the rate can move by 1%.
+
+A run takes one or two minutes on one core, and there are about eighty. `--only` reruns some, and keeps the others'.
 """
 
 import argparse
 import functools
 import json
+import multiprocessing
 import statistics
 from collections.abc import Iterator
+from concurrent.futures import Executor, ProcessPoolExecutor
 from typing import Any, NamedTuple
 
 import torch
 import transformers
 from corpus import standard_library
-from gpt import held_out_loss, warmup_cosine
+from gpt import warmup_cosine
 from pretrained import LanguageModel
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
@@ -22,8 +27,8 @@ import lowbit
 from benchmarks.common import CACHE, fused_adamw, keep_for_plots, print_table
 
 NAME = "EleutherAI/pythia-14m"
-STEPS, SEEDS, CONTEXT, BATCH_SIZE, HELD_OUT_ROWS = 1500, 3, 64, 1, 128
-MEASURED_AT = range(250, STEPS + 1, 250)
+STEPS, SEEDS, CONTEXT, WINDOW = 1500, 3, 64, 250
+MEASURED_AT = range(WINDOW, STEPS + 1, WINDOW)
 BASELINE = "FP32, torch AdamW"
 
 
@@ -33,7 +38,7 @@ class Schedule(NamedTuple):
 
 
 TRAINER_DEFAULT = Schedule(2e-5, "constant")  # TRL's rate
-CANDIDATES = [Schedule(rate, "cosine") for rate in (2e-5, 4e-5, 8e-5, 16e-5)]
+CANDIDATES = [Schedule(rate, "cosine") for rate in (2e-5, 4e-5, 8e-5)]
 
 
 class Recipe(NamedTuple):
@@ -61,11 +66,10 @@ class StoredAsBF16(nn.Module):
 
 @functools.cache
 def text() -> tuple[Tensor, Tensor]:
-    """The tokens that occur, and shuffled rows of positions in that list. The short vocabulary only saves time."""
-    tokens = transformers.AutoTokenizer.from_pretrained(NAME)(standard_library()[:370_000])["input_ids"]
-    vocabulary, positions = torch.tensor(tokens).unique(return_inverse=True)
-    rows = positions[: len(positions) // CONTEXT * CONTEXT].view(-1, CONTEXT)
-    return vocabulary, rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))]
+    """The tokens that occur, and for each step a row of positions among them. The short vocabulary only saves time."""
+    tokens = transformers.AutoTokenizer.from_pretrained(NAME)(standard_library()[:400_000])["input_ids"]
+    vocabulary, positions = torch.tensor(tokens[: STEPS * CONTEXT]).unique(return_inverse=True)
+    return vocabulary, positions.view(STEPS, 1, CONTEXT)
 
 
 def build(recipe: Recipe, seed: int) -> nn.Module:
@@ -82,31 +86,32 @@ def build(recipe: Recipe, seed: int) -> nn.Module:
 
 
 def train(recipe: Recipe, schedule: Schedule, seed: int) -> list[float]:
-    """The held-out loss at each step of `MEASURED_AT`."""
+    """The mean loss in each window of steps."""
+    torch.set_num_threads(1)  # the last digits depend on the thread count
     model, (_, rows) = build(recipe, seed), text()
-    held_out, training = rows[:HELD_OUT_ROWS].split(16), rows[HELD_OUT_ROWS:]
-    order = torch.randperm(len(training), generator=torch.Generator().manual_seed(seed))
+    order = torch.randperm(STEPS, generator=torch.Generator().manual_seed(seed))
     options: dict[str, Any] = (
         {} if recipe.is_stock else {"master_weight_bits": 32 * recipe.masters or None, "seed": seed}
     )
     factory = fused_adamw if recipe.is_stock else lowbit.optim.AdamW4bit
     optimizer, losses = factory(model.parameters(), lr=schedule.rate * recipe.rate_factor, **options), []
     scheduler = warmup_cosine(optimizer, STEPS) if schedule.shape == "cosine" else None
-    for step in range(STEPS):
-        model(training[order[(step * BATCH_SIZE + torch.arange(BATCH_SIZE)) % len(order)]]).backward()
+    for row in rows[order]:
+        loss = model(row)
+        loss.backward()
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
         if scheduler:
             scheduler.step()
-        if step + 1 in MEASURED_AT:
-            losses.append(held_out_loss(model, held_out))
-    return losses
+        losses.append(loss.item())
+    return torch.tensor(losses).view(-1, WINDOW).mean(1).tolist()
 
 
-def tuned() -> Schedule:
+def tuned(pool: Executor) -> Schedule:
     """On a seed of its own, so that the choice does not flatter the baseline."""
-    losses = {each: train(RECIPES[BASELINE], each, seed=100)[-1] for each in CANDIDATES}
+    curves = pool.map(functools.partial(train, RECIPES[BASELINE], seed=100), CANDIDATES)
+    losses = {each: curve[-1] for each, curve in zip(CANDIDATES, curves)}
     print("FP32 loss by rate:", {each.rate: round(loss, 4) for each, loss in losses.items()}, flush=True)
     return min(losses, key=losses.__getitem__)
 
@@ -121,23 +126,28 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="*", choices=RECIPES, metavar="RECIPE")
     only = parser.parse_args().only
-    torch.set_num_threads(1)  # the last digits depend on the thread count
+    pool = ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn"))
     if only is None:
-        results: dict[str, dict[str, Any]] = {f"{rate} {shape}": {} for rate, shape in (TRAINER_DEFAULT, tuned())}
+        results: dict[str, Any] = {f"{rate} {shape}": {} for rate, shape in (TRAINER_DEFAULT, tuned(pool))}
     else:
         results = json.loads((CACHE / "finetune.json").read_text())
 
     def rows(title: str) -> Iterator[list[str]]:
         curves, (rate, shape) = results[title], title.split()
-        for name, recipe in RECIPES.items():
-            if name not in curves or name in (only or ()):
-                curves[name] = [train(recipe, Schedule(float(rate), shape), seed) for seed in range(SEEDS)]
+        runs = {
+            name: pool.map(functools.partial(train, recipe, Schedule(float(rate), shape)), range(SEEDS))
+            for name, recipe in RECIPES.items()
+            if name not in curves or name in (only or ())
+        }
+        for name in RECIPES:
+            if name in runs:
+                curves[name] = list(runs[name])
                 keep_for_plots("finetune", results)
             final = statistics.mean(curve[-1] for curve in curves[name])
             yield [name, f"{final:.4f}", *(gaps(curves[name], curves[BASELINE], step) for step in (500, 1000, STEPS))]
 
     for title in results:
-        header = ["Weights", "Final loss", "Over FP32 at step 500", "At 1,000", "At 1,500"]
+        header = ["Weights", "Final loss", "Over FP32: to step 500", "To 1,000", "To 1,500"]
         print_table(f"lr {title}, mean ± standard deviation of {SEEDS} paired seeds", header, rows(title))
 
 

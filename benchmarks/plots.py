@@ -45,7 +45,7 @@ def finetune_curves() -> None:
             style = {"color": f"C{formats.index(format)}", "linestyle": LINES.get(variant, ":"), "linewidth": 1.2}
             axes.plot(MEASURED_AT, np.mean(curves, axis=0), label=name if axes is panels[0] else None, **style)
         axes.set(title=f"lr {title}", xlabel="Step")
-    panels[0].set(ylabel="Held-out loss")
+    panels[0].set(ylabel="Loss on unseen text")
     figure.legend(loc="outside right center", frameon=False, fontsize=8)
     figure.savefig(DOCS / "finetune.png", dpi=100)
 

@@ -16,7 +16,7 @@ from typing import BinaryIO
 import torch
 from torch import Tensor
 
-from lowbit.checkpoint.manifest import MANIFEST, Json, damaged, serialize
+from lowbit.checkpoint.manifest import MANIFEST, Json, damaged, serialize, version_of
 from lowbit.formats.dtypes import dtype_name, dtype_named
 
 _READ_SIZE = 1 << 22
@@ -59,7 +59,7 @@ def commit(root: Path, data_folder: str, contents: Json) -> None:
     """Make a data folder the checkpoint, by filling its draft of the manifest and moving that into place."""
     draft = root / data_folder / MANIFEST
     with draft.open("r+b") as file:  # never creates it: a draft that is gone means that the data is gone too
-        file.write(serialize(contents))
+        file.write(serialize(contents, version_of(contents)))
         flush(file)
     _flush_folder(root / data_folder)
     draft.replace(root / MANIFEST)

@@ -12,7 +12,7 @@ import torch
 
 from lowbit.checkpoint import tree
 from lowbit.checkpoint.records import put_together
-from lowbit.formats.catalog import check_version, version_for
+from lowbit.formats.catalog import FORMAT_VERSION, check_version, version_for
 from lowbit.formats.dtypes import dtype_named
 from lowbit.formats.layout import are_counts
 
@@ -26,9 +26,12 @@ Json = dict[str, Any]
 _MALFORMED = (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RuntimeError)
 
 
-def serialize(contents: Json) -> bytes:
+def version_of(contents: Json) -> int:
     chunks = [chunk for entry in contents["tensors"].values() for chunk in entry["chunks"]]
-    version = version_for(chunk["quantized"]["codec"] for chunk in chunks if chunk["quantized"])
+    return version_for(chunk["quantized"]["codec"] for chunk in chunks if chunk["quantized"])
+
+
+def serialize(contents: Json, version: int = FORMAT_VERSION) -> bytes:
     return json.dumps({"format_version": version, "sha256": _digest(contents), "contents": contents}).encode()
 
 

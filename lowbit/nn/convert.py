@@ -1,7 +1,7 @@
 """Swaps a model's weights for quantized ones, and back."""
 
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import TypeVar
 
 import torch
@@ -55,13 +55,14 @@ def quantize_(
     for name, weight in weights.items():
         check_weight(weight, f"Weight {name!r}")
         check_finite(weight, f"Weight {name!r}")
-    if filter_fn is None:
-        _warn_if_most_is_left_out(model, weights)
 
     def quantized(name: str, weight: nn.Parameter) -> Tensor:
         return access.new_weight(weight, encoding, noise_key(seed, name), preserve_init and weight.requires_grad)
 
-    return _replace(model, weights, quantized)
+    _replace(model, weights, quantized)
+    if filter_fn is None:
+        _warn_if_most_is_left_out(model)
+    return model
 
 
 def dequantize_(model: Model) -> Model:
@@ -113,10 +114,9 @@ def _choose(model: nn.Module, filter_fn: Callable[[nn.Module, str], bool]) -> di
     return {name: param for name, param in model.named_parameters() if param in chosen}
 
 
-def _warn_if_most_is_left_out(model: nn.Module, chosen: Collection[str]) -> None:
+def _warn_if_most_is_left_out(model: nn.Module) -> None:
     params = {name: param for name, param in model.named_parameters() if not nn.parameter.is_lazy(param)}
-    plain = {name: param.numel() for name, param in params.items() if not isinstance(param, QuantizedWeight)}
-    left_out = {name: size for name, size in plain.items() if name not in chosen}
+    left_out = {name: param.numel() for name, param in params.items() if not isinstance(param, QuantizedWeight)}
     share = sum(left_out.values()) / max(sum(param.numel() for param in params.values()), 1)
     if share > 0.5:
         largest = max(left_out, key=left_out.__getitem__)

@@ -129,7 +129,7 @@ DAMAGE = {
     "manifest.json is damaged: its checksum": lambda path: flip_a_bit(
         path / "manifest.json", (path / "manifest.json").read_text().index("0.999") + 4
     ),
-    "manifest.json has format version 2": lambda path: (path / "manifest.json").write_text(
+    "manifest.json has format version 3": lambda path: (path / "manifest.json").write_text(
         json.dumps(json.loads((path / "manifest.json").read_text()) | {"format_version": 3})
     ),
 }

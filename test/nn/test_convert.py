@@ -241,6 +241,7 @@ def test_moves_and_casts_carry_the_payload(format, second_device):
 
 
 @every_format
+@pytest.mark.filterwarnings("ignore:lowbit rounds each update of a copy")
 def test_weight_averaging(format):
     layer = quantize_(nn.Linear(300, 200), format)
     averaged, history = torch.optim.swa_utils.AveragedModel(layer), []

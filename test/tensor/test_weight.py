@@ -28,6 +28,7 @@ pytestmark = pytest.mark.parametrize("format", WEIGHT_FORMATS)
 LEVELS = {
     "fp8": torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).float().nan_to_num() / 448,
     "int8": torch.arange(-127, 128) / 127,
+    "int12": torch.arange(-2047, 2048) / 2047,
     "nf4": torch.tensor(NF4_LEVELS),
     "fp4": torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.5, -1, -1.5, -2, -3, -4, -6]) / 6,
 }
@@ -49,7 +50,7 @@ def adamw(params, options, **more):
 def test_values_round_to_the_nearest_level(format):
     blocks = torch.randn(200, 64)
     levels = blocks.abs().amax(1, keepdim=True) * LEVELS[format]
-    least_error = (blocks[:, :, None] - levels[:, None, :]).abs().amin(2)
+    least_error = torch.stack([(block[:, None] - own).abs().amin(1) for block, own in zip(blocks, levels)])
     error = (quantize(blocks, format, block_size=64).dequantize() - blocks).abs()
     torch.testing.assert_close(error, least_error, rtol=0, atol=1e-6)
 
@@ -133,7 +134,7 @@ def test_a_non_finite_update_is_not_hidden(format):
     ADAMW["8bit"]([weight]).step()
     spoiled = values(weight).isnan()
     assert spoiled[3, 70]
-    assert spoiled.sum() == (1 if format in ("fp8", "int8") else 64)
+    assert spoiled.sum() == (1 if format in ("fp8", "int8", "int12") else 64)
 
 
 @pytest.mark.parametrize(
