@@ -38,7 +38,7 @@ class Schedule(NamedTuple):
 
 
 TRAINER_DEFAULT = Schedule(2e-5, "constant")  # TRL's rate
-CANDIDATES = [Schedule(rate, "cosine") for rate in (2e-5, 4e-5, 8e-5)]
+CANDIDATES = [Schedule(rate, "cosine") for rate in (4e-5, 8e-5, 1.6e-4, 3.2e-4)]
 
 
 class Recipe(NamedTuple):
