@@ -7,14 +7,16 @@ from lowbit.checkpoint.plain import dequantize_state_dict, full_precision_state_
 from lowbit.checkpoint.torchao_file import load_torchao_file
 from lowbit.nn import filters
 from lowbit.nn.convert import dequantize_, quantize_
+from lowbit.nn.gradients import quantize_gradients_
 from lowbit.optim.backward import step_in_backward
 from lowbit.optim.converted import quantize_optimizer_
 from lowbit.report import memory_report
-from lowbit.tensor import QuantizedState, QuantizedTensor, QuantizedWeight
+from lowbit.tensor import QuantizedGradient, QuantizedState, QuantizedTensor, QuantizedWeight
 from lowbit.tensor.weight import quantize
 
 __version__ = "0.1.0"
 __all__ = [
+    "QuantizedGradient",
     "QuantizedState",
     "QuantizedTensor",
     "QuantizedWeight",
@@ -29,6 +31,7 @@ __all__ = [
     "optim",
     "quantize",
     "quantize_",
+    "quantize_gradients_",
     "quantize_optimizer_",
     "save_checkpoint",
     "save_safetensors",

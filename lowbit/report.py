@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, nn
 
 from lowbit import compat
-from lowbit.optim.base import LowBitOptimizer
+from lowbit.formats.catalog import MIN_QUANTIZED_SIZE
+from lowbit.optim.base import LowBitOptimizer, unwrapped
 from lowbit.optim.params import ParamRef, param_refs
 from lowbit.optim.state import storage
 from lowbit.optim.state.spec import MASTER
-from lowbit.optim.state.store import MIN_QUANTIZED_SIZE
 from lowbit.tensor import QuantizedTensor, access
 
 _NAMES_SHOWN = 3
@@ -21,34 +21,45 @@ _NAMES_SHOWN = 3
 
 @dataclass(frozen=True, repr=False)
 class MemoryReport:
-    """What this process holds now. `bytes` and `fp32_bytes` have the keys weights, gradients, state and masters."""
+    """What this process holds now. Each dict of sizes has the keys weights, gradients, state and masters."""
 
     parameters: int
     bytes: dict[str, int]
     fp32_bytes: dict[str, int]
     unquantized: dict[str, list[str]]  # the names of tensors, by reason
+    host_bytes: dict[str, int] = field(default_factory=dict)  # the part of `bytes` that is in the CPU's memory
+
+    @property
+    def device_bytes(self) -> dict[str, int]:
+        return {name: size - self.host_bytes.get(name, 0) for name, size in self.bytes.items()}
 
     @property
     def total_bytes(self) -> int:
         return sum(self.bytes.values())
 
     def __repr__(self) -> str:
-        rows = [(name, size, self.fp32_bytes[name]) for name, size in self.bytes.items()]
-        lines = [f"{'':10}{'Bytes':>16}{'In FP32':>16}{'Bytes per parameter':>21}"]
-        for name, size, in_fp32 in [*rows, ("total", self.total_bytes, sum(self.fp32_bytes.values()))]:
-            lines.append(f"{name.capitalize():10}{size:16,}{in_fp32:16,}{size / max(self.parameters, 1):21.2f}")
+        columns = {"Bytes": self.bytes, "In FP32": self.fp32_bytes}
+        if any(self.host_bytes.values()) and any(self.device_bytes.values()):
+            columns = {"On the device": self.device_bytes, "On the host": self.host_bytes} | columns
+        columns = {title: sizes | {"total": sum(sizes.values())} for title, sizes in columns.items()}
+        lines = [f"{'':10}{''.join(f'{title:>16}' for title in columns)}{'Bytes per parameter':>21}"]
+        for name, size in columns["Bytes"].items():
+            cells = "".join(f"{sizes[name]:16,}" for sizes in columns.values())
+            lines.append(f"{name.capitalize():10}{cells}{size / max(self.parameters, 1):21.2f}")
         for reason, names in self.unquantized.items():
             more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
             lines.append(f"Not quantized, {reason}: {', '.join(names[:_NAMES_SHOWN])}{more}")
         return "\n".join(lines)
 
 
-def memory_report(model: nn.Module, optimizer: torch.optim.Optimizer | None = None) -> MemoryReport:
+def memory_report(
+    model: nn.Module, optimizer: torch.optim.Optimizer | Sequence[torch.optim.Optimizer] | None = None
+) -> MemoryReport:
     """Count the bytes that this process holds now, beside those of the same run in FP32. Print the result.
 
     Args:
         model: The module, whose weights and gradients are counted.
-        optimizer: Its state and masters are counted too. It has none before its first step.
+        optimizer: One or a list. Their state and masters are counted too. There is none before the first step.
 
     Example:
         >>> lowbit.memory_report(lowbit.quantize_(model, "int8")).bytes["weights"]
@@ -63,11 +74,11 @@ def memory_report(model: nn.Module, optimizer: torch.optim.Optimizer | None = No
 
     state: list[Tensor] = []
     exact = [initial for param in names if (initial := access.initial_values(compat.local(param))) is not None]
-    for ref in param_refs(optimizer) if optimizer else ():
-        assert optimizer is not None
-        for key, value in optimizer.state.get(ref.param, {}).items():
+    listed = optimizer if isinstance(optimizer, Sequence) else [optimizer] * (optimizer is not None)
+    for owner, ref in ((each, ref) for each in dict.fromkeys(map(unwrapped, listed)) for ref in param_refs(each)):
+        for key, value in owner.state.get(ref.param, {}).items():
             (exact if key == MASTER else state).extend(compat.tensors_in(value))
-            if key != MASTER and (why := _why_unquantized(optimizer, ref, key, value)):
+            if key != MASTER and (why := _why_unquantized(owner, ref, key, value)):
                 unquantized.setdefault(why, []).append(f"{names.get(ref.param, ref.position)}:{key}")
 
     gradients = [param.grad for param in names if param.grad is not None]
@@ -78,6 +89,7 @@ def memory_report(model: nn.Module, optimizer: torch.optim.Optimizer | None = No
         {name: _bytes(tensors) for name, tensors in held.items()},
         {name: 4 * _elements(tensors) for name, tensors in in_fp32.items()},
         unquantized,
+        {name: _bytes(x for x in tensors if compat.local(x).is_cpu) for name, tensors in held.items()},
     )
 
 

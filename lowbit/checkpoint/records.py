@@ -7,7 +7,7 @@ from torch import Tensor
 
 from lowbit import compat
 from lowbit.formats.catalog import FORMAT_VERSION
-from lowbit.tensor import QuantizedTensor, access, rebuild
+from lowbit.tensor import QuantizedGradient, QuantizedTensor, access, rebuild
 
 
 def check_savable(tensor: Tensor, name: str) -> None:
@@ -30,7 +30,7 @@ def check_savable(tensor: Tensor, name: str) -> None:
 def take_apart(tensor: Tensor) -> tuple[dict[str, Tensor], dict[str, Any] | None]:
     """The buffers, on the CPU, and for a quantized tensor what else `put_together` needs."""
     tensor = tensor.detach()
-    if not isinstance(tensor, QuantizedTensor):
+    if not isinstance(tensor, QuantizedTensor) or isinstance(tensor, QuantizedGradient):
         return {"values": _as_bytes_say(tensor)}, None
     fields = access.fields_of(tensor)
     buffers = {name: _as_bytes_say(buffer) for name, buffer in access.stored_blocks(tensor).named_buffers.items()}

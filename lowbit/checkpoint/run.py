@@ -7,7 +7,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lowbit import compat
+from lowbit.optim.base import unwrapped
 from lowbit.optim.params import ParamRef, param_refs
+from lowbit.optim.state.placement import wait_for_offloaded_state
 
 Optimizers = Optimizer | Sequence[Optimizer] | None
 
@@ -18,7 +20,9 @@ class Run:
             model = next(model.children())
         self.model = model
         listed = [optimizers] if isinstance(optimizers, Optimizer) else list(optimizers or ())
-        self.optimizers = [_unwrapped(optimizer) for optimizer in listed]
+        self.optimizers = [_checked(unwrapped(optimizer)) for optimizer in listed]
+        for optimizer in self.optimizers:
+            wait_for_offloaded_state(optimizer)
 
         state = model.state_dict(keep_vars=True)
         self.keys = {compat.without_compile_prefix(key): key for key in state}  # the model's own key for each name
@@ -36,10 +40,9 @@ class Run:
         return self.owners[id(param)][0].state.get(param, {}) if id(param) in self.owners else {}
 
 
-def _unwrapped(optimizer: Any) -> Optimizer:
+def _checked(optimizer: Optimizer) -> Optimizer:
     if type(optimizer).__name__ == "ZeroRedundancyOptimizer":
         raise TypeError(
             "Use ZeroRedundancyOptimizer's own consolidate_state_dict(), state_dict() and load_state_dict()."
         )
-    inner = getattr(optimizer, "optimizer", None)  # accelerate and Lightning wrap it
-    return _unwrapped(inner) if isinstance(inner, Optimizer) and inner.state is optimizer.state else optimizer
+    return optimizer

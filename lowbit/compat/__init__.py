@@ -1,5 +1,6 @@
 """Every branch on PyTorch's version and every use of its private API, each with its reason."""
 
+from lowbit.compat.backward import CompiledGraphs, gradient_hooks, live_instances, reducing_wrapper
 from lowbit.compat.callers import CALLERS, Caller, Need, is_called_by, is_within
 from lowbit.compat.dtensor import (
     dtensor_like,
@@ -35,7 +36,9 @@ from lowbit.compat.operators import (
 )
 from lowbit.compat.optimizers import (
     add_to_each,
+    asked_by_grad_scaler,
     change_optimizer_class,
+    has_step_hooks,
     is_initialised_optimizer,
     let_grad_scaler_through,
     own_step,

@@ -136,6 +136,8 @@ class Int12Codec(LinearCodec):
 class SquareRootCodec(IntegerCodec):
     """Levels at the squares of the integers: fine near zero, where most of a momentum lies."""
 
+    drops_dust = True
+
     @property
     def largest_level(self) -> float:
         return float(self.top**2)
@@ -148,7 +150,8 @@ class SquareRootCodec(IntegerCodec):
             return round_to_int(with_sign_of(root, sign))
         below = to_float(truncate(sqrt(magnitude)))
         threshold = fma(fma(below, 2.0, 1.0), fraction_of(rounding.dither), below * below)
-        root = where(without_dust(magnitude, 1.0) > threshold, below + 1.0, below)
+        magnitude = without_dust(magnitude, 1.0) if self.drops_dust else magnitude
+        root = where(magnitude > threshold, below + 1.0, below)
         return truncate(with_sign_of(minimum(root, float(self.top)), sign))
 
     def level_of(self, code: Expr) -> Expr:

@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterable
 
 from lowbit.formats.absmax import E4M3Codec, Int12Codec, LinearCodec, SquareRootCodec
 from lowbit.formats.codec import Codec, Encoding
+from lowbit.formats.gradient import GradientCodec
 from lowbit.formats.layout import check_block_size
 from lowbit.formats.logarithmic import LogCodec
 from lowbit.formats.mixed import MixedCodec
@@ -11,6 +12,9 @@ from lowbit.formats.tabular import E2M1Codec, NF4Codec
 
 # The newest that this release reads. Each version only adds to the one before.
 FORMAT_VERSION = 2
+
+# Smaller state and gradients, such as those of biases and norms, hold little memory and stay plain.
+MIN_QUANTIZED_SIZE = 4096
 
 
 class StateFormat:
@@ -46,8 +50,10 @@ WEIGHT_FORMATS = {
     "int12": Encoding(Int12Codec("int12", bits=12), block_size=64),
 }
 
+GRADIENT_FORMATS = {"8bit": Encoding(GradientCodec("gradient8", bits=8), block_size=256)}
+
 FORMAT_NAMES = {codec: name for name, format in STATE_FORMATS.items() for codec in format.codecs.values()}
-FORMAT_NAMES |= {encoding.codec: name for name, encoding in WEIGHT_FORMATS.items()}
+FORMAT_NAMES |= {encoding.codec: name for name, encoding in (*WEIGHT_FORMATS.items(), *GRADIENT_FORMATS.items())}
 CODECS = {codec.name: codec for codec in FORMAT_NAMES}
 
 
@@ -60,6 +66,11 @@ def state_encoding(format: str, signed: bool | None, block_size: int | None = No
 def weight_encoding(format: str, block_size: int | None = None) -> Encoding:
     check_format(format, WEIGHT_FORMATS)
     return _resized(WEIGHT_FORMATS[format], block_size)
+
+
+def gradient_encoding(format: str, block_size: int | None = None) -> Encoding:
+    check_format(format, GRADIENT_FORMATS)
+    return _resized(GRADIENT_FORMATS[format], block_size)
 
 
 def _resized(encoding: Encoding, block_size: int | None) -> Encoding:

@@ -11,7 +11,7 @@ from lowbit import compat
 from lowbit.formats.catalog import CODECS
 from lowbit.formats.codec import Encoding, largest_finite
 from lowbit.formats.layout import Layout
-from lowbit.ir import magnitude_bits
+from lowbit.ir import Expr, magnitude_bits
 from lowbit.kernels.backends import backend_for
 from lowbit.kernels.dispatch import run
 from lowbit.kernels.job import Job, Noise, Operand
@@ -27,12 +27,25 @@ def _round_to_nearest(trace: Trace, target: Slot, source: Slot) -> None:
 
 
 def _round_stochastically(trace: Trace, target: Slot, source: Slot) -> None:
+    _update_stochastically(trace, target, source.value)
+
+
+def _add_stochastically(trace: Trace, target: Slot, source: Slot) -> None:
+    _update_stochastically(trace, target, target.value + source.value)
+
+
+def _update_stochastically(trace: Trace, target: Slot, value: Expr) -> None:
     if isinstance(target, PackedSlot):
         # A copy of a tensor continues the original's noise, so the two would be rounded alike: a running average
         # with the very noise that made its input. The values themselves tell them apart.
-        trace.noise.mix_into_key(largest_finite(magnitude_bits(source.value), target.block_size)[0])
-    trace.noise.mix_in(source.value)
-    target.update(source.value, trace.stochastic())
+        trace.noise.mix_into_key(largest_finite(magnitude_bits(value), target.block_size)[0])
+    trace.noise.mix_in(value)
+    target.update(value, trace.stochastic())
+
+
+def accumulate(target: Packed, source: Tensor, noise: Noise) -> None:
+    """Add `source` to `target` in FP32, and round the sum stochastically, in one pass."""
+    run(_add_stochastically, Job(target.layout, {"target": target, "source": source}, noise=noise))
 
 
 def convert(target: Operand, source: Operand, noise: Noise | None = None) -> None:

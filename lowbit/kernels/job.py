@@ -55,6 +55,9 @@ class Job(NamedTuple):
     operands: Mapping[str, Operand]  # the first decides the device
     scalars: Sequence[float] | Tensor = ()  # from `Program.ordered`. A tensor is FP32, and on the job's device
     noise: Noise = Noise()
+    reaches_host: bool = (
+        False  # a CUDA kernel may work on pinned memory. The caller must then wait before it reads that
+    )
 
     @property
     def device(self) -> torch.device:
@@ -89,7 +92,8 @@ class Job(NamedTuple):
         """Where each buffer lies, if a kernel can use all of them there."""
         buffers = self.buffers
         device = buffers[0].device
-        if all(buffer.device == device and is_usable(buffer) for buffer in buffers):
+        may_be_pinned = self.reaches_host and device.type == "cuda"
+        if all((each.device == device or (may_be_pinned and each.is_pinned())) and is_usable(each) for each in buffers):
             return [buffer.data_ptr() for buffer in buffers]
         return None
 

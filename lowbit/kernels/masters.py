@@ -64,9 +64,9 @@ def write_weight(trace: Trace, value: Expr, weight: Slot, master: Slot | None, s
     master.store(low)
 
 
-def exact_values(layout: Layout, weight: Operand, master: Tensor | None) -> Tensor:
+def exact_values(layout: Layout, weight: Operand, master: Tensor | None, device: torch.device | None = None) -> Tensor:
     """A flat FP32 copy of the master, or of the weight where there is none."""
-    exact = torch.empty(layout.numel, dtype=torch.float32, device=weight.device)
+    exact = torch.empty(layout.numel, dtype=torch.float32, device=device or weight.device)
     run(_read, Job(layout, _present(exact=exact, weight=weight, master=master)))
     return exact
 

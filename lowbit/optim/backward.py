@@ -2,38 +2,49 @@
 
 from __future__ import annotations
 
-import gc
 import threading
 import weakref
 from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager
+from numbers import Real
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from lowbit import compat
-from lowbit.optim.base import LowBitOptimizer, step_params
+from lowbit.notices import warn_once
+from lowbit.optim.base import GradientControl, LowBitOptimizer, step_params, unwrapped
+from lowbit.optim.clipping import RunningClip
 from lowbit.optim.converted.traits import check_supported, traits_of
 from lowbit.optim.params import ParamRange, ParamRef, param_refs, restrict_params
 
 
-def step_in_backward(optimizer: torch.optim.Optimizer) -> StepInBackward:
+def step_in_backward(optimizer: torch.optim.Optimizer, *, max_norm: float | None = None) -> StepInBackward:
     """Update each parameter during `backward()`, and free its gradient. The training loop can stay as it is.
 
-    Gradient clipping by the global norm would find no gradients, and do nothing.
-
     Args:
-        optimizer: A lowbit, converted or stock optimizer that treats each parameter on its own.
+        optimizer: A lowbit, converted or stock optimizer that treats each parameter on its own, or accelerate's
+            wrapper around one, whose accumulation is then followed.
+        max_norm: The loop's own `clip_grad_norm_` finds no gradients, so clip here. Each gradient is multiplied by
+            `min(1, max_norm / max(last step's norm, norm of this step's gradients so far))`, and a non-finite one is
+            skipped. `math.inf` clips nothing. None does not even measure the norm, and warns.
 
     Example:
         >>> optimizer = lowbit.optim.AdamW8bit(model.parameters())
-        >>> handle = lowbit.step_in_backward(optimizer)
+        >>> handle = lowbit.step_in_backward(optimizer, max_norm=1.0)
         >>> model(torch.randn(4, 256)).sum().backward()
         >>> optimizer.step()
+        >>> bool(handle.grad_norm > 0)
+        True
         >>> handle.remove()
     """
+    if max_norm is not None and (isinstance(max_norm, bool) or not isinstance(max_norm, Real) or not max_norm > 0):
+        raise ValueError(f"max_norm must be a number above zero, not {max_norm!r}. math.inf turns clipping off.")
+    wrapper, optimizer = optimizer, unwrapped(optimizer)
+    if wrapper is not optimizer and getattr(wrapper, "scaler", None) is not None:
+        raise RuntimeError("GradScaler cannot work with step_in_backward. Train in BF16, or use quantize_gradients_.")
     if any(getattr(hook, "__self__", None).__class__ is _Stepper for hook in compat.step_pre_hooks(optimizer)):
         raise RuntimeError("This optimizer already steps in backward. Call remove() on the earlier handle.")
     is_low_bit = isinstance(optimizer, LowBitOptimizer)
@@ -45,14 +56,24 @@ def step_in_backward(optimizer: torch.optim.Optimizer) -> StepInBackward:
             f"{type(optimizer).__name__} may need all gradients at once, or count its calls. If it treats each "
             "parameter on its own, say so first with quantize_optimizer_(..., granularity='parameter')."
         )
-    return StepInBackward(optimizer)
+    if max_norm is None:
+        warn_once(
+            "Under lowbit.step_in_backward the gradients are gone before the loop can clip them, so clip_grad_norm_ "
+            "does nothing. Pass max_norm to clip during backward, or max_norm=math.inf if you do not clip."
+        )
+    return StepInBackward(optimizer, max_norm, getattr(wrapper, "gradient_state", None))
 
 
 class StepInBackward:
     """The handle that `step_in_backward` returns."""
 
-    def __init__(self, optimizer: torch.optim.Optimizer) -> None:
-        self._optimizer, self._stepper = optimizer, _Stepper(optimizer)
+    def __init__(self, optimizer: torch.optim.Optimizer, max_norm: float | None = None, schedule: Any = None) -> None:
+        self._optimizer, self._stepper = optimizer, _Stepper(optimizer, max_norm, schedule)
+
+    @property
+    def grad_norm(self) -> Tensor | None:
+        """The global norm of the latest step's gradients, before clipping. None without `max_norm`."""
+        return self._stepper.clip.norm if self._stepper.clip else None
 
     @contextmanager
     def accumulate(self) -> Iterator[None]:
@@ -89,8 +110,11 @@ class _Stepper:
 
     _owners: weakref.WeakValueDictionary[int, _Stepper] = weakref.WeakValueDictionary()  # by each parameter's id
 
-    def __init__(self, optimizer: torch.optim.Optimizer) -> None:
+    def __init__(self, optimizer: torch.optim.Optimizer, max_norm: float | None, schedule: Any) -> None:
+        """`schedule.sync_gradients` is a wrapper's way to say whether this backward pass is the last of a step."""
         self.is_accumulating = self._is_checked = False
+        self.clip = None if max_norm is None else RunningClip(optimizer, float(max_norm))
+        self._schedule, self._graphs = schedule, compat.CompiledGraphs()
         self._optimizer = weakref.ref(optimizer)
         self._lock = threading.Lock()  # autograd has a thread for each device
         self._stepped: set[int] = set()
@@ -99,8 +123,8 @@ class _Stepper:
         self._hooks: dict[int, Any] = {}
         self._scaler_flag = compat.let_grad_scaler_through(optimizer, True)
         self._optimizer_hooks = [
-            optimizer.register_step_pre_hook(self._end_iteration),
-            optimizer.register_step_post_hook(self._free_gradients),
+            optimizer.register_step_pre_hook(self._before_step),
+            optimizer.register_step_post_hook(self._after_step),
             optimizer.register_load_state_dict_post_hook(self._watch_parameters),
         ]
         weakref.finalize(self, _remove_all, self._hooks)
@@ -133,29 +157,57 @@ class _Stepper:
                 self._hooks[key] = ref.param.register_post_accumulate_grad_hook(lambda param: _call(step, param))
             compat.reattach_gradient_hooks(ref.param)
 
-    def _free_gradients(self, *_: Any) -> None:
+    def _after_step(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
         for ref in self._refs.values():
             ref.param.grad = None
+        if self.clip:
+            self.clip.end_step(optimizer)
 
     def _step(self, param: Tensor) -> None:
         optimizer, ref = self._optimizer(), self._refs.get(id(param))
-        if self.is_accumulating or param.grad is None or optimizer is None or ref is None:
+        is_accumulating = self.is_accumulating or not getattr(self._schedule, "sync_gradients", True)
+        if is_accumulating or param.grad is None or optimizer is None or ref is None:
             return
         with self._lock:
-            if not self._is_checked:
-                self._refuse_ddp()
-                self._is_checked = True
+            if not self._stepped:
+                self._examine_backward()
             if id(param) in self._stepped:
                 self._stepped_twice = ref
             self._stepped.add(id(param))
-            if isinstance(optimizer, LowBitOptimizer):
-                step_params(optimizer, [ParamRange([param], ref.group, ref.position)])
-            else:
-                with restrict_params(optimizer, [ref.group], [[param]]):
-                    compat.own_step(type(optimizer))(optimizer)
+            self._apply(optimizer, ref)
+
+    @torch.no_grad()
+    def _apply(self, optimizer: torch.optim.Optimizer, ref: ParamRef) -> None:
+        param: Any = ref.param
+        control = self.clip.control_for(optimizer, param) if self.clip else GradientControl()
+        if isinstance(optimizer, LowBitOptimizer):
+            step_params(optimizer, [ParamRange([param], ref.group, ref.position)], control)
+        elif not control.skip:
+            if control.multiplier is not None:
+                param.grad.mul_(control.multiplier)
+            with restrict_params(optimizer, [ref.group], [[param]]):
+                compat.own_step(type(optimizer))(optimizer)
         param.grad = None
 
-    def _end_iteration(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    def _before_step(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
+        """The last backward pass may have missed some parameters. `step` would apply their gradients unclipped."""
+        self._end_iteration(optimizer)
+        closure = args[1] if len(args) > 1 else kwargs.get("closure")
+
+        def apply_the_rest() -> Any:
+            loss = closure() if closure else None
+            for ref in reversed(self._refs.values()):
+                if ref.param.grad is not None:
+                    self._apply(optimizer, ref)
+            return loss
+
+        if self.clip and closure:
+            return (args[0], apply_the_rest, *args[2:]), {name: x for name, x in kwargs.items() if name != "closure"}
+        if self.clip:
+            apply_the_rest()
+        return None
+
+    def _end_iteration(self, optimizer: torch.optim.Optimizer) -> None:
         twice, self._stepped_twice = self._stepped_twice, None
         self._stepped.clear()
         self._stop_keeping_alive()
@@ -171,17 +223,17 @@ class _Stepper:
             )
         self._watch_parameters(optimizer)
 
-    def _refuse_ddp(self) -> None:
-        if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
-            return
-        # A parameter does not know that it has been wrapped.
-        wrappers = [
-            each for each in gc.get_objects() if issubclass(type(each), torch.nn.parallel.DistributedDataParallel)
-        ]
-        if any(id(param) in self._refs for wrapper in wrappers for param in wrapper.parameters()):
+    def _examine_backward(self) -> None:
+        if not self._is_checked and (wrapper := compat.reducing_wrapper(self._refs)):
             raise RuntimeError(
-                "step_in_backward would apply each rank's gradients before DistributedDataParallel averages them. "
+                f"step_in_backward would apply each rank's gradients before {wrapper} averages them. "
                 "Use fully_shard, or remove the handle."
+            )
+        self._is_checked = True
+        if self._graphs.hold_most_of({key: self._refs[key].param.numel() for key in self._hooks.keys() & self._refs}):
+            warn_once(
+                "torch.compile of the whole model computes all gradients before lowbit can step and free any, so "
+                "step_in_backward does not lower the peak. Compile each block on its own."
             )
 
 

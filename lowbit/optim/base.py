@@ -13,6 +13,7 @@ from lowbit.optim.interrupts import deferring_interrupts
 from lowbit.optim.params import Group, ParamRange, param_ranges
 from lowbit.optim.state import masters
 from lowbit.optim.state.loading import Loader
+from lowbit.optim.state.placement import wait_for_offloaded_state
 from lowbit.optim.state.store import LowBitStore, StateStore, StockStore
 
 
@@ -23,6 +24,7 @@ class GradientControl(NamedTuple):
     skip: Tensor | None = None  # if it is not zero, the step changes nothing and is not counted
 
 
+@compat.asked_by_grad_scaler(lambda optimizer: optimizer._lowbit_unscales())
 class LowBitOptimizer(torch.optim.Optimizer):
     """Everything that a step depends on lives in `param_groups` and `state`, which alone get saved or copied.
 
@@ -35,6 +37,20 @@ class LowBitOptimizer(torch.optim.Optimizer):
     def _lowbit_update(self, store: Any, ranges: Sequence[ParamRange], control: GradientControl) -> None:
         """Step those of these parameters that have gradients."""
         raise NotImplementedError
+
+    def _lowbit_is_fused(self) -> bool:
+        return True
+
+    def _lowbit_unscales(self) -> bool:
+        """Whether `step` unscales and skips for `GradScaler`, which otherwise waits for the device to decide.
+
+        Hooks and subclasses that read the gradients expect them unscaled. But `GradScaler` refuses FP16 gradients.
+        """
+        has_readers = compat.own_step(type(self)) is not LowBitOptimizer.step or compat.has_step_hooks(self)
+        if self._lowbit_is_fused() and not has_readers:
+            return True
+        gradients = (param.grad for group in self.param_groups for param in group["params"])
+        return any(gradient is not None and gradient.dtype == torch.float16 for gradient in gradients)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -62,11 +78,18 @@ class LowBitOptimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        step_params(self, param_ranges(self))
+        step_params(self, param_ranges(self), _asked_by_grad_scaler(self))
+        wait_for_offloaded_state(self)
         return loss
+
+    def state_dict(self) -> dict[str, Any]:
+        """As in PyTorch. Quantized state stays quantized, and offloaded state stays on the host."""
+        wait_for_offloaded_state(self)
+        return super().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load state from a lowbit or a stock optimizer, into this one's own formats and devices."""
+        wait_for_offloaded_state(self)
         # The stock method would cast every tensor to its parameter's dtype, so it only gets the groups.
         loader = Loader(self._lowbit_store())
         with (
@@ -74,6 +97,14 @@ class LowBitOptimizer(torch.optim.Optimizer):
             self.register_load_state_dict_post_hook(lambda _: loader.install(), prepend=True),
         ):
             super().load_state_dict(state_dict)
+
+
+def _asked_by_grad_scaler(optimizer: LowBitOptimizer) -> GradientControl:
+    """It sets these attributes around its call of `step`. There is no scale if `unscale_` was called before."""
+    scale, found_inf = getattr(optimizer, "grad_scale", None), getattr(optimizer, "found_inf", None)
+    if not isinstance(found_inf, Tensor):
+        return GradientControl()
+    return GradientControl(None if scale is None else scale.reciprocal().reshape(()), found_inf)
 
 
 def step_params(
@@ -93,3 +124,10 @@ def step_params(
 
 def store_of(optimizer: torch.optim.Optimizer) -> StateStore:
     return optimizer._lowbit_store() if isinstance(optimizer, LowBitOptimizer) else StockStore(optimizer)
+
+
+def unwrapped(optimizer: Any) -> Any:
+    """Trainers wrap an optimizer in one of their own, which shares its state."""
+    inner = getattr(optimizer, "optimizer", None)
+    is_wrapper = isinstance(inner, torch.optim.Optimizer) and inner.state is optimizer.state
+    return unwrapped(inner) if is_wrapper else optimizer

@@ -60,6 +60,7 @@ class _Lion(FusedOptimizer):
         master_weight_bits: int | None = None,
         bf16_stochastic_round: bool = True,
         seed: int = 0,
+        offload: bool = False,
         fused: bool | None = None,
         foreach: bool | None = None,
         capturable: bool = False,

@@ -21,6 +21,7 @@ def storage_options(
     master_weight_bits: int | None = None,
     bf16_stochastic_round: bool = True,
     seed: int = 0,
+    offload: bool = False,
 ) -> Group:
     return {
         "state_format": state_format,
@@ -29,6 +30,7 @@ def storage_options(
         "master_weight_bits": master_weight_bits,
         "bf16_stochastic_round": bf16_stochastic_round,
         "seed": seed,
+        "offload": offload,
         "format_version": 1,  # no later version has changed an optimizer's state
     }
 
@@ -48,6 +50,8 @@ def check_storage_options(group: Group) -> None:
         raise ValueError(f"master_weight_bits must be 32, 24 or None, not {group['master_weight_bits']!r}.")
     if type(group["seed"]) is not int:
         raise ValueError(f"seed must be an int, not {group['seed']!r}.")
+    if group.get("offload") not in (None, False, True):
+        raise ValueError(f"offload must be True or False, not {group['offload']!r}.")
 
 
 def warn_of_misspelt_keys(group: Group, defaults: Group) -> None:

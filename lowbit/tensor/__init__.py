@@ -1,8 +1,9 @@
 """Tensor subclasses that hold low-bit data and implement the aten operators."""
 
 from lowbit.tensor import access, ops
+from lowbit.tensor.gradient import QuantizedGradient
 from lowbit.tensor.quantized import QuantizedTensor, rebuild
 from lowbit.tensor.state import QuantizedState
 from lowbit.tensor.weight import QuantizedWeight
 
-__all__ = ["QuantizedState", "QuantizedTensor", "QuantizedWeight", "access", "ops", "rebuild"]
+__all__ = ["QuantizedGradient", "QuantizedState", "QuantizedTensor", "QuantizedWeight", "access", "ops", "rebuild"]

@@ -13,6 +13,7 @@ from lowbit.formats.codec import Encoding
 from lowbit.formats.layout import Layout, Region
 from lowbit.kernels.job import Operand
 from lowbit.kernels.packed import Packed
+from lowbit.tensor.gradient import QuantizedGradient
 from lowbit.tensor.quantized import QuantizedTensor
 from lowbit.tensor.weight import QuantizedWeight, plain_strides
 
@@ -30,6 +31,11 @@ def operand_of(tensor: Tensor) -> Operand:
         return tensor
     # After the last element of an FSDP2 shard there is only padding, which may share its block.
     return tensor._packed or tensor._payload.packed.region(Region(0, 0, Layout.of(tensor.shape)))
+
+
+def gradient_operand(gradient: Tensor) -> Operand:
+    """A gradient as kernels take it. A view into another quantized tensor is read through copies."""
+    return (isinstance(gradient, QuantizedTensor) and gradient._packed) or gradient
 
 
 def encoding_of(tensor: Any) -> Encoding | None:
@@ -70,6 +76,11 @@ def new_weight(values: Tensor, encoding: Encoding, noise_key: int, preserve_init
     return weight
 
 
+def new_gradient(values: Tensor, encoding: Encoding, noise_key: int) -> QuantizedGradient:
+    """Round stochastically."""
+    return QuantizedGradient._from_values(values, encoding, noise_key)
+
+
 def in_format_of(weight: QuantizedWeight, values: Tensor) -> QuantizedWeight:
     """`values`, rounded to nearest, continuing the weight's stream of noise."""
     return weight._like_self(values)
@@ -92,6 +103,6 @@ def set_master(tensor: Tensor, master: Tensor | None) -> None:
         tensor._payload.is_shadow = False
 
 
-def most_exact(tensor: QuantizedTensor) -> Tensor:
+def most_exact(tensor: QuantizedTensor, device: torch.device | None = None) -> Tensor:
     """A plain copy of the unrounded initial values while they are kept, and otherwise of the values in FP32."""
-    return tensor._most_exact()
+    return tensor._most_exact(device)

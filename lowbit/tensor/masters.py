@@ -41,7 +41,7 @@ def master_part(tensor: Tensor) -> MasterPart | None:
         return None
     packed, region = tensor._payload.packed, tensor._window.region
     master = tensor._payload.master() if tensor._payload.master else None
-    if master is None or master.device != packed.device or not compat.is_plain_memory(master):
+    if master is None or not (master.is_cpu or master.device == packed.device) or not compat.is_plain_memory(master):
         return None
     part = master.view(-1)[packed.layout.start_of(region) :][: region.layout.numel]
     if tensor._window.offset + compat.extent_of(tensor.shape, tensor.stride()) > len(part):

@@ -51,6 +51,7 @@ class QuantizedTensor(Tensor):
     _codecs: ClassVar[Collection[Codec]]
     _kinds: ClassVar[dict[str, type[QuantizedTensor]]] = {}
     _handler_for: ClassVar[Callable[[compat.Op], Callable[..., Any]]]
+    _chooses_handlers: ClassVar[bool] = False  # its own `_handler_for` serves every call that it takes part in
 
     _payload: Payload
     _window: Window
@@ -134,11 +135,11 @@ class QuantizedTensor(Tensor):
         """This tensor's elements, as a view of the flat values of its window's region."""
         return region_values.as_strided(self.shape, self.stride(), region_values.storage_offset() + self._window.offset)
 
-    def _most_exact(self) -> Tensor:
+    def _most_exact(self, device: torch.device | None = None) -> Tensor:
         """A plain copy of the unrounded initial values while they are kept, and otherwise of the values in FP32."""
         if self._payload.initial is None:
-            return self.dequantize(torch.promote_types(self.dtype, torch.float32))
-        return self._select(self._payload.initial_in(self._window.region)).to(self.device, copy=True)
+            return self.dequantize(torch.promote_types(self.dtype, torch.float32)).to(device)
+        return self._select(self._payload.initial_in(self._window.region)).to(device or self.device, copy=True)
 
     def _note_gradient(self) -> None:
         """Aliases such as `.data` have no gradient of their own, so the payload remembers it for them."""
@@ -183,10 +184,13 @@ class QuantizedTensor(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        chooser = cls
         for each in types:
-            if each is not cls and not issubclass(each, QuantizedTensor) and not compat.is_transparent(each):
+            if each is not cls and issubclass(each, QuantizedTensor):
+                chooser = each if each._chooses_handlers else chooser
+            elif each is not cls and not compat.is_transparent(each):
                 return NotImplemented
-        return QuantizedTensor._handler_for(op)(op, *args, **(kwargs or {}))
+        return chooser._handler_for(op)(op, *args, **(kwargs or {}))
 
     if compat.TO_SKIPS_DISPATCH:
 

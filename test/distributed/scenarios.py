@@ -407,7 +407,10 @@ def reshard(path, route, recipe, rows, direction):
     new, old = (optimizer.state[model.second.weight]["exp_avg"] for model, optimizer in (resumed, saved))
     new, old = (state.full_tensor() if isinstance(state, DTensor) else state for state in (new, old))
     assert relative_error(new, old) < ROUNDING_ERROR["8bit"]
-    assert relative_error(exact(resumed)["second.weight"], exact(saved)["second.weight"]) < ROUNDING_ERROR[recipe.split("+")[0]]
+    assert (
+        relative_error(exact(resumed)["second.weight"], exact(saved)["second.weight"])
+        < ROUNDING_ERROR[recipe.split("+")[0]]
+    )
 
 
 @scenario(["lowbit", "dcp"])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,6 +20,7 @@ from lowbit.kernels.packed import Packed
 from lowbit.kernels.trace import Slot, Trace
 from lowbit.optim.params import ParamRef, noise_for, shard_like
 from lowbit.optim.state import masters, storage
+from lowbit.optim.state.placement import fetched, pinned, put_back, state_device
 from lowbit.optim.state.spec import MASTER, OWN_KEYS, ROUNDING_STEP
 from lowbit.tensor import QuantizedTensor, access
 
@@ -39,7 +40,9 @@ class Fp32Chunk:
         self._layout = region.layout if region else self._shard_layout
         self._step = int(stored[ROUNDING_STEP])
         self._weight = self._cut(access.operand_of(shard))
-        self._master = cast(Tensor, self._cut(masters.shard_of(stored[MASTER]))) if MASTER in stored else None
+        self._device = shard.device
+        self._stored_master = self._cut(masters.shard_of(stored[MASTER])) if MASTER in stored else None
+        self._master = fetched(self._stored_master, self._device)
 
         # Stock fused steps assume that weight, gradient and state have the same strides, and do not check.
         self._is_in_place = (
@@ -52,11 +55,12 @@ class Fp32Chunk:
             exact = exact_values(self._layout, self._weight, self._master)
             self.param = exact if region else shard_like(param, exact.view(shard.shape))
         if self.param is not param:
-            assert param.grad is not None
-            grad: Any = self._cut(compat.local(param.grad)) if region else param.grad
-            grad = (grad if _is_row_major(grad) else grad.contiguous()).float()
-            self.param.requires_grad_(param.requires_grad).grad = grad if multiplier is None else grad * multiplier
-        self._grad = compat.local(self.param.grad) if self.param.grad.layout == torch.strided else None
+            grad = self._fp32_gradient()
+            if multiplier is not None:
+                grad = grad * (multiplier.to(self._device) if isinstance(multiplier, Tensor) else multiplier)
+            self.param.requires_grad_(param.requires_grad).grad = grad
+        grad = compat.local(self.param.grad)
+        self._grad = grad if grad.layout == torch.strided else None
         self.state = {key: self._decoded(value) for key, value in stored.items() if key not in OWN_KEYS}
         self.was_rounded = any(isinstance(compat.local(value), QuantizedTensor) for value in stored.values())
 
@@ -74,27 +78,39 @@ class Fp32Chunk:
                 continue
             model = self.ref.param if self._region else value
             encoding, shard = encoding_of(key, model.numel()), compat.local(model)
-            if encoding is None and self._region is None:
+            home = state_device(self.ref)
+            if encoding is None and self._region is None and home == self._device:
                 stored[key] = value
                 continue
-            if not storage.is_held_as(compat.local(stored.get(key)), encoding, shard.device):
-                stored[key] = shard_like(model, storage.full(encoding, shard.shape, shard.device))
+            if not storage.is_held_as(compat.local(stored.get(key)), encoding, home):
+                stored[key] = pinned(self.ref, shard_like(model, storage.full(encoding, shard.shape, home)))
             target = self._cut(access.operand_of(compat.local(stored[key])))
             if isinstance(target, Packed):
                 self._encode(target, compat.local(value).float(), key)
-            elif target.data_ptr() != value.data_ptr():
-                target.copy_(value)
+            elif home != self._device or target.data_ptr() != value.data_ptr():
+                put_back(target, compat.local(value))
         if not self._is_in_place:
             is_stochastic = self.ref.group["bf16_stochastic_round"] or isinstance(self._weight, Packed)
             noise, exact = self._noise("weight") if is_stochastic else None, compat.local(self.param).detach()
             set_exact_values(self._layout, self._weight, self._master, exact, noise, self._grad)
+            if self._stored_master is not None:
+                put_back(self._stored_master, self._master)
         return rest
+
+    def _fp32_gradient(self) -> Any:
+        grad: Any = self.ref.param.grad
+        if self._region is None:
+            if isinstance(shard := compat.local(grad), QuantizedTensor):
+                grad = shard_like(grad, shard.dequantize(torch.float32))
+            return (grad if _is_row_major(grad) else grad.contiguous()).float()
+        part = self._cut(access.gradient_operand(compat.local(grad)))
+        return decode(part, torch.float32) if isinstance(part, Packed) else part.float()
 
     def _encode(self, target: Packed, values: Tensor, key: str) -> None:
         grad = self._grad if self._grad is not None and self._grad.numel() == values.numel() else values
-        run(
-            _round_state, Job(target.layout, {"target": target, "source": values, "grad": grad}, noise=self._noise(key))
-        )
+        near = target if target.device == self._device else Packed.zeros(target.encoding, target.layout, self._device)
+        run(_round_state, Job(near.layout, {"target": near, "source": values, "grad": grad}, noise=self._noise(key)))
+        put_back(target, near)
 
     def _is_per_element(self, value: Any) -> bool:
         if not storage.is_dense_float(value) or value.dim() == 0:
@@ -104,11 +120,16 @@ class Fp32Chunk:
     def _decoded(self, value: Any) -> Any:
         shard = compat.local(value)
         if self._region is None:
-            return shard_like(value, shard.dequantize(torch.float32)) if isinstance(shard, QuantizedTensor) else value
+            if isinstance(shard, QuantizedTensor):
+                blocks = fetched(access.operand_of(shard), self._device)
+                return shard_like(value, decode(blocks, torch.float32).view(shard.shape))
+            is_elsewhere = storage.is_dense_float(value) and value.dim() and shard.device != self._device
+            is_offloaded = is_elsewhere and value.numel() == self.ref.param.numel()
+            return shard_like(value, fetched(shard, self._device)) if is_offloaded else value
         if not isinstance(value, Tensor) or value.shape != self.ref.param.shape:
             # Each chunk starts from the same counters.
             return value.clone() if isinstance(value, Tensor) else copy.deepcopy(value)
-        part = self._cut(access.operand_of(shard))
+        part = fetched(self._cut(access.operand_of(shard)), self._device)
         return decode(part, torch.float32) if isinstance(part, Packed) else part
 
     def _cut(self, operand: Operand) -> Operand:

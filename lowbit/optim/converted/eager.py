@@ -11,9 +11,11 @@ from torch import Tensor
 
 from lowbit import compat
 from lowbit.formats.layout import Layout, Region
+from lowbit.notices import warn_once
 from lowbit.optim.converted.chunk import Fp32Chunk, can_be_chunked, is_plain_fp32
 from lowbit.optim.converted.store import ConvertedStore
 from lowbit.optim.params import Group, ParamRef, restrict_params
+from lowbit.optim.state.placement import is_offloaded
 from lowbit.optim.state.spec import MASTER, ROUNDING_STEP
 
 # Elements in a chunk: enough to outweigh the cost of calling `step`, and on a CPU few enough to stay in cache.
@@ -41,6 +43,11 @@ def eager_step(store: ConvertedStore, refs: list[ParamRef], multiplier: float | 
 
 def _step_together(store: ConvertedStore, refs: list[ParamRef], multiplier: float | Tensor | None) -> None:
     groups, states = store.optimizer.param_groups, store.optimizer.state
+    if any(is_offloaded(ref.group) for ref in refs):
+        warn_once(
+            "lowbit shows this optimizer all its state at once, so offload=True saves nothing during its step. If it "
+            "treats each parameter on its own, pass granularity='parameter' to quantize_optimizer_."
+        )
     chunks = {ref.param: Fp32Chunk(ref, states[ref.param], multiplier) for ref in refs}
     shown = [[chunks[param].param if param in chunks else param for param in group["params"]] for group in groups]
     others = {key: state for key, state in states.items() if key not in chunks}
@@ -65,7 +72,7 @@ def _step_alone(store: ConvertedStore, ref: ParamRef, multiplier: float | Tensor
 
 def _regions(store: ConvertedStore, ref: ParamRef, stored: dict[str, Any]) -> list[Region | None]:
     shard = compat.local(ref.param)
-    is_all_fp32 = ref.group["state_format"] == "fp32" and is_plain_fp32(shard)
+    is_all_fp32 = ref.group["state_format"] == "fp32" and is_plain_fp32(shard) and not is_offloaded(ref.group)
     if store.optimizer.defaults["granularity"] != "chunk" or is_all_fp32 or not can_be_chunked(ref.param, stored):
         return [None]
     return list(Layout.of(shard.shape).regions(CPU_CHUNK_SIZE if shard.is_cpu else ACCELERATOR_CHUNK_SIZE))

@@ -31,6 +31,7 @@ def quantize_optimizer_(
     master_weight_bits: int | None = None,
     bf16_stochastic_round: bool = True,
     seed: int = 0,
+    offload: bool = False,
     granularity: str | None = None,
 ) -> AnyOptimizer:
     """Hold any optimizer's state in low bit from now on, and return the optimizer. If this raises, nothing changed.
@@ -43,6 +44,7 @@ def quantize_optimizer_(
         master_weight_bits: 32 updates an exact master and derives the weight from it. BF16 weights also take 24.
         bf16_stochastic_round: Round BF16 and FP16 weights stochastically, so that small updates add up.
         seed: Selects the rounding noise.
+        offload: Keep state and masters in pinned host memory. The step still runs on the parameter's device.
         granularity: Promises that `step` gives the same result when it is shown one "parameter" at a time, or one flat
             "chunk" of a parameter. lowbit knows that for the stock classes, and shows any other "all" at once.
 
@@ -56,7 +58,11 @@ def quantize_optimizer_(
         raise TypeError("This optimizer is low-bit already. To change its format, set 'state_format' in its groups.")
     if granularity not in (None, *GRANULARITIES):
         raise ValueError(f"granularity must be one of {GRANULARITIES}, not {granularity!r}.")
-    options = storage_options(format, state_formats, block_size, master_weight_bits, bf16_stochastic_round, seed)
+    options = storage_options(
+        format, state_formats, block_size, master_weight_bits, bf16_stochastic_round, seed, offload
+    )
+    if not offload and "offload" in optimizer.defaults:  # the class's own option of that name
+        del options["offload"]
     options["granularity"] = granularity or traits_of(original).granularity
     if taken := options.keys() & optimizer.defaults.keys():
         raise TypeError(f"{original.__name__} has its own options named {sorted(taken)}, so it cannot be converted.")
@@ -91,6 +97,9 @@ class Converted(LowBitOptimizer):
 
     def _lowbit_store(self) -> ConvertedStore:
         return ConvertedStore(self, self._lowbit_original)
+
+    def _lowbit_is_fused(self) -> bool:
+        return all(map(self._lowbit_store().fused_rule, self.param_groups))
 
     def _lowbit_update(self, store: ConvertedStore, ranges: Sequence[ParamRange], control: GradientControl) -> None:
         rules = [store.fused_rule(each.group) for each in ranges]

@@ -14,6 +14,7 @@ from lowbit.optim.fused.registry import replacement_for
 from lowbit.optim.fused.rule import Rule
 from lowbit.optim.params import Group, ParamRef, param_refs
 from lowbit.optim.state import masters, storage
+from lowbit.optim.state.placement import pinned
 from lowbit.optim.state.spec import OWN_KEYS, STEP, StateSpec
 from lowbit.optim.state.store import LowBitStore, family_of
 from lowbit.tensor import QuantizedTensor
@@ -50,7 +51,7 @@ class ConvertedStore(LowBitStore):
         is_unexamined = self.traits.exact_keys is None and not isinstance(compat.local(value), QuantizedTensor)
         if is_unexamined and storage.is_dense_float(value) and key not in (*OWN_KEYS, STEP):
             # It may be a copy of the weights. Those may not be loaded yet, so the next step has to find out.
-            return storage.copy_as(value, None, compat.local(ref.param).device)
+            return pinned(ref, storage.copy_as(value, None, self.device_for(ref, value)))
         return self._adopt_examined(ref, key, value)
 
     def _adopt_examined(self, ref: ParamRef, key: str, value: Any) -> Any:

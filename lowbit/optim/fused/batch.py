@@ -24,6 +24,7 @@ from lowbit.optim.fused.counters import Counters
 from lowbit.optim.fused.rule import Number, Rule
 from lowbit.optim.params import Group, ParamRef, noise_for
 from lowbit.optim.state import masters
+from lowbit.optim.state.placement import is_offloaded
 from lowbit.optim.state.spec import MASTER
 from lowbit.tensor import access
 
@@ -35,11 +36,12 @@ _WORTH_A_WARNING = 1 << 16  # elements; a network's first convolution is smaller
 
 
 def job_for(ref: ParamRef, state: dict[str, Any], rule: Rule) -> Job:
-    operands = {"weight": access.operand_of(compat.local(ref.param)), "grad": compat.local(ref.param.grad)}
+    weight, grad = compat.local(ref.param), compat.local(ref.param.grad)
+    operands = {"weight": access.operand_of(weight), "grad": access.gradient_operand(grad)}
     operands |= {key: access.operand_of(compat.local(state[key])) for key in rule.state}
     if MASTER in state:
         operands[MASTER] = masters.shard_of(state[MASTER])
-    return Job(Layout.of(compat.local(ref.param).shape), operands, noise=noise_for(ref))
+    return Job(Layout.of(weight.shape), operands, noise=noise_for(ref), reaches_host=is_offloaded(ref.group))
 
 
 class BatchKind(NamedTuple):

@@ -34,6 +34,7 @@ class FusedOptimizer(LowBitOptimizer):
         master_weight_bits: 32 updates an exact master and derives the weight from it. BF16 weights also take 24.
         bf16_stochastic_round: Round BF16 and FP16 weights stochastically, so that small updates add up.
         seed: Selects the rounding noise. PyTorch's generators are never used.
+        offload: Keep state and masters in pinned host memory. The step still runs on the parameter's device.
         fused: True raises if the device has no fused kernel. False uses plain PyTorch.
         capturable: Keep the step count on the device, for CUDA graphs.
         foreach, differentiable: Accepted as in PyTorch, and refused if true.

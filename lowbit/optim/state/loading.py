@@ -23,6 +23,7 @@ KEPT_OPTIONS = (
     "state_format",
     "master_weight_bits",
     "granularity",
+    "offload",
     "fused",
     "foreach",
     "capturable",

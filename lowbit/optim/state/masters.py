@@ -10,6 +10,7 @@ from lowbit.formats.layout import Layout
 from lowbit.kernels.masters import converted, exact_values, set_exact_values
 from lowbit.notices import warn_once
 from lowbit.optim.params import ParamRef, shard_like
+from lowbit.optim.state.placement import pinned, state_device
 from lowbit.optim.state.spec import MASTER
 from lowbit.tensor import QuantizedTensor, access
 
@@ -52,14 +53,14 @@ def check_master(master: Any, param: Tensor) -> None:
         )
 
 
-def exact_shard(param: Tensor, state: dict[str, Any]) -> Tensor:
-    """This rank's part of a parameter in FP32, as exactly as it is known."""
+def exact_shard(param: Tensor, state: dict[str, Any], device: torch.device | None = None) -> Tensor:
+    """This rank's part of a parameter in FP32, as exactly as it is known, on `device` or else its own."""
     weight, master = compat.local(param), shard_of(state.get(MASTER))
     if master is not None and master.dtype != torch.float32 and not _has_low_bits(weight):
         master = None  # the weight has changed its dtype since
     if master is None and access.initial_values(weight) is not None:
-        master = access.most_exact(weight).float()
-    return exact_values(Layout.of(weight.shape), access.operand_of(weight), master).view(weight.shape)
+        master = access.most_exact(weight, device).float()
+    return exact_values(Layout.of(weight.shape), access.operand_of(weight), master, device).view(weight.shape)
 
 
 def is_known_exactly(param: Tensor, state: dict[str, Any]) -> bool:
@@ -70,10 +71,10 @@ def is_known_exactly(param: Tensor, state: dict[str, Any]) -> bool:
 def start_from(ref: ParamRef, state: dict[str, Any], values: Tensor) -> None:
     """Make `values` this rank's master, and derive the weight from it."""
     weight = compat.local(ref.param)
-    master = torch.empty(weight.shape, dtype=master_dtype(ref), device=weight.device)
+    master = torch.empty(weight.shape, dtype=master_dtype(ref), device=state_device(ref))
     exact = values.dequantize(torch.float32) if isinstance(values, QuantizedTensor) else values.float()
     set_exact_values(Layout.of(weight.shape), access.operand_of(weight), master, exact)
-    state[MASTER] = for_state(ref.param, master)
+    state[MASTER] = pinned(ref, for_state(ref.param, master))
     link(ref.param, state)
     access.drop_initial_values(weight)
 
@@ -83,12 +84,13 @@ def adopt(ref: ParamRef, saved: Tensor) -> Tensor | None:
     dtype = master_dtype(ref)
     if dtype is None or (dtype == torch.float32 and saved.dtype != dtype):
         return None
-    return for_state(ref.param, converted(shard_of(saved).detach(), dtype, compat.local(ref.param).device))
+    return pinned(ref, for_state(ref.param, converted(shard_of(saved).detach(), dtype, state_device(ref))))
 
 
 def prepare_master(ref: ParamRef, state: dict[str, Any]) -> None:
     """Create, convert or drop the master to suit the group."""
     dtype, weight, master = master_dtype(ref), compat.local(ref.param), shard_of(state.get(MASTER))
+    device = state_device(ref)
     if dtype is None:
         state.pop(MASTER, None)
     elif master is None or master.dtype != dtype:
@@ -97,9 +99,12 @@ def prepare_master(ref: ParamRef, state: dict[str, Any]) -> None:
                 "lowbit's master weights start from weights that were already rounded. "
                 "Call quantize_(..., preserve_init=True) to start them from the original values."
             )
-        state[MASTER] = for_state(ref.param, converted(exact_shard(ref.param, state), dtype, weight.device))
-    elif master.device != weight.device or not compat.local(state[MASTER]).is_contiguous():
+        exact = exact_shard(ref.param, state, device)
+        state[MASTER] = pinned(ref, for_state(ref.param, converted(exact, dtype, device)))
+    elif master.device != device or not compat.local(state[MASTER]).is_contiguous():
         state[MASTER] = adopt(ref, state[MASTER])
+    else:
+        state[MASTER] = pinned(ref, state[MASTER])
     link(ref.param, state)
     access.drop_initial_values(weight)
 

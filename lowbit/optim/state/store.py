@@ -10,17 +10,15 @@ import torch
 from torch import Tensor
 
 from lowbit import compat
-from lowbit.formats.catalog import state_encoding
+from lowbit.formats.catalog import MIN_QUANTIZED_SIZE, state_encoding
 from lowbit.formats.codec import Encoding
 from lowbit.notices import warn_once
 from lowbit.optim import options
 from lowbit.optim.params import Group, ParamRef, check_parameter, shard_like
 from lowbit.optim.state import masters, storage
+from lowbit.optim.state.placement import is_offloaded, pinned, state_device, wait_for_offloaded_state
 from lowbit.optim.state.spec import MASTER, OWN_KEYS, ROUNDING_STEP, STEP, StateSpec
 from lowbit.tensor import QuantizedTensor, access
-
-# Smaller tensors, such as biases and norms, hold little memory and stay in FP32.
-MIN_QUANTIZED_SIZE = 4096
 
 _CPU = torch.device("cpu")
 
@@ -100,20 +98,29 @@ class LowBitStore(StateStore):
         format = group["state_formats"].get(key, "fp32" if spec.exact else group["state_format"])
         return None if format == "fp32" else state_encoding(format, spec.signed, group["block_size"])
 
+    def device_for(self, ref: ParamRef, value: Tensor) -> torch.device:
+        """Reduced state, such as Adafactor's, is small and stays beside the parameter."""
+        is_per_element = value.dim() and value.numel() == ref.param.numel()
+        return state_device(ref) if is_per_element else compat.local(ref.param).device
+
     def prepare(self, ref: ParamRef, declared: Mapping[str, StateSpec]) -> dict[str, Any]:
         """Create what is missing, and bring the rest in line with a parameter that has moved or a changed format."""
         state, weight = self.optimizer.state[ref.param], compat.local(ref.param)
+        if is_offloaded(ref.group) and weight.is_cpu:
+            warn_once("lowbit's offload=True saves nothing for parameters on the CPU. Leave it out, or move the model.")
         masters.prepare_master(ref, state)
+        device = state_device(ref)
         for key, value in state.items():
             if key in declared or isinstance(compat.local(value), QuantizedTensor):
                 encoding = self.encoding_for(ref, key, value.numel())
-                if not storage.is_held_as(compat.local(value), encoding, weight.device):
-                    state[key] = storage.copy_as(value, encoding, weight.device)
+                if not storage.is_held_as(compat.local(value), encoding, device):
+                    wait_for_offloaded_state(self.optimizer)
+                    value = storage.copy_as(value, encoding, device)
+                state[key] = pinned(ref, value)
         for key in [key for key in declared if key not in state]:
             encoding = self.encoding_for(ref, key, ref.param.numel())
-            state[key] = shard_like(
-                ref.param, storage.full(encoding, weight.shape, weight.device, declared[key].initial)
-            )
+            initial = storage.full(encoding, weight.shape, device, declared[key].initial)
+            state[key] = pinned(ref, shard_like(ref.param, initial))
         return state
 
     def discard(self, params: Iterable[Tensor]) -> None:
@@ -147,5 +154,6 @@ class LowBitStore(StateStore):
                 )
             return masters.adopt(ref, value)
         if storage.is_dense_float(value) and (value.dim() or value.dtype != torch.float64):
-            return storage.copy_as(value, self.encoding_for(ref, key, value.numel()), device)
+            encoding = self.encoding_for(ref, key, value.numel())
+            return pinned(ref, storage.copy_as(value, encoding, self.device_for(ref, value)))
         return storage.copy_of(value, device)

@@ -7,10 +7,12 @@ from typing import Any
 import torch
 
 from lowbit import compat
-from lowbit.tensor.ops import arithmetic, collectives, copies, fallback, layers, views
+from lowbit.tensor.gradient import QuantizedGradient
+from lowbit.tensor.ops import arithmetic, collectives, copies, fallback, gradients, layers, products, views
 from lowbit.tensor.quantized import QuantizedTensor
 
-_HANDLERS = arithmetic.HANDLERS | collectives.HANDLERS | copies.HANDLERS | layers.HANDLERS | views.HANDLERS
+_HANDLERS = arithmetic.HANDLERS | collectives.HANDLERS | copies.HANDLERS | layers.HANDLERS
+_HANDLERS |= products.HANDLERS | views.HANDLERS
 
 
 @functools.cache
@@ -29,3 +31,4 @@ def handler_for(op: compat.Op) -> Callable[..., Any]:
 
 
 QuantizedTensor._handler_for = handler_for
+QuantizedGradient._handler_for = gradients.handler_for

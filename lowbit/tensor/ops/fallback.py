@@ -1,5 +1,6 @@
 """Any other operator: decode, run it, and encode whatever its schema says it wrote."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -31,7 +32,6 @@ _ARITHMETIC = {"add_", "sub_", "mul_", "div_", "neg_", "lerp_", "addcmul_", "add
 
 
 def read_only(op: compat.Op, /, *args: Any, **kwargs: Any) -> Any:
-    """Linear layers come this way."""
     return op(*map(_decoded, args), **{name: _decoded(value) for name, value in kwargs.items()})
 
 
@@ -50,7 +50,9 @@ def on_decoded_values(op: compat.Op, /, *args: Any, **kwargs: Any) -> Any:
     if not any(isinstance(tensor, QuantizedTensor) for tensor in written):
         return read_only(op, *args, **kwargs)
     if isinstance(args[0], list | tuple) and len(args[0]) > 1 and op.__name__.startswith(("_foreach_", "_fused_")):
-        return _one_at_a_time(op, args, kwargs)
+        for own_args, own_kwargs in one_at_a_time(op, args, kwargs):
+            on_decoded_values(op, *own_args, **own_kwargs)
+        return None
     return _update_in_fp32(op, args, kwargs, written)
 
 
@@ -94,9 +96,9 @@ def _update_in_fp32(op: compat.Op, args: Any, kwargs: Any, written: list[Tensor]
     return compat.map_tensors(lambda tensor: original_of.get(id(tensor), tensor), result)
 
 
-def _one_at_a_time(op: compat.Op, args: Any, kwargs: Any) -> None:
-    """Split an operator on lists, so that only one tensor of each list is ever decoded."""
-    count = len(args[0])
+def one_at_a_time(op: compat.Op, args: Any, kwargs: Any) -> Iterator[tuple[list[Any], dict[str, Any]]]:
+    """Split the arguments of an operator on lists, so that only one tensor of each list is ever decoded."""
+    count = next(len(each) for each in args if isinstance(each, list | tuple))
     names = compat.named_arguments(op, args, {})
 
     def item(name: str, value: Any, index: int) -> Any:
@@ -104,8 +106,5 @@ def _one_at_a_time(op: compat.Op, args: Any, kwargs: Any) -> None:
         return value[index : index + 1] if has_one_each else value
 
     for index in range(count):
-        on_decoded_values(
-            op,
-            *(item(name, value, index) for name, value in names.items()),
-            **{name: item(name, value, index) for name, value in kwargs.items()},
-        )
+        own_args = [item(name, value, index) for name, value in names.items()]
+        yield own_args, {name: item(name, value, index) for name, value in kwargs.items()}

@@ -1,0 +1,59 @@
+"""Clipping for a step that sees one gradient at a time, and so cannot know their global norm beforehand.
+
+Each gradient is multiplied by `min(1, max_norm / max(last step's norm, norm of this step's gradients so far))`.
+While the norm changes slowly that is ordinary clipping, one step late. In a spike it is the running norm that acts:
+the clipped gradients of a step with the norm N have a norm of at most `max_norm * sqrt(1 + 2 * ln(N / floor))`,
+where `floor` is the larger of `max_norm` and the last step's norm.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lowbit import compat
+from lowbit.optim.base import GradientControl
+from lowbit.tensor import QuantizedTensor
+
+# It lives in the optimizer's first group, so that it is saved and a resume is exact.
+LAST_NORM = "last_grad_norm"
+_EPSILON = 1e-6  # as in `clip_grad_norm_`
+
+
+class RunningClip:
+    """All norms stay on the device, so the host never waits for one."""
+
+    def __init__(self, optimizer: torch.optim.Optimizer, max_norm: float) -> None:
+        self.max_norm = max_norm
+        self.norm: Tensor | None = None  # of the latest step's gradients, non-finite ones included
+        self._finite_norm: Tensor | None = None  # of the step that is under way
+        self._counted: set[int] = set()
+        optimizer.param_groups[0].setdefault(LAST_NORM, torch.zeros((), dtype=torch.float32, device="cpu"))
+
+    def control_for(self, optimizer: torch.optim.Optimizer, param: Tensor) -> GradientControl:
+        if id(param) in self._counted:  # the script never calls `step()`
+            self.end_step(optimizer)
+        self._counted.add(id(param))
+        norm = _norm_of(param.grad)
+        is_finite = norm.isfinite()
+        finite = torch.where(is_finite, norm, 0.0)
+        if self._finite_norm is not None and self.norm is not None:
+            norm, finite = norm.hypot(self.norm.to(norm)), finite.hypot(self._finite_norm.to(norm))
+        self.norm, self._finite_norm = norm, finite
+        group = optimizer.param_groups[0]
+        group[LAST_NORM] = last = torch.as_tensor(group.get(LAST_NORM, 0.0)).to(norm)
+        return GradientControl((self.max_norm / (finite.maximum(last) + _EPSILON)).clamp(max=1.0), ~is_finite)
+
+    def end_step(self, optimizer: torch.optim.Optimizer) -> None:
+        if self._finite_norm is not None:
+            optimizer.param_groups[0][LAST_NORM] = self._finite_norm
+        self._finite_norm = None
+        self._counted.clear()
+
+
+def _norm_of(gradient: Any) -> Tensor:
+    values = gradient.detach().coalesce().values() if gradient.is_sparse else gradient.detach()
+    # Asking for FP32 would copy a plain BF16 gradient, and only FP16 can overflow.
+    is_widened = values.dtype == torch.float16 or isinstance(compat.local(values), QuantizedTensor)
+    norm: Any = torch.linalg.vector_norm(values, dtype=torch.float32 if is_widened else None)
+    return (norm.full_tensor() if compat.is_dtensor(norm) else norm).float()

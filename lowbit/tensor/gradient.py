@@ -1,0 +1,44 @@
+"""Quantized gradients."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import Tensor
+
+from lowbit.formats.codec import Encoding
+from lowbit.kernels.convert import accumulate
+from lowbit.tensor.quantized import QuantizedTensor, plain
+
+
+class QuantizedGradient(QuantizedTensor, kind="gradient"):
+    """What `quantize_gradients_` puts in `p.grad`. Sums round stochastically, and scaling does not round at all.
+
+    Optimizers make their state from gradients, so every copy of one is a plain tensor, and so is a saved one.
+
+    Example:
+        >>> handle = lowbit.quantize_gradients_(model, "8bit")
+        >>> model(torch.randn(4, 256)).sum().backward()
+        >>> model[0].weight.grad.stored_bytes
+        66560
+    """
+
+    _codecs = ()  # none that a file may hold
+    _chooses_handlers = True
+
+    @classmethod
+    def _from_values(cls, values: Tensor, encoding: Encoding, key: int) -> QuantizedGradient:
+        """Added to zeros, so that both kinds of `zero_grad` give the same bits."""
+        gradient = cls._zeros(encoding, values.shape, values.dtype, values.device, key)
+        gradient._add(values)
+        return gradient
+
+    def _add(self, values: Tensor) -> None:
+        assert self._packed is not None
+        accumulate(self._packed, plain(values.detach()), self._payload.next_noise(self._window.region))
+
+    def _replacement(self, values: Tensor) -> QuantizedGradient:
+        return self._from_values(values, self._encoding, self._payload.noise_key)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.dequantize().__reduce_ex__(protocol)
