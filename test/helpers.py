@@ -7,8 +7,10 @@ from pathlib import Path
 
 import torch
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import lowbit
+from lowbit import compat
 from lowbit.optim import AdamW4bit, AdamW8bit, AdamWFp8
 from lowbit.tensor import access
 
@@ -101,3 +103,25 @@ def run_python(code, *args, cwd=None, **environment):
     result = subprocess.run(command, env=environment, cwd=cwd, capture_output=True, text=True, timeout=600)
     assert result.returncode == 0, result.stderr
     return result.stdout + result.stderr
+
+
+class _LargestTensor(TorchDispatchMode):
+    nbytes = 0
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if any(issubclass(each, lowbit.QuantizedTensor) for each in types):
+            return NotImplemented  # so that the subclass runs first, and what it does is seen here
+        result = op(*args, **(kwargs or {}))
+        known = {each.untyped_storage().data_ptr() for each in _dense_tensors((args, kwargs))}
+        storages = [each.untyped_storage() for each in _dense_tensors(result)]
+        self.nbytes = max([self.nbytes, *(each.nbytes() for each in storages if each.data_ptr() not in known)])
+        return result
+
+
+def _dense_tensors(value):
+    return [each for each in compat.tensors_in(value) if each.layout == torch.strided and not each.is_meta]
+
+
+def largest_tensor_made():
+    """A context whose `nbytes` is the size of the largest allocation in it, those inside lowbit's operators too."""
+    return _LargestTensor()

@@ -70,6 +70,7 @@ def test_only_compat_uses_private_api_and_only_tensor_looks_inside_a_tensor():
         "_to_copy",
         "_pin_memory",
         "_grouped_mm",
+        "_foreach_",
     }  # names of aten operators
     found = []
     for path, tree in everything.items():
@@ -115,6 +116,7 @@ def test_the_public_surface_is_documented_and_changes_only_on_purpose():
     assert_expected_inline(
         "\n".join(names),
         """\
+QuantizedGradient
 QuantizedState
 QuantizedTensor
 QuantizedWeight
@@ -129,6 +131,7 @@ memory_report
 optim
 quantize
 quantize_
+quantize_gradients_
 quantize_optimizer_
 save_checkpoint
 save_safetensors

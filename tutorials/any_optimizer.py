@@ -34,7 +34,7 @@ def main() -> None:
             optimizers = [lowbit.quantize_optimizer_(optimizer, format) for optimizer in build(model)]
             if build is muon:  # schedule-free counts its calls, so it needs all gradients at once
                 for optimizer in optimizers:
-                    lowbit.step_in_backward(optimizer)
+                    lowbit.step_in_backward(optimizer, max_norm=1.0)
             for step in trange(steps, leave=False):
                 model(corpus.batch(step)).backward()
                 for optimizer in optimizers:

@@ -47,11 +47,8 @@ def step_in_backward(optimizer: torch.optim.Optimizer, *, max_norm: float | None
         raise RuntimeError("GradScaler cannot work with step_in_backward. Train in BF16, or use quantize_gradients_.")
     if any(getattr(hook, "__self__", None).__class__ is _Stepper for hook in compat.step_pre_hooks(optimizer)):
         raise RuntimeError("This optimizer already steps in backward. Call remove() on the earlier handle.")
-    is_low_bit = isinstance(optimizer, LowBitOptimizer)
-    cls: type = type(optimizer)
-    check_supported(cls, {})
-    granularity = optimizer.defaults.get("granularity") if is_low_bit else traits_of(cls).granularity
-    if granularity == "all":
+    check_supported(type(optimizer), {})
+    if not can_step_alone(optimizer):
         raise TypeError(
             f"{type(optimizer).__name__} may need all gradients at once, or count its calls. If it treats each "
             "parameter on its own, say so first with quantize_optimizer_(..., granularity='parameter')."
@@ -62,6 +59,13 @@ def step_in_backward(optimizer: torch.optim.Optimizer, *, max_norm: float | None
             "does nothing. Pass max_norm to clip during backward, or max_norm=math.inf if you do not clip."
         )
     return StepInBackward(optimizer, max_norm, getattr(wrapper, "gradient_state", None))
+
+
+def can_step_alone(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether it is known to treat each parameter on its own."""
+    cls: type = type(optimizer)
+    is_low_bit = isinstance(optimizer, LowBitOptimizer)
+    return (optimizer.defaults.get("granularity") if is_low_bit else traits_of(cls).granularity) != "all"
 
 
 class StepInBackward:

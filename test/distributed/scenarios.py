@@ -4,6 +4,7 @@ import contextlib
 import copy
 import itertools
 import json
+import math
 import os
 import sys
 import traceback
@@ -32,6 +33,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tenso
 from torch.nn.parallel import DistributedDataParallel
 
 import lowbit
+from lowbit import notices
 from lowbit.checkpoint import folder
 from lowbit.optim import AdamW4bit, AdamW8bit, Lion8bit, SGD4bit
 
@@ -268,11 +270,66 @@ def plain_shards_are_assigned_as_quantized_ones(_, recipe, short_rows):
 @scenario(["bf16", "fp8+32"])
 def step_in_backward_under_fsdp(_, recipe):
     model, optimizer = build(recipe, line())
-    lowbit.step_in_backward(optimizer)
+    lowbit.step_in_backward(optimizer, max_norm=math.inf)
     model(batch(model, 0)).backward()
     assert all(param.grad is None for param in model.parameters())
     optimizer.step()
     assert_same(exact(advance(model, optimizer, 2, 1)), exact(advance(*build(recipe, line()), 3)))
+
+
+@scenario()
+def clipping_in_backward_measures_the_global_norm(_):
+    (model, optimizer), (other, _) = build("fp32", line()), build("fp32", line())
+    handle = lowbit.step_in_backward(optimizer, max_norm=1e-3)
+    for each in (model, other):
+        each(batch(each, 0)).backward()
+    torch.testing.assert_close(handle.grad_norm, nn.utils.clip_grad_norm_(other.parameters(), 1.0).full_tensor())
+
+
+def accumulate_clip_and_step(model, optimizer, steps, start=0):
+    norms = []
+    for step in range(start, start + steps):
+        for part in range(2):
+            model(batch(model, 2 * step + part)).backward()
+        norms.append(nn.utils.clip_grad_norm_(model.parameters(), 1e-2))
+        optimizer.step()
+        optimizer.zero_grad(set_to_none=step % 2 == 0)
+    return norms
+
+
+@scenario(["fp32", "int12"], ["8bit", "RMSprop"])
+def quantized_gradients_under_fsdp(path, recipe, kind):
+    def start(quantizes=True):
+        model = build(recipe, line())[0]
+        if quantizes:
+            lowbit.quantize_gradients_(model, "8bit")
+        return model, OPTIMIZERS[kind](model.parameters())
+
+    run, resumed, plain = start(), start(), start(quantizes=False)
+    for model, _ in (run, plain):
+        model(batch(model, 0)).backward()
+    for ours, stock in zip(run[0].parameters(), plain[0].parameters()):
+        shard = ours.grad.to_local()
+        assert isinstance(shard, lowbit.QuantizedGradient) or shard.untyped_storage().nbytes() == shard.nbytes
+        assert isinstance(shard, lowbit.QuantizedGradient) == (ours.numel() >= 4096)
+        assert relative_error(ours.grad.full_tensor(), stock.grad.full_tensor()) < 0.02
+    norms = [accumulate_clip_and_step(*each, 2)[0].full_tensor() for each in (run, plain)]
+    torch.testing.assert_close(*norms, rtol=0.01, atol=0)
+    through_lowbit(path, run, resumed)
+    for each in (run, resumed):
+        accumulate_clip_and_step(*each, 3, 2)
+    assert_same(exact(resumed), exact(run))
+
+
+@scenario([False, True], worlds=[2])
+def ddp_keeps_plain_gradients_and_says_so(_, as_bucket_view):
+    (model, optimizer), (other, reference) = build("fp32"), build("fp32")
+    lowbit.quantize_gradients_(model, "8bit")
+    notices.forget_warnings()
+    with pytest.warns(UserWarning, match="cannot quantize gradients under DistributedDataParallel"):
+        advance(DistributedDataParallel(model, gradient_as_bucket_view=as_bucket_view), optimizer, 3)
+    advance(DistributedDataParallel(other), reference, 3)
+    assert_same(exact((model, optimizer)), exact((other, reference)))
 
 
 @scenario(RECIPES, ["lowbit", "stock", "zero"], worlds=[2])
@@ -332,7 +389,7 @@ def accelerate_fsdp2(_, recipe, loading):
 def ddp_refuses_step_in_backward(_):
     model, optimizer = build("fp32")
     wrapped, before = DistributedDataParallel(model), exact((model, None))
-    lowbit.step_in_backward(optimizer)
+    lowbit.step_in_backward(optimizer, max_norm=1.0)
     with pytest.raises(RuntimeError, match="before DistributedDataParallel averages"):
         advance(wrapped, optimizer, 1)
     assert_same(exact((model, None)), before)

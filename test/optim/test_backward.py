@@ -11,7 +11,7 @@ from helpers import assert_same
 from lowbit import quantize_, quantize_optimizer_, step_in_backward
 from lowbit.optim import AdamW4bit, AdamW8bit, Lion8bit
 
-pytestmark = pytest.mark.filterwarnings("error:.*lr_scheduler.step")
+pytestmark = pytest.mark.filterwarnings("error:.*lr_scheduler.step", "ignore:.*Pass max_norm")
 
 
 def tied_model():

@@ -50,7 +50,7 @@ def _needs_slabs(left: Tensor, right: Tensor) -> bool:
 
 
 def _multiply_in_slabs(
-    result: Tensor, left: Tensor, right: Tensor, bias: Tensor | None = None, beta: float = 1, alpha: float = 1
+    result: Tensor, left: Tensor, right: Tensor, bias: Tensor | None = None, *, beta: float = 1, alpha: float = 1
 ) -> Tensor:
     size = _SLABS_PER_PRODUCT * slabs.slab_size(right)
     bias = None if bias is None else plain(bias).expand_as(result)
