@@ -27,12 +27,15 @@ class Workload(NamedTuple):
     kinds: dict[str, nn.Parameter]
 
 
-def language_model() -> Workload:
-    """Words of Python source, so most rows of the embedding get no gradient in a step."""
+def word_corpus(vocabulary: int, **sizes: int) -> Corpus:
+    """Words of Python source, so most rows of an embedding get no gradient in a step."""
     words = re.findall(r"\w+|[^\w\s]", standard_library())
-    numbers = {word: number for number, (word, _) in enumerate(Counter(words).most_common(4095), start=1)}
-    corpus = Corpus(torch.tensor([numbers.get(word, 0) for word in words]), batch_size=8)
-    model = GPT(vocabulary=4096)
+    numbers = {word: number for number, (word, _) in enumerate(Counter(words).most_common(vocabulary - 1), start=1)}
+    return Corpus(torch.tensor([numbers.get(word, 0) for word in words]), **sizes)
+
+
+def language_model() -> Workload:
+    corpus, model = word_corpus(4096, batch_size=8), GPT(vocabulary=4096)
     block = model.blocks[0]
     kinds = {"Embedding": model.embedding, "Attention": block.attention_in, "MLP": block.mlp_out, "Head": model.head}
     return Workload(

@@ -46,6 +46,7 @@ class Recipe(NamedTuple):
     masters: bool = False
     is_stock: bool = False  # otherwise the optimizer is AdamW4bit
     rate_factor: float = 1.0
+    quantizes_gradients: bool = False
 
 
 FORMATS = {"int12": "int12", "BF16": "bf16", "int8": "int8", "FP8": "fp8", "NF4": "nf4"}
@@ -53,6 +54,7 @@ RECIPES = {
     BASELINE: Recipe(is_stock=True),
     "FP32, torch AdamW, lr 1% higher": Recipe(is_stock=True, rate_factor=1.01),
     **{label: Recipe(format) for label, format in FORMATS.items()},
+    "int12, 8-bit gradients": Recipe("int12", quantizes_gradients=True),
     **{f"{label}, masters": Recipe(format, masters=True) for label, format in FORMATS.items()},
 }
 
@@ -82,6 +84,8 @@ def build(recipe: Recipe, seed: int) -> nn.Module:
             parametrize.register_parametrization(layer, "weight", StoredAsBF16()).parametrizations.bfloat16()
     elif recipe.weights != "fp32":
         lowbit.quantize_(model, recipe.weights, preserve_init=recipe.masters, seed=seed)
+    if recipe.quantizes_gradients:
+        lowbit.quantize_gradients_(model, "8bit", seed=seed)
     return model
 
 

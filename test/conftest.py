@@ -5,6 +5,9 @@ import torch
 from hypothesis import settings
 
 from lowbit import notices
+from lowbit.kernels import backends, reference
+from lowbit.kernels.job import buffers_of
+from lowbit.kernels.packed import Packed
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
 settings.load_profile("seeded")
@@ -29,6 +32,29 @@ def second_device():
 
     ts_backend.init()
     return torch.device("lazy", 0)
+
+
+@pytest.fixture
+def stepping_device(second_device, monkeypatch):
+    """`second_device`, with kernels. The lazy device crashes on a view of another dtype, so its run on the CPU."""
+    choose = backends._choose
+
+    def launch(program, job, addresses):
+        assert {buffer.device for buffer in job.buffers} == {second_device}  # as a real kernel needs
+        moved = {
+            name: x.map(torch.Tensor.cpu) if isinstance(x, Packed) else x.cpu() for name, x in job.operands.items()
+        }
+        reference.launch(program, job._replace(operands=moved), addresses)
+        for name in program.written_operands:
+            for target, source in zip(buffers_of(job.operands[name]), buffers_of(moved[name])):
+                target.copy_(source.to(second_device) if torch._is_functional_tensor(target) else source)
+        return True
+
+    lazy = choose(torch.device("cpu"), "reference")._replace(launch=launch)
+    monkeypatch.setattr(
+        backends, "_choose", lambda device, name: lazy if device.type == "lazy" else choose(device, name)
+    )
+    return second_device
 
 
 @pytest.fixture

@@ -29,9 +29,9 @@ Not quantized, as it has under 4096 elements: 1.bias:prev, 1.bias:step_size""",
     )
 
 
-def test_it_takes_several_optimizers_and_shows_the_host_apart(second_device):
-    model = nn.Sequential(nn.Linear(256, 64, bias=False), nn.Linear(256, 32, bias=False)).to(second_device)
-    optimizers = [lowbit.optim.Lion8bit(layer.parameters(), offload=layer is model[0], fused=False) for layer in model]
+def test_it_takes_several_optimizers_and_shows_the_host_apart(stepping_device):
+    model = nn.Sequential(nn.Linear(256, 64, bias=False), nn.Linear(256, 32, bias=False)).to(stepping_device)
+    optimizers = [lowbit.optim.Lion8bit(layer.parameters(), offload=layer is model[0]) for layer in model]
     report = lowbit.memory_report(model, [train(each, 1) for each in optimizers])
     counters = 2 * 4
     assert report.host_bytes == {"weights": 0, "gradients": 0, "state": 64 * 260 + counters, "masters": 0}

@@ -75,6 +75,10 @@ def run(kind, folder, mode, seed=0, resume=None, **options):
     return trainer, watcher
 
 
+def progress_of(trainer):
+    return trainer.state.log_history[0]["loss"] - trainer.state.log_history[-2]["loss"]
+
+
 def weights_of(trainer):
     return lowbit.full_precision_state_dict(trainer.model)
 
@@ -86,7 +90,7 @@ def test_it_accumulates_clips_logs_and_resumes_exactly(kind, mode, left, tmp_pat
     assert watcher.kinds == {left}
     assert watcher.norms[0] == pytest.approx(expected.norms[0], rel=0.01)
     assert watcher.norms == [entry["grad_norm"] for entry in trainer.state.log_history[:-1]]
-    assert trainer.state.log_history[-2]["loss"] == pytest.approx(stock.state.log_history[-2]["loss"], rel=0.05)
+    assert progress_of(trainer) == pytest.approx(progress_of(stock), rel=0.05)
     resumed, _ = run(kind, tmp_path / "c", mode, seed=1, resume=tmp_path / "a/checkpoint-2")
     assert_same(weights_of(resumed), weights_of(trainer))
     trainer.model(torch.tensor([[1, 2]])).logits.sum().backward()

@@ -49,4 +49,4 @@ def _as_bytes_say(tensor: Tensor) -> Tensor:
     """A CPU tensor whose memory holds its values in order, with no lazy negation or conjugation."""
     if tensor.is_cpu and compat.is_plain_memory(tensor):
         return tensor
-    return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor)
+    return compat.copy_across(torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu"), tensor)

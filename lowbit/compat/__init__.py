@@ -50,6 +50,7 @@ from lowbit.compat.tensors import (
     TO_SKIPS_DISPATCH,
     all_fit,
     bump_versions,
+    copy_across,
     extent_of,
     get_data,
     has_memory,

@@ -12,7 +12,8 @@ from lowbit.compat.version import TORCH_VERSION
 
 _Subclass = TypeVar("_Subclass", bound=Tensor)
 _PLAIN_CLASSES = (Tensor, torch.nn.Parameter)
-_VIRTUAL = ("lazy", "xla", "meta")  # devices whose tensors have no memory of their own
+_ALWAYS_FUNCTIONAL = ("lazy", "xla")  # devices whose tensors PyTorch wraps as it does those that it traces
+_VIRTUAL = (*_ALWAYS_FUNCTIONAL, "meta")  # devices whose tensors have no memory of their own
 
 # Before 2.4, `.to(device, dtype)` with an unchanged dtype can skip `_to_copy` on a wrapper subclass.
 TO_SKIPS_DISPATCH = TORCH_VERSION < (2, 4)
@@ -69,7 +70,8 @@ def is_transparent(cls: type) -> bool:
 
 def is_traced(tensor: Tensor) -> bool:
     """Whether this only stands for a tensor, while `torch.compile` or `torch.export` records a graph."""
-    return type(tensor).__module__.startswith("torch._subclasses") or torch._is_functional_tensor(tensor)
+    is_functional = torch._is_functional_tensor(tensor) and tensor.device.type not in _ALWAYS_FUNCTIONAL
+    return is_functional or type(tensor).__module__.startswith("torch._subclasses")
 
 
 def get_data(tensor: Tensor) -> Tensor:
@@ -160,3 +162,9 @@ def metadata_guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
 def sparse_bytes(tensor: Tensor) -> int:
     """The public accessors refuse a sparse tensor that is not coalesced, as most gradients are."""
     return tensor._indices().nbytes + tensor._values().nbytes
+
+
+def copy_across(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
+    """`copy_` between any two devices. Lazy and XLA tensors refuse to be copied into another device's."""
+    is_refused = not source.is_cpu and source.device != target.device and source.device.type in _ALWAYS_FUNCTIONAL
+    return target.copy_(source.to(target.device) if is_refused else source, non_blocking=non_blocking)

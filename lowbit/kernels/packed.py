@@ -8,6 +8,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from lowbit import compat
 from lowbit.formats.codec import Encoding
 from lowbit.formats.layout import Layout, Region, ceil_div
 
@@ -62,7 +63,7 @@ class Packed:
 
     def copy_(self, source: Packed) -> None:
         for own, other in zip(self.buffers, source.buffers):
-            own.copy_(other)
+            compat.copy_across(own, other)
 
     def region(self, region: Region) -> Packed:
         """A view of some blocks."""

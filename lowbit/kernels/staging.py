@@ -26,7 +26,7 @@ def stage(operand: Operand, layout: Layout, region: Region, device: torch.device
         return operand.region(region).map(lambda part: part.to(device, copy=True).contiguous())
     staged = torch.empty(region.layout.numel, dtype=operand.dtype, device=device)
     for piece, flat in _pieces(operand, layout.start_of(region), staged):
-        flat.copy_(piece)
+        compat.copy_across(flat, piece)
     return staged
 
 
@@ -38,7 +38,7 @@ def unstage(operand: Operand, layout: Layout, region: Region, staged: Operand) -
     else:
         assert isinstance(staged, Tensor)
         for piece, flat in _pieces(operand, layout.start_of(region), staged):
-            piece.copy_(flat)
+            compat.copy_across(piece, flat)
 
 
 def _pieces(tensor: Tensor, start: int, flat: Tensor) -> Iterator[tuple[Tensor, Tensor]]:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +16,8 @@ from lowbit.optim.state import masters
 from lowbit.optim.state.loading import Loader
 from lowbit.optim.state.placement import wait_for_offloaded_state
 from lowbit.optim.state.store import LowBitStore, StateStore, StockStore
+
+_SCALER_ATTRIBUTES = ("grad_scale", "found_inf")
 
 
 class GradientControl(NamedTuple):
@@ -78,7 +81,8 @@ class LowBitOptimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        step_params(self, param_ranges(self), _asked_by_grad_scaler(self))
+        with _asked_by_grad_scaler(self) as control:
+            step_params(self, param_ranges(self), control)
         wait_for_offloaded_state(self)
         return loss
 
@@ -99,12 +103,17 @@ class LowBitOptimizer(torch.optim.Optimizer):
             super().load_state_dict(state_dict)
 
 
-def _asked_by_grad_scaler(optimizer: LowBitOptimizer) -> GradientControl:
-    """It sets these attributes around its call of `step`. There is no scale if `unscale_` was called before."""
-    scale, found_inf = getattr(optimizer, "grad_scale", None), getattr(optimizer, "found_inf", None)
-    if not isinstance(found_inf, Tensor):
-        return GradientControl()
-    return GradientControl(None if scale is None else scale.reciprocal().reshape(()), found_inf)
+@contextmanager
+def _asked_by_grad_scaler(optimizer: LowBitOptimizer) -> Iterator[GradientControl]:
+    """It sets two attributes around its call of `step`. They are hidden, or a stock step would use them too."""
+    own = vars(optimizer)
+    asked = {name: own.pop(name) for name in _SCALER_ATTRIBUTES if name in own} if "found_inf" in own else {}
+    scale, found_inf = map(asked.get, _SCALER_ATTRIBUTES)  # there is no scale if `unscale_` was called before
+    try:
+        multiplier = None if scale is None else scale.reciprocal().reshape(())
+        yield GradientControl(multiplier, found_inf if isinstance(found_inf, Tensor) else None)
+    finally:
+        own.update(asked)
 
 
 def step_params(

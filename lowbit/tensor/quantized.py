@@ -174,7 +174,7 @@ class QuantizedTensor(Tensor):
             raise NotImplementedError("A quantized tensor cannot be changed inside torch.compile. Do it outside.")
         if payload.initial is not None:
             # Master weights start from these values, and must round to exactly the stored weights.
-            self._select(payload.initial_in(region)).copy_(values)
+            compat.copy_across(self._select(payload.initial_in(region)), values)
             stochastic = False
         if self._packed is None:
             around = decode(target, torch.float32) if payload.initial is None else payload.initial_in(region).float()

@@ -32,15 +32,16 @@ PRODUCTS = {
 @pytest.mark.parametrize("name", PRODUCTS)
 @pytest.mark.parametrize("shape", [(1001, 130), (9000, 12)])
 @pytest.mark.parametrize("transposed", [False, True])
-@pytest.mark.parametrize(("dtype", "error"), [(torch.float32, 1e-6), (torch.bfloat16, 2**-7)])
-def test_it_equals_the_product_with_the_decoded_weight(name, shape, transposed, dtype, error):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_it_is_as_exact_as_the_product_with_the_decoded_weight(name, shape, transposed, dtype):
     weight = lowbit.quantize(torch.randn(shape).to(dtype), "int12")[3:]
     right = weight.t() if transposed else weight
     operands = torch.randn(3, right.shape[1]).to(dtype), torch.randn(3, len(right)).to(dtype), right
     with largest_tensor_made() as made:
         actual = PRODUCTS[name](*operands)
     assert actual.dtype == dtype
-    assert relative_error(actual, PRODUCTS[name](*(each.clone().add(0).double() for each in operands))) < error
+    stock, exact = (PRODUCTS[name](*((each + 0).to(own) for each in operands)) for own in (dtype, torch.float64))
+    assert relative_error(actual, exact) < 2 * relative_error(stock, exact)  # a slab's sum is rounded once more
     assert name == "resized out" or made.nbytes < weight.numel() * 2
 
 

@@ -87,7 +87,7 @@ class Fp32Chunk:
             target = self._cut(access.operand_of(compat.local(stored[key])))
             if isinstance(target, Packed):
                 self._encode(target, compat.local(value).float(), key)
-            elif home != self._device or target.data_ptr() != value.data_ptr():
+            else:  # if it is the same memory, PyTorch copies nothing
                 put_back(target, compat.local(value))
         if not self._is_in_place:
             is_stochastic = self.ref.group["bf16_stochastic_round"] or isinstance(self._weight, Packed)

@@ -46,7 +46,7 @@ def fetched(operand: Any, device: torch.device) -> Any:
 def put_back(home: Operand, copy: Operand) -> None:
     """Write a copy that `fetched` made to where it came from."""
     for target, source in zip(buffers_of(home), buffers_of(copy)) if copy is not home else ():
-        target.copy_(source, non_blocking=source.is_cuda and target.is_pinned())
+        compat.copy_across(target, source, non_blocking=source.is_cuda and target.is_pinned())
 
 
 def wait_for_offloaded_state(optimizer: torch.optim.Optimizer) -> None:
