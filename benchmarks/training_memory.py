@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import torch
 import transformers
-from torch import nn
+from torch import Tensor, nn
 from torch.nn import functional
 
 import lowbit
@@ -49,24 +49,31 @@ RECIPES = {
 }
 
 
-def build(recipe: Recipe, **sizes: int) -> tuple[nn.Module, Callable[[int], None]]:
+def pytorchs_loss(hidden: Tensor, head: Tensor, targets: Tensor) -> Tensor:
+    leanest = nn.LinearCrossEntropyOptions(batch_chunk_size=128, acc_policy="compact", acc_dtype=hidden.dtype)
+    return functional.linear_cross_entropy(hidden, head, targets, options=leanest)
+
+
+LOSSES = {"lowbit": lowbit.linear_cross_entropy, "torch": pytorchs_loss}
+
+
+def build(recipe: Recipe, loss: str = "lowbit", **sizes: int) -> tuple[nn.Module, Callable[[int], None]]:
     """A model with random weights, and the function that steps it on rows of so many tokens."""
     bf16_products.install()
     config = transformers.LlamaConfig(**sizes, use_cache=False)
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=recipe.dtype).to(DEVICE)
-    model.gradient_checkpointing_enable({"use_reentrant": False})
+    model.activation_checkpointing_enable({"use_reentrant": False})
     if recipe.weights:
         lowbit.quantize_(model, recipe.weights, lowbit.filters.matrices)
     if recipe.quantizes_gradients:
         lowbit.quantize_gradients_(model, "8bit")
     factory = ({"torch": fused_adamw} | OURS).get(recipe.optimizer) or peers()[recipe.optimizer]
     optimizer = factory(model.parameters(), lr=2e-5)
-    chunking = nn.LinearCrossEntropyOptions(batch_chunk_size=128, acc_policy="compact", acc_dtype=recipe.dtype)
 
     def step(length: int) -> None:
         for tokens in torch.randint(config.vocab_size, (MICRO_BATCHES, length + 1), device=DEVICE):
             hidden = model.model(tokens[None, :-1]).last_hidden_state[0]
-            functional.linear_cross_entropy(hidden, model.lm_head.weight, tokens[1:], options=chunking).backward()
+            LOSSES[loss](hidden, model.lm_head.weight, tokens[1:]).backward()
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
@@ -82,10 +89,12 @@ def bytes_in_use() -> int:
     return resident_bytes("VmRSS")
 
 
-def measure(shapes: str, name: str) -> list[str]:
-    build(RECIPES[name], **MODELS[shapes] | {"num_hidden_layers": 1})[1](8)  # loads libraries and compiles kernels
+def measure(shapes: str, name: str, loss: str) -> list[str]:
+    build(RECIPES[name], loss, **MODELS[shapes] | {"num_hidden_layers": 1})[1](
+        8
+    )  # loads libraries and compiles kernels
     before = bytes_in_use()
-    model, step = build(RECIPES[name], **MODELS[shapes])
+    model, step = build(RECIPES[name], loss, **MODELS[shapes])
     step(8)  # creates the state
     resting = bytes_in_use() - before
     peak, count = resting + peak_extra_bytes(lambda: step(TOKENS)), model.num_parameters()
@@ -96,12 +105,23 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", choices=MODELS, default="SmolLM2-135M", help="whose shapes to use")
     parser.add_argument("--only", nargs="+", choices=RECIPES, metavar="RECIPE", default=list(RECIPES))
+    parser.add_argument("--loss", choices=LOSSES, default="lowbit", help="whose linear_cross_entropy to use")
     parser.add_argument("--here", action="store_true", help="measure one recipe in this process")
     arguments = parser.parse_args()
     if arguments.here:
-        print("|".join(measure(arguments.model, arguments.only[0])))
+        print("|".join(measure(arguments.model, arguments.only[0], arguments.loss)))
         return
-    command = [sys.executable, "-m", __spec__.name, "--here", "--model", arguments.model, "--only"]
+    command = [
+        sys.executable,
+        "-m",
+        __spec__.name,
+        "--here",
+        "--model",
+        arguments.model,
+        "--loss",
+        arguments.loss,
+        "--only",
+    ]
     environment = os.environ | {"MALLOC_MMAP_THRESHOLD_": "65536"}  # so that the resident set follows live tensors
     runs = (subprocess.check_output([*command, name], text=True, env=environment) for name in arguments.only)
     header = ["Recipe", "Bytes per parameter between steps", "At the peak", "Peak"]

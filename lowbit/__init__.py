@@ -8,6 +8,7 @@ from lowbit.checkpoint.torchao_file import load_torchao_file
 from lowbit.nn import filters
 from lowbit.nn.convert import dequantize_, quantize_
 from lowbit.nn.gradients import quantize_gradients_
+from lowbit.nn.loss import linear_cross_entropy
 from lowbit.optim.backward import step_in_backward
 from lowbit.optim.converted import quantize_optimizer_
 from lowbit.report import memory_report
@@ -24,6 +25,7 @@ __all__ = [
     "dequantize_state_dict",
     "filters",
     "full_precision_state_dict",
+    "linear_cross_entropy",
     "load_checkpoint",
     "load_safetensors",
     "load_torchao_file",

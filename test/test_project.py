@@ -124,6 +124,7 @@ dequantize_
 dequantize_state_dict
 filters
 full_precision_state_dict
+linear_cross_entropy
 load_checkpoint
 load_safetensors
 load_torchao_file

@@ -1,4 +1,4 @@
-"""Fine-tunes a pretrained model on Python source, with plain, FP8 and NF4 weights."""
+"""Fine-tunes a pretrained model on Python source, with plain, int12 and int8 weights."""
 
 import argparse
 
@@ -16,7 +16,7 @@ def finetune(name: str, format: str, corpus: Corpus, steps: int) -> str:
     if format == "fp32":
         optimizer = torch.optim.AdamW(model.parameters(), lr=2e-4, fused=True)
     else:
-        lowbit.quantize_(model, format)
+        lowbit.quantize_(model, format, lowbit.filters.matrices)
         optimizer = lowbit.optim.AdamW8bit(model.parameters(), lr=2e-4)  # a stock optimizer would work too
     scheduler, held_out = warmup_cosine(optimizer, steps), corpus.held_out(min(steps, 10))
     before = held_out_loss(model, held_out)
@@ -36,7 +36,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=30)
     arguments = parser.parse_args()
     corpus = tokenized_corpus(arguments.model, batch_size=4)
-    rows = [finetune(arguments.model, format, corpus, arguments.steps) for format in ("fp32", "fp8", "nf4")]
+    rows = [finetune(arguments.model, format, corpus, arguments.steps) for format in ("fp32", "int12", "int8")]
     print(f"{'Format':8}{'Loss before':>12}{'Loss after':>12}{'Weights':>12}{'State':>12}", *rows, sep="\n")
 
 
