@@ -9,18 +9,17 @@ from typing import Any, NamedTuple
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
 
 from benchmarks.common import print_table
+from benchmarks.stub_driver import SM_90, stub_driver
 from lowbit.formats.catalog import state_encoding, weight_encoding
 from lowbit.formats.codec import Encoding
 from lowbit.kernels.program import Program, Storage, record
-from lowbit.kernels.triton.compiler import kernel_for, options_for
+from lowbit.kernels.triton.compiler import compile_kernel, kernel_for, options_for
+from lowbit.kernels.triton.dialects import Dialect, dialects_for
 from lowbit.kernels.triton.source import Variant, tile_size
 from lowbit.optim.adam import AdamRule
 from lowbit.optim.fused.kernel import StepKernel
-
-SM_90 = GPUTarget("cuda", 90, 32)
 
 
 def adamw(format: str, weight: Storage, grad: Storage, master: torch.dtype | None = None) -> Program:
@@ -39,12 +38,12 @@ MAIN_KERNELS = {
 }
 
 
-def compile_for(kernel: Any, target: GPUTarget, **options: Any) -> Any:
-    return triton.compile(ASTSource(kernel, dict.fromkeys(kernel.arg_names, "i64")), target=target, options=options)
-
-
-def compile_program(program: Program, target: GPUTarget, aligned: bool = True, has_table: bool = True) -> Any:
-    return compile_for(kernel_for(program, Variant(aligned, has_table)), target, **options_for(program))
+def compile_program(
+    program: Program, target: GPUTarget, aligned: bool = True, has_table: bool = True, dialect: Dialect | None = None
+) -> Any:
+    kernel = kernel_for(program, Variant(aligned, has_table), dialect or dialects_for(target.backend)[0])
+    with stub_driver(target):
+        return compile_kernel(kernel, options_for(program))
 
 
 class MachineCode(NamedTuple):

@@ -1,22 +1,28 @@
 """Triton's real compiler and launch path, behind a driver that only counts. It needs no GPU."""
 
+import functools
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
+import torch
 import triton
+from torch.overrides import TorchFunctionMode
 from triton.backends.compiler import GPUTarget
 
 from lowbit.kernels import backends
 from lowbit.kernels import triton as backend
 
+SM_90 = GPUTarget("cuda", 90, 32)
+
 
 class StubDriver:
-    def __init__(self) -> None:
+    def __init__(self, target: GPUTarget) -> None:
         self.launches = self.loads = self.uploads = 0
         self.is_capturing = False
+        self._target = target
         self.utils = SimpleNamespace(
             load_binary=self._load,
             unload_module=lambda module: None,
@@ -30,10 +36,17 @@ class StubDriver:
         return 0
 
     def get_current_target(self) -> GPUTarget:
-        return GPUTarget("cuda", 90, 32)
+        return self._target
 
     def launcher_cls(self, source: Any, metadata: Any) -> Callable[..., None]:
+        types = list(source.signature.values())
+        if set(types) != {"i64"}:
+            raise TypeError(f"Any int64 may be passed to a kernel, and this one was compiled for {types}.")
+
         def launch(*arguments: Any) -> None:
+            own = arguments[9:]  # after the grid, the stream, the function, two kinds of metadata and two hooks
+            if len(own) != len(types) or not all(type(each) is int for each in own) or not 0 < arguments[0] < 1 << 31:
+                raise TypeError(f"A kernel of {len(types)} integers cannot run {arguments[0]} times with {own}.")
             self.launches += 1
 
         return launch
@@ -48,21 +61,49 @@ class StubDriver:
         if self.is_capturing:
             raise RuntimeError("CUDA cannot load a kernel while a graph is being captured.")
         self.loads += 1
-        return 1, 1, 32, 0, 1024
+        return (1, 1, 32, 0, 1024)[: 5 if backend.compiler.VERSION >= (3, 4) else 4]
+
+
+class HostWaits(TorchFunctionMode):
+    """Lists the calls that would make the host wait, if the tensors were on a GPU."""
+
+    _WAITS = {"item", "tolist", "numpy", "cpu", "equal", "allclose", "nonzero", "__bool__", "__float__", "__int__"}
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.calls: list[str] = []
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.calls += self._WAITS & {getattr(function, "__name__", "")}
+        return function(*args, **(kwargs or {}))
 
 
 @contextmanager
-def stubbed_triton() -> Iterator[StubDriver]:
+def stub_driver(target: GPUTarget = SM_90) -> Iterator[StubDriver]:
+    driver = StubDriver(target)
+    with mock.patch.dict(vars(triton.runtime.driver)):
+        triton.runtime.driver.set_active(driver)
+        yield driver
+
+
+@contextmanager
+def stubbed_triton(target: GPUTarget = SM_90) -> Iterator[StubDriver]:
     """CPU tensors take the Triton back end. Nothing is computed, so the first-use check runs and is then overruled."""
-    driver, check, choose = StubDriver(), backend.trial.agrees_with_reference, backends._load
-    triton.runtime.driver.set_active(driver)
-    replacements = [
-        (backends, "_choose", lambda device, requested: choose("reference" if requested == "reference" else "triton")),
-        (backend.trial, "agrees_with_reference", lambda *arguments: check(*arguments) or True),
-        (backend, "_is_capturing", lambda device: driver.is_capturing),
-        (backend, "_upload", driver.upload),
-    ]
+    check = backend.trial.agrees_with_reference
+
+    def choose(device: torch.device, requested: str | None) -> backends.Backend:
+        return backends._load("reference" if requested == "reference" else "triton")
+
     with ExitStack() as patches:
+        driver = patches.enter_context(stub_driver(target))
+        replacements = [
+            (backends, "_choose", choose),
+            (backend.trial, "agrees_with_reference", lambda *arguments: check(*arguments) or True),
+            (backend, "_is_capturing", lambda device: driver.is_capturing),
+            (backend, "_upload", driver.upload),
+            (backend, "_kernels", {}),
+            (backend, "_entry_launcher", functools.cache(backend._entry_launcher.__wrapped__)),
+        ]
         for owner, name, replacement in replacements:
             patches.enter_context(mock.patch.object(owner, name, replacement))
         yield driver

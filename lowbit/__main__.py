@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 import lowbit
 from lowbit import compat
-from lowbit.kernels.backends import BACKEND_NAMES, backend_for, use_backend
+from lowbit.kernels.backends import BACKEND_NAMES, Backend, backend_for, use_backend
 from lowbit.optim import AdamW4bit, AdamW8bit, AdamWFp8
 
 _CPU = torch.device("cpu")
@@ -23,30 +23,51 @@ _CASES: dict[str, tuple[Callable[..., torch.optim.Optimizer], torch.dtype, str |
     "AdamW8bit, FP32 weights": (AdamW8bit, torch.float32, None, None),
     "AdamWFp8, BF16 weights with masters": (AdamWFp8, torch.bfloat16, None, 32),
     "AdamW4bit, FP8 weights": (AdamW4bit, torch.float32, "fp8", None),
+    "AdamW4bit, int12 weights": (AdamW4bit, torch.bfloat16, "int12", None),
 }
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m lowbit", description=__doc__)
     parser.add_argument("--backend", choices=BACKEND_NAMES, help="check only this back end")
-    requested = parser.parse_args().backend
+    parser.add_argument("--require-fused", action="store_true", help="exit with 3 if any device would be slow")
+    arguments = parser.parse_args()
+    requested = arguments.backend
 
     print(f"lowbit {lowbit.__version__}, Python {platform.python_version()}, {platform.platform()}")
     print(", ".join(f"{package} {_version(package)}" for package in ("torch", "numba", "triton")))
-    devices = [_CPU, *(torch.device("cuda", index) for index in range(torch.cuda.device_count()))]
-    devices += [torch.device("mps")] * torch.backends.mps.is_available()
+    devices = _devices()
     for device in devices:
         name = torch.cuda.get_device_name(device) if device.type == "cuda" else platform.machine()
-        print(f"{device} ({name}) uses the {backend_for(device).name} back end")
+        print(f"{device} ({name}) uses the {_backend(device).name} back end")
+    slow = {device: _backend(device).why_slow for device in devices if not _backend(device).is_fused}
 
-    available = [(name, device) for name in BACKEND_NAMES for device in devices if _serves(name, device)]
+    available = [(name, device) for name in BACKEND_NAMES for device in devices if _backend(device, name).name == name]
     chosen = [(name, device) for name, device in available if requested in (None, name)]
     if not chosen:
         print(f"The {requested} back end is not available. Triton needs a GPU, or TRITON_INTERPRET=1.")
         return 2
     failures = sum(_check(name, device) for name, device in chosen)
-    print(f"\n{failures} checks FAILED" if failures else "\nAll checks passed")
-    return int(failures > 0)
+    print()
+    for device, cause in slow.items():
+        print(f"SLOW: {device} steps with plain PyTorch, because {cause or 'LOWBIT_BACKEND says so'}.")
+    if failures:
+        print(f"{failures} checks FAILED")
+        return 1
+    print("The results are right, and the step is slow" if slow else "All checks passed")
+    return 3 if slow and arguments.require_fused else 0
+
+
+def _devices() -> list[torch.device]:
+    devices = [_CPU, *(torch.device("cuda", index) for index in range(torch.cuda.device_count()))]
+    devices += [torch.device("xpu", index) for index in range(torch.xpu.device_count())]
+    return devices + [torch.device("mps")] * torch.backends.mps.is_available()
+
+
+def _backend(device: torch.device, name: str | None = None) -> Backend:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # the summary says the same
+        return backend_for(device, name)
 
 
 def _version(package: str) -> str:
@@ -54,12 +75,6 @@ def _version(package: str) -> str:
         return importlib.metadata.version(package)
     except importlib.metadata.PackageNotFoundError:
         return "is not installed"
-
-
-def _serves(name: str, device: torch.device) -> bool:
-    with use_backend(name), warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        return backend_for(device).name == name
 
 
 def _check(name: str, device: torch.device) -> int:
@@ -112,7 +127,7 @@ def _tracks_stock(device: torch.device) -> bool:
 def _print_step_time(device: torch.device, size: int) -> None:
     param = nn.Parameter(torch.zeros(size // 1024, 1024, device=device))
     param.grad = torch.randn_like(param)
-    has_fused = device.type == "cuda" or compat.TORCH_VERSION >= (2, 4)
+    has_fused = device.type == "cuda" or (device == _CPU and compat.TORCH_VERSION >= (2, 4))
     optimizers = AdamW8bit([param]), torch.optim.AdamW([param], fused=has_fused)
 
     def milliseconds(optimizer: torch.optim.Optimizer) -> float:

@@ -5,7 +5,7 @@ RUN = "import sys; from lowbit.__main__ import main; print('exit', main())"
 
 
 def test_a_sound_installation_passes():
-    output = run_python(RUN)
+    output = run_python(RUN, "--require-fused")
     assert "cpu back end on cpu" in output
     assert "fused AdamW" in output
     assert "All checks passed\nexit 0" in output

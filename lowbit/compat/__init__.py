@@ -11,6 +11,7 @@ from lowbit.compat.dtensor import (
     replicated_like,
     shard_box,
     shards_of,
+    wait_for_offloaded,
 )
 from lowbit.compat.modules import (
     can_swap,
@@ -30,6 +31,7 @@ from lowbit.compat.operators import (
     is_view,
     may_write,
     named_arguments,
+    never_compiled,
     outside_compile,
     untraced,
     written_arguments,

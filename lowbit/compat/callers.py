@@ -14,10 +14,13 @@ class Need(enum.Enum):
     """What a caller needs in place of the usual behaviour."""
 
     SAME_FORMAT = "new_zeros and new_empty keep the weight's format, where they usually give a plain tensor"
+    PADDING = "a view's copy has its whole payload, where it usually has only the blocks that it shows"
     NEAREST = "copy_ from a plain tensor rounds to nearest, where it usually rounds stochastically"
     EXACT_TRANSFER = "cat and broadcast use FP32, where they usually use the apparent dtype"
     PLAIN_STATE_DICT = "state_dict() holds plain FP32 weights, where it usually holds the quantized ones"
     APPARENT_STATE_DICT = "state_dict() holds plain weights of the apparent dtype"
+    QUANTIZED_STATE_DICT = "state_dict() stays quantized, though the rest of the caller's library needs it plain"
+    RAW_VALUES = "view(-1), view(dtype) and numpy() give decoded values, whose memory the caller reads"
     DISTINCT_ADDRESS = "data_ptr() is the address of the codes, where it is usually 0"
     STORAGE_ERROR = "untyped_storage() raises an error that names the remedy"
 
@@ -41,6 +44,8 @@ _ZERO = "torch.distributed.optim.zero_redundancy_optimizer"
 # `lowbit.integrations` adds the rows for Hugging Face's libraries.
 CALLERS = [
     Caller(Need.SAME_FORMAT, _FSDP, "FSDP2 pads each shard by copying it into new_zeros"),
+    Caller(Need.PADDING, _FSDP, "FSDP2 uploads an offloaded shard, and all ranks send one size", "all_gather_inputs"),
+    Caller(Need.RAW_VALUES, "torch.nn.parallel.comm", "DataParallel hands NCCL an address", "broadcast_coalesced"),
     Caller(Need.SAME_FORMAT, _FULL_STATE_DICTS, "async_save with a writer stages each weight in a new tensor"),
     Caller(Need.SAME_FORMAT, f"{_DCP}._state_dict_stager", "async_save stages each weight in new_empty"),
     Caller(Need.NEAREST, "torch.nn.init", "orthogonal_ and trunc_normal_ copy their result in"),

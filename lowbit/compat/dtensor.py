@@ -59,3 +59,11 @@ def _shard_offsets(shape: torch.Size, mesh: Any, placements: Any) -> tuple[int, 
     from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 
     return tuple(compute_local_shape_and_global_offset(shape, mesh, placements)[1])
+
+
+def wait_for_offloaded(grad: Any) -> None:
+    """Under `CPUOffloadPolicy`, PyTorch 2.6 to 2.11 runs a gradient's hooks while its copy to the host is under way."""
+    if is_dtensor(grad) and local(grad).is_cpu:
+        stream = torch.get_device_module(grad.device_mesh.device_type).current_stream()
+        if hasattr(stream, "synchronize"):  # a CPU's has nothing to wait for
+            stream.synchronize()

@@ -55,3 +55,13 @@ def untraced() -> AbstractContextManager[Any]:
 def outside_compile(function: _Function) -> _Function:
     """Like `torch.compiler.disable`, which would import the compiler at once and take seconds."""
     return cast(_Function, torch._disable_dynamo(function))
+
+
+def never_compiled(function: _Function) -> _Function:
+    """Like `outside_compile`, but free of cost for each call where PyTorch can mark the code itself."""
+    frames: Any = torch._C._dynamo.eval_frame
+    if not hasattr(frames, "set_code_exec_strategy"):  # before 2.7
+        return outside_compile(function)
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function

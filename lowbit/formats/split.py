@@ -11,7 +11,8 @@ def split(value: Expr, low_bits: int, rounding: Rounding) -> tuple[Expr, Expr]:
     bits = drop_bits(as_int(value), dropped, rounding) << dropped if dropped else as_int(value)
     # Ties go away from zero, because the difference can be -2**15 but not +2**15.
     high = (bits + 0x8000) & -0x10000
-    return where(is_finite(value), as_float(high), value), (bits - high) >> dropped
+    # Each vendor's NaN has other low bits, and the stored bytes must not depend on the device.
+    return where(is_finite(value), as_float(high), value), where(is_finite(value), (bits - high) >> dropped, 0)
 
 
 def join(high: Expr, low: Expr, low_bits: int) -> Expr:

@@ -25,6 +25,7 @@ class Backend(NamedTuple):
     launch: Callable[[Program, Job, Sequence[int]], bool]  # one job, given the addresses of its buffers
     launch_strided: Callable[[Program, Job], bool]
     bind: Callable[[Program, torch.device, np.ndarray], Callable[[Scalars], None] | None]  # a table of entries
+    why_slow: str | None = None  # set where the reference stands in for a fused back end
 
     @property
     def is_fused(self) -> bool:
@@ -66,14 +67,18 @@ def _choose(device: torch.device, requested: str | None) -> Backend:
     if device_type not in _FUSED_BACKENDS:
         return _fall_back(f"lowbit has no fused kernel for {device_type} tensors")
     try:
-        return _load(_FUSED_BACKENDS[device_type])
+        module = importlib.import_module(f"lowbit.kernels.{_FUSED_BACKENDS[device_type]}")
+        obstacle = getattr(module, "obstacle", lambda _: None)(device)
     except (ImportError, AttributeError) as error:  # it is missing, or too old
-        return _fall_back(f"lowbit cannot load its fused kernels for {device_type} tensors ({error})")
+        obstacle = f"{error}; the README says what each device needs"
+    if obstacle:
+        return _fall_back(f"lowbit cannot load its fused kernels for {device_type} tensors ({obstacle})")
+    return _load(_FUSED_BACKENDS[device_type])
 
 
 def _fall_back(cause: str) -> Backend:
     warn_once(f"{cause}, and uses plain PyTorch, which is much slower. Set LOWBIT_BACKEND=reference to accept that.")
-    return _load("reference")
+    return _load("reference")._replace(why_slow=cause)
 
 
 @functools.cache

@@ -61,9 +61,9 @@ class Packed:
     def map(self, function: Callable[[Tensor], Tensor]) -> Packed:
         return Packed(self.encoding, self.layout, *map(function, self.buffers))
 
-    def copy_(self, source: Packed) -> None:
+    def copy_(self, source: Packed, non_blocking: bool = False) -> None:
         for own, other in zip(self.buffers, source.buffers):
-            compat.copy_across(own, other)
+            compat.copy_across(own, other, non_blocking)
 
     def region(self, region: Region) -> Packed:
         """A view of some blocks."""

@@ -1,10 +1,12 @@
 """Runs a program on made-up operands, to compare a back end with the reference."""
 
-from collections.abc import Callable, Sequence
+import math
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 
-from lowbit.formats.codec import Encoding
 from lowbit.formats.layout import Layout
 from lowbit.kernels import reference
 from lowbit.kernels.job import Job, Noise, Operand
@@ -18,6 +20,24 @@ RAGGED_LAYOUTS = [Layout(2, 1301), Layout(1, 7), Layout(3, 1040)]
 
 
 def agrees_with_reference(
+    launch: Callable[[list[Job]], object], program: Program, device: torch.device, layouts: Sequence[Layout]
+) -> bool:
+    with _with_subnormals():
+        return _agrees(launch, program, device, layouts)
+
+
+@contextmanager
+def _with_subnormals() -> Iterator[None]:
+    """`torch.set_flush_denormal(True)` changes the reference's results, and not a GPU's."""
+    is_flushing = sys.float_info.min / 2 == 0
+    torch.set_flush_denormal(False)
+    try:
+        yield
+    finally:
+        torch.set_flush_denormal(is_flushing)
+
+
+def _agrees(
     launch: Callable[[list[Job]], object], program: Program, device: torch.device, layouts: Sequence[Layout]
 ) -> bool:
     generator = torch.Generator().manual_seed(0)
@@ -43,8 +63,12 @@ def _operand(storage: Storage, layout: Layout, generator: torch.Generator) -> Op
     # Mostly positive, since it may be a second moment. The tail reaches down to subnormals and zero.
     values[100:] = values[100:].abs()
     values[-500:] *= torch.logspace(0, -50, len(values[-500:]), dtype=torch.float32, device="cpu")
-    if not isinstance(storage, Encoding):
-        return (values if storage.is_floating_point else values * 20).to(storage)
+    if isinstance(storage, torch.dtype) and not storage.is_floating_point:
+        return (values * 20).to(storage)
+    for special in (math.nan, math.inf, -math.inf):
+        values[-600:][torch.randint(len(values[-600:]), (), generator=generator, device="cpu")] = special
+    if isinstance(storage, torch.dtype):
+        return values.to(storage)
     job = Job(layout, {"target": Packed.zeros(storage, layout, "cpu"), "source": values})
     reference.launch(job.program(_encode), job, [])
     return job.operands["target"]

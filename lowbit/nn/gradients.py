@@ -117,6 +117,7 @@ class GradientQuantizer:
         shard = compat.local(param.grad)
         if self._is_stopped or not _is_plain_dense(shard) or shard.requires_grad:
             return
+        compat.wait_for_offloaded(param.grad)
         if param.numel() >= MIN_QUANTIZED_SIZE:
             _set_gradient(param, access.new_gradient(shard, self._encoding, key))
         elif shard is not param.grad and shard.untyped_storage().nbytes() > shard.nbytes:

@@ -17,7 +17,7 @@ def update_hooks(module: nn.Module) -> None:
 
 def _decode_for_hugging_face(module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
     """Some savers can write only plain tensors. Released pickles of whole models name this function and the next."""
-    if not compat.is_called_by(compat.Need.PLAIN_STATE_DICT):
+    if not compat.is_called_by(compat.Need.PLAIN_STATE_DICT) or compat.is_called_by(compat.Need.QUANTIZED_STATE_DICT):
         return
     # Only FP32 values give the same codes back when they are loaded.
     is_broadcast = compat.is_called_by(compat.Need.APPARENT_STATE_DICT)

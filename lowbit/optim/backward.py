@@ -172,6 +172,7 @@ class _Stepper:
         is_accumulating = self.is_accumulating or not getattr(self._schedule, "sync_gradients", True)
         if is_accumulating or param.grad is None or optimizer is None or ref is None:
             return
+        compat.wait_for_offloaded(param.grad)
         with self._lock:
             if not self._stepped:
                 self._examine_backward()

@@ -36,7 +36,8 @@ def unpack_gathered(
     # Where blocks span rows, each rank's whole shard is one row of this layout. So nothing is rounded again.
     layout = Layout(len(messages) * rows, columns)
     packed = Packed.zeros(encoding, layout, messages.device) if out is None else out._payload.packed
-    targets = [buffer.view(torch.uint8).view(len(messages), -1) for buffer in packed.buffers]
+    # A compiled graph saves the buffers for backward, and would refuse them if refilling them counted as a write.
+    targets = [buffer.data.view(torch.uint8).view(len(messages), -1) for buffer in packed.buffers]
     for target, part in zip(targets, messages.split([each.shape[1] for each in targets], dim=1)):
         target.copy_(part)
     messages.untyped_storage().resize_(0)  # FSDP2 would keep this second copy until it reshards

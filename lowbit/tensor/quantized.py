@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import math
 from collections.abc import Callable, Collection, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
+from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, cast
 
 import torch
 from torch import Tensor
@@ -27,6 +27,12 @@ if TYPE_CHECKING:
 
 def _refuse_raw_memory(*args: Any, **kwargs: Any) -> NoReturn:
     raise TypeError("This needs the values to lie in memory, and a quantized tensor's do not. Call .dequantize().")
+
+
+def _as_parameter(data: Tensor, requires_grad: bool) -> Tensor:
+    if not isinstance(data, QuantizedTensor):
+        warn_once("lowbit's quantized weight was replaced by a plain one. Call quantize_ again to get the saving back.")
+    return torch.nn.Parameter(data, requires_grad)
 
 
 class _NoMemory(torch.UntypedStorage):
@@ -61,12 +67,16 @@ class QuantizedTensor(Tensor):
 
     def __new__(
         cls,
-        payload: Payload,
-        shape: Sequence[int],
-        dtype: torch.dtype,
+        payload: Payload | Tensor,
+        shape: Sequence[int] = (),
+        dtype: torch.dtype = torch.float32,
         strides: Sequence[int] | None = None,
         offset: int = 0,
+        *,
+        requires_grad: bool = True,
     ) -> Self:
+        if isinstance(payload, Tensor):  # libraries make a moved parameter with `type(old)(data, requires_grad=...)`
+            return cast("Self", _as_parameter(payload, requires_grad))
         self = compat.make_wrapper(cls, shape, strides, offset, dtype, payload.packed.device)
         self._attach(payload)
         return self
@@ -183,6 +193,7 @@ class QuantizedTensor(Tensor):
         convert(target, values, payload.next_noise(region) if stochastic else None)
 
     @classmethod
+    @compat.never_compiled
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         chooser = cls
         for each in types:
@@ -216,6 +227,12 @@ class QuantizedTensor(Tensor):
 
     # These go around the operators, and would follow a null pointer.
     apply_ = map_ = map2_ = __dlpack__ = _refuse_raw_memory
+
+    def numpy(self, *, force: bool = False) -> Any:
+        """An array is expected to share its tensor's memory, and a write to a copy would be lost."""
+        if not (force or compat.is_called_by(compat.Need.RAW_VALUES)):
+            _refuse_raw_memory()
+        return (self.dequantize() if force else raw_values(self)).numpy(force=force)
 
     def share_memory_(self) -> Self:
         self._payload.packed.map(Tensor.share_memory_)
@@ -338,6 +355,14 @@ def rebuild(fields: dict[str, Any]) -> Tensor:
 
 def plain(tensor: Tensor) -> Tensor:
     return tensor.dequantize() if isinstance(tensor, QuantizedTensor) else tensor
+
+
+def raw_values(tensor: QuantizedTensor) -> Tensor:
+    warn_once(
+        "lowbit decodes quantized weights for nn.DataParallel's replicas and for offloading to disk, so those copies "
+        "have full size. DistributedDataParallel, fully_shard and offloading to the CPU keep the weights small."
+    )
+    return tensor.dequantize()
 
 
 def has_negatives(values: Tensor) -> bool:

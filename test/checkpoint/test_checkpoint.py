@@ -259,3 +259,12 @@ def test_exact_weights_reach_frozen_parameters_and_models_loaded_alone(tmp_path)
     load_checkpoint(tmp_path, frozen[0].requires_grad_(False), frozen[1])
     load_checkpoint(tmp_path, alone)
     assert_same([snapshot(*frozen), snapshot(alone, None)], [snapshot(*saved)] * 2)
+
+
+def test_a_learning_rate_on_a_device_stays_there(second_device, tmp_path):
+    model = nn.Linear(2, 2)
+    lowbit.save_checkpoint(tmp_path / "run", model, lowbit.optim.AdamW8bit(model.parameters(), lr=torch.tensor(0.25)))
+    optimizer = lowbit.optim.AdamW8bit(model.parameters(), lr=torch.tensor(0.5, device=second_device))
+    lowbit.load_checkpoint(tmp_path / "run", model, optimizer)
+    lr = optimizer.param_groups[0]["lr"]
+    assert (lr.device, lr.item()) == (second_device, 0.25)

@@ -17,6 +17,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from devices import late_copies, real_copies
 from helpers import ADAMW, ROUNDING_ERROR, assert_same, drift, gradient, relative_error
 from torch import nn
 from torch.distributed.checkpoint.state_dict import (
@@ -27,7 +28,7 @@ from torch.distributed.checkpoint.state_dict import (
     set_state_dict,
 )
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
@@ -74,6 +75,17 @@ class Net(nn.Module):
 
     def forward(self, x):
         return self.last(self.second(self.first(x).tanh())).float().square().mean()
+
+
+class Block(nn.Module):
+    """`Module.compile` leaves PyTorch's own classes alone."""
+
+    def __init__(self, layer):
+        super().__init__()
+        self.layer = layer
+
+    def forward(self, x):
+        return self.layer(x).relu()
 
 
 class Factored(torch.optim.Optimizer):
@@ -275,6 +287,40 @@ def step_in_backward_under_fsdp(_, recipe):
     assert all(param.grad is None for param in model.parameters())
     optimizer.step()
     assert_same(exact(advance(model, optimizer, 2, 1)), exact(advance(*build(recipe, line()), 3)))
+
+
+@scenario(["fp8+32", "int12"], worlds=[2])
+def compiled_blocks_under_fsdp(_, recipe):
+    def start(compiles):
+        model, _ = build(recipe)
+        model.second = Block(model.second)
+        if compiles:
+            model.second.compile(backend="aot_eager")
+        for module in (*model.children(), model):
+            fully_shard(module, mesh=line())
+        return model, AdamW8bit(model.parameters(), master_weight_bits=RECIPES[recipe][2])
+
+    assert_same(exact(advance(*start(compiles=True), 3)), exact(advance(*start(compiles=False), 3)))
+
+
+@scenario(["fp8+32", "int12"], [False, True])
+def offloaded_uneven_shards(_, recipe, short_rows):
+    offloaded = build(recipe, line(), short_rows=short_rows, offload_policy=CPUOffloadPolicy(pin_memory=False))
+    with real_copies("all_gather_inputs"):
+        advance(*offloaded, 2)
+    assert_same(exact(offloaded), exact(advance(*build(recipe, line(), short_rows=short_rows), 2)))
+
+
+@scenario(["step", "quantize"], worlds=[2])
+def hooks_wait_for_offloaded_gradients(_, hook):
+    def start(**sharding):
+        model, optimizer = build("fp32", line(), **sharding)
+        lowbit.step_in_backward(optimizer, max_norm=math.inf) if hook == "step" else lowbit.quantize_gradients_(model)
+        return model, optimizer
+
+    with late_copies("foreach_reduce"):
+        offloaded = advance(*start(offload_policy=CPUOffloadPolicy(pin_memory=False)), 2)
+    assert_same(exact(offloaded), exact(advance(*start(), 2)))
 
 
 @scenario()

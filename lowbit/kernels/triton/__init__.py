@@ -1,8 +1,9 @@
 """The GPU back end: one pass over memory, with many tensors to a launch and no wait for the device."""
 
 import functools
+import threading
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,23 +12,36 @@ from torch import Tensor
 from lowbit.kernels import trial
 from lowbit.kernels.job import Header, Job, address_item, entry_items
 from lowbit.kernels.program import Program
-from lowbit.kernels.triton.compiler import IS_INTERPRETED, entry_writer, kernel_for, launcher, options_for
+from lowbit.kernels.triton import compiler
+from lowbit.kernels.triton.dialects import Dialect
 from lowbit.kernels.triton.source import ALIGNMENT, Variant, tile_count
 from lowbit.notices import warn_once
 
 # A kernel instance has to search the table for its job. That is not worth it for a tensor this large.
 _OWN_LAUNCH_SIZE = 1 << 24
 
-_verdicts: dict[tuple[Program, Variant, torch.device], bool] = {}
+obstacle = compiler.obstacle
+
+
+class _Kernel(NamedTuple):
+    """Compiled, and loaded on its device."""
+
+    program: Program
+    variant: Variant
+    device: torch.device
+    launch: Callable[..., None]
+
+
+_kernels: dict[tuple[Program, Variant, torch.device], _Kernel | None] = {}  # None for one that failed its trial
+_compiling = threading.RLock()  # autograd has a thread for each device, and Triton's compiler is not made for that
 
 
 def launch(program: Program, job: Job, addresses: Sequence[int]) -> bool:
     entry, device = job.entry(addresses), job.device
-    variant = Variant(_is_aligned(program, entry), has_table=False)
-    if not _passes_trial(program, variant, device):
-        return False
-    _launch_alone(program, variant, device, entry, _upload_scalars(job.scalars, device))
-    return True
+    kernel = _kernel(program, Variant(_is_aligned(program, entry), has_table=False), device)
+    if kernel:
+        _launch_alone(kernel, entry, _upload_scalars(job.scalars, device))
+    return kernel is not None
 
 
 def bind(program: Program, device: torch.device, table: np.ndarray) -> Callable[[Any], None] | None:
@@ -36,9 +50,11 @@ def bind(program: Program, device: torch.device, table: np.ndarray) -> Callable[
         header = Header._make(entry[: len(Header._fields)])
         has_table = len(table) > 1 and header.rows * header.columns < _OWN_LAUNCH_SIZE
         batches.setdefault(Variant(_is_aligned(program, entry), has_table), []).append(entry)
-    if not all(_passes_trial(program, variant, device) for variant in batches):
-        return None
-    launches = [each for variant, entries in batches.items() for each in _launches(program, variant, device, entries)]
+    launches = []
+    for variant, entries in batches.items():
+        if not (kernel := _kernel(program, variant, device)):
+            return None
+        launches += _launches(kernel, entries)
 
     def run(scalars: Any) -> None:
         on_device = _upload_scalars(scalars, device)
@@ -48,29 +64,27 @@ def bind(program: Program, device: torch.device, table: np.ndarray) -> Callable[
     return run
 
 
-def _launches(program: Program, variant: Variant, device: torch.device, entries: list[list[int]]) -> list[Any]:
-    if variant.has_table:
-        return [_TableLaunch(program, variant, device, entries)]
-    return [functools.partial(_launch_alone, program, variant, device, entry) for entry in entries]
+def _launches(kernel: _Kernel, entries: list[list[int]]) -> list[Any]:
+    if kernel.variant.has_table:
+        return [_TableLaunch(kernel, entries)]
+    return [functools.partial(_launch_alone, kernel, entry) for entry in entries]
 
 
-def _launch_alone(
-    program: Program, variant: Variant, device: torch.device, entry: list[int], scalars: Tensor | None
-) -> None:
+def _launch_alone(kernel: _Kernel, entry: list[int], scalars: Tensor | None) -> None:
     """The entry travels in the kernel's arguments, so nothing is allocated or uploaded for it."""
-    _launcher(program, variant, device)(tile_count(program, entry), _address(scalars), *entry)
+    kernel.launch(tile_count(kernel.program, entry), _address(scalars), *entry)
 
 
 class _TableLaunch:
-    def __init__(self, program: Program, variant: Variant, device: torch.device, entries: list[list[int]]) -> None:
-        self._device, self._launch = device, _launcher(program, variant, device)
+    def __init__(self, kernel: _Kernel, entries: list[list[int]]) -> None:
+        program, _, self._device, self._launch = kernel
         self._entries: list[list[int]] = []
         self._tiles = 0
         for entry in entries:
             self._entries.append([*entry, self._tiles])
             self._tiles += tile_count(program, entry)
         # Loading a kernel is not allowed while a CUDA graph is being captured, so this one is loaded beforehand.
-        self._write_entry = _entry_launcher(len(self._entries[0]), device)
+        self._write_entry = _entry_launcher(len(self._entries[0]), self._device)
         self._table: Tensor | None = None
 
     def __call__(self, scalars: Tensor | None) -> None:
@@ -86,42 +100,52 @@ class _TableLaunch:
 
 
 @functools.cache
-def _launcher(program: Program, variant: Variant, device: torch.device) -> Callable[..., None]:
-    return launcher(kernel_for(program, variant), device, options_for(program))
-
-
-@functools.cache
 def _entry_launcher(size: int, device: torch.device) -> Callable[..., None]:
-    return launcher(entry_writer(size), device, {})
+    with _compiling:
+        return compiler.launcher(compiler.entry_writer(size), device, {})
 
 
-def _passes_trial(program: Program, variant: Variant, device: torch.device) -> bool:
-    """Try each kernel on each device once, against the reference, before it touches real weights."""
-    verdict = _verdicts.get((program, variant, device))
-    if verdict is None:
+def _kernel(program: Program, variant: Variant, device: torch.device) -> _Kernel | None:
+    key = program, variant, device
+    if key not in _kernels:
         if _is_capturing(device):
             raise RuntimeError("lowbit checks its kernels on first use. Take one step before you capture a CUDA graph.")
-        problem = _problem_with(program, variant, device)
-        verdict = _verdicts[program, variant, device] = problem is None
-        if problem:
-            warn_once(
-                f"One of lowbit's Triton kernels {problem} on {device}. Plain PyTorch takes its place, and is "
-                "much slower. Please report this, with the output of `python -m lowbit`."
-            )
-    return verdict
+        with _compiling:
+            if key not in _kernels:
+                _kernels[key] = _first_sound_kernel(*key)
+    return _kernels[key]
 
 
-def _problem_with(program: Program, variant: Variant, device: torch.device) -> str | None:
+def _first_sound_kernel(program: Program, variant: Variant, device: torch.device) -> _Kernel | None:
+    """Try each kernel on each device once, against the reference, before it touches real weights."""
+    dialects = compiler.dialects_on(device)
+    for dialect in dialects:
+        outcome = _tried(program, variant, device, dialect)
+        if isinstance(outcome, _Kernel):
+            return outcome
+        substitute = "Plain PyTorch takes its place, and is much" if dialect is dialects[-1] else "The next one is"
+        warn_once(
+            f"One of lowbit's Triton kernels ({dialect.name}) {outcome} on {device}. {substitute} slower. "
+            "Please report this, with the output of `python -m lowbit`."
+        )
+    return None
+
+
+def _tried(program: Program, variant: Variant, device: torch.device, dialect: Dialect) -> _Kernel | str:
+    """The kernel, or what is wrong with it."""
+
     def launch_all(jobs: list[Job]) -> None:
         count = len(program.scalar_names)
         entries = [job.entry([each.data_ptr() for each in job.buffers], n * count) for n, job in enumerate(jobs)]
         scalars = _upload_scalars(np.array([job.scalars for job in jobs], np.float32), device)
-        for each in _launches(program, variant, device, entries):
+        for each in _launches(kernel, entries):
             each(scalars)
 
     layouts = trial.ALIGNED_LAYOUTS if variant.is_aligned else trial.RAGGED_LAYOUTS
     try:
-        return None if trial.agrees_with_reference(launch_all, program, device, layouts) else "gives wrong results"
+        source = compiler.kernel_for(program, variant, dialect)
+        kernel = _Kernel(program, variant, device, compiler.launcher(source, device, compiler.options_for(program)))
+        return kernel if trial.agrees_with_reference(launch_all, program, device, layouts) else "gives wrong results"
     except torch.cuda.OutOfMemoryError:
         raise
     except Exception as error:
@@ -162,7 +186,7 @@ def _address(tensor: Tensor | None) -> int:
 
 
 def _is_capturing(device: torch.device) -> bool:
-    if device.type != "cuda" or IS_INTERPRETED:
+    if device.type != "cuda" or compiler.IS_INTERPRETED:
         return False
     with torch.cuda.device(device):
         return torch.cuda.is_current_stream_capturing()

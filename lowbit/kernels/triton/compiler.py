@@ -1,7 +1,6 @@
 """Turns generated source into Triton kernels. Triton keeps their machine code on disk, by their source."""
 
 import contextlib
-import functools
 import hashlib
 import linecache
 import os
@@ -14,24 +13,44 @@ import triton
 import triton.language as tl
 
 from lowbit.kernels.program import Program
+from lowbit.kernels.triton.dialects import INTERPRETED, Dialect, dialects_for
 from lowbit.kernels.triton.source import Variant, kernel_source, tile_size
 
 IS_INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+VERSION = tuple(map(int, triton.__version__.split(".")[:2]))
 
 _ANY_INT64 = (1 << 40) + 1  # Triton takes an argument's type from its value
 
 
-@functools.cache
-def kernel_for(program: Program, variant: Variant) -> Any:
-    return _jit(kernel_source(program, variant, IS_INTERPRETED))
+def obstacle(device: torch.device) -> str | None:
+    """Why Triton can run none of lowbit's kernels here, if it cannot."""
+    if VERSION < (3, 0):
+        return f"Triton {triton.__version__} is too old; PyTorch 2.4 and later bring one that works"
+    try:
+        dialects_on(device)
+    except Exception as error:  # its driver is built on first use
+        return f"Triton cannot start, for which it needs a C compiler and Python's headers: {error}"
+    return None
+
+
+def dialects_on(device: torch.device) -> list[Dialect]:
+    if IS_INTERPRETED:
+        return [INTERPRETED]
+    with _current(device):
+        return dialects_for(triton.runtime.driver.active.get_current_target().backend)
+
+
+def kernel_for(program: Program, variant: Variant, dialect: Dialect) -> Any:
+    return _jit(kernel_source(program, variant, dialect))
 
 
 def options_for(program: Program) -> dict[str, Any]:
     # Fusing a product and a sum that the program keeps apart would change the last bit.
-    return {"num_warps": tile_size(program) // 256, "enable_fp_fusion": False}
+    options = {"num_warps": tile_size(program) // 256, "enable_fp_fusion": False}
+    # Under TRITON_DEBUG=1 an integer overflow is an error, and the noise's hash overflows on purpose.
+    return options | ({"sanitize_overflow": False} if VERSION >= (3, 2) else {})
 
 
-@functools.cache
 def entry_writer(size: int) -> Any:
     """A kernel that stores its `size` arguments. A CUDA graph keeps those, where it would not keep host memory."""
     names = [f"item{position}" for position in range(size)]
@@ -47,17 +66,25 @@ def launcher(kernel: Any, device: torch.device, options: dict[str, Any]) -> Call
     """
     if IS_INTERPRETED:
         return np.errstate(all="ignore")(lambda grid, *arguments: kernel[(grid,)](*arguments))
-    # Triton loads and launches on the current device, and on its current stream.
-    on_device = functools.partial(torch.cuda.device, device) if device.type == "cuda" else contextlib.nullcontext
-    with on_device():
-        compiled = kernel.warmup(*[_ANY_INT64] * len(kernel.arg_names), grid=(1,), **options)
+    with _current(device):
+        compiled = compile_kernel(kernel, options)
         compiled[1, 1, 1]  # loads it
 
     def launch(grid: int, *arguments: int) -> None:
-        with on_device():
+        with _current(device):
             compiled[grid, 1, 1](*arguments)
 
     return launch
+
+
+def compile_kernel(kernel: Any, options: dict[str, Any]) -> Any:
+    """For the current device."""
+    return kernel.warmup(*[_ANY_INT64] * len(kernel.arg_names), grid=(1,), **options)
+
+
+def _current(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    """Triton compiles for the current device, loads on it, and launches on its current stream."""
+    return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
 
 
 def _jit(source: str) -> Any:

@@ -13,6 +13,7 @@ from lowbit.ir import NEUTRAL, UNIFORM, Expr, Op, in_order
 from lowbit.kernels.job import Header, address_item, entry_items
 from lowbit.kernels.program import Program
 from lowbit.kernels.trace import Field
+from lowbit.kernels.triton.dialects import Dialect
 
 ALIGNMENT = 16
 
@@ -24,24 +25,6 @@ class Variant(NamedTuple):
 
 _MIN_TILE = 1024
 _ROWS, _COLUMNS = map(Header._fields.index, ("rows", "columns"))
-_ARITHMETIC = {Op.ADD: "+", Op.SUB: "-", Op.MUL: "*", Op.LESS: "<", Op.AT_MOST: "<=", Op.EQUAL: "=="}
-_LOGIC = {Op.AND: "&", Op.OR: "|", Op.XOR: "^", Op.SHL: "<<", Op.SHR: ">>"}
-_TEMPLATES = {op: f"{{0}} {symbol} {{1}}" for op, symbol in (_ARITHMETIC | _LOGIC).items()} | {
-    Op.WHERE: "tl.where({0}, {1}, {2})",
-    Op.DIV: "tl.div_rn({0}, {1})",  # `/` and `tl.sqrt` are approximate on a GPU
-    Op.SQRT: "tl.sqrt_rn({0})",
-    Op.FMA: "tl.fma({0}, {1}, {2})",
-    Op.AS_INT: "{0}.to(tl.int32, bitcast=True)",
-    Op.AS_FLOAT: "{0}.to(tl.float32, bitcast=True)",
-    Op.TO_FLOAT: "{0}.to(tl.float32)",
-    Op.TRUNCATE: "{0}.to(tl.int32)",
-}
-_INTERPRETED_TEMPLATES = {
-    # The interpreter rounds the product of `tl.fma`, which hardware does not.
-    Op.FMA: "({0}.to(tl.float64) * {1}.to(tl.float64) + {2}.to(tl.float64)).to(tl.float32)",
-    # And it broadcasts a comparison of two scalars in their own dtype, which for floats has no `&`.
-    **{op: f"tl.where({_TEMPLATES[op]}, 1, 0) != 0" for op in (Op.LESS, Op.AT_MOST, Op.EQUAL)},
-}
 _TYPES = {4: "tl.uint8", 8: "tl.uint8", 16: "tl.uint16", 32: "tl.int32"}
 
 
@@ -61,23 +44,23 @@ def tile_count(program: Program, entry: Sequence[int]) -> int:
     return ceil_div(entry[_ROWS] * ceil_div(entry[_COLUMNS], block), tile_size(program) // block)
 
 
-def kernel_source(program: Program, variant: Variant, interpreted: bool) -> str:
+def kernel_source(program: Program, variant: Variant, dialect: Dialect) -> str:
     """Defines `kernel(scalars, table, jobs)`, or `kernel(scalars, *entry)`. Every argument is an int64.
 
     In a table, each entry is followed by the number of its first tile.
     """
-    writer = _Writer(program, variant, interpreted)
+    writer = _Writer(program, variant, dialect)
     arguments = ["scalars", *(["table", "jobs"] if variant.has_table else writer.items.values())]
     return f"def kernel({', '.join(arguments)}):\n" + "".join(f"    {line}\n" for line in writer.lines)
 
 
 class _Writer:
-    def __init__(self, program: Program, variant: Variant, interpreted: bool) -> None:
+    def __init__(self, program: Program, variant: Variant, dialect: Dialect) -> None:
         self.aligned, self.block = variant.is_aligned, block_size(program)
         self.cell = min(program.block_sizes, default=self.block)
         self.cells = tile_size(program) // self.cell
         self.scalar_names = program.scalar_names
-        self.templates = _TEMPLATES | (_INTERPRETED_TEMPLATES if interpreted else {})
+        self.templates = dialect.templates
         # The variable that holds each item of the entry.
         self.items = {name: name if name.isidentifier() else f"item{n}" for n, name in enumerate(entry_items(program))}
         self.lines = self._find_job() if variant.has_table else self._take_job()

@@ -11,6 +11,7 @@ from lowbit.kernels.convert import FLOAT_DTYPES, convert
 from lowbit.kernels.packed import Packed
 from lowbit.tensor.ops.fallback import widened
 from lowbit.tensor.ops.views import detach
+from lowbit.tensor.payload import Payload
 from lowbit.tensor.quantized import QuantizedTensor, plain
 from lowbit.tensor.weight import QuantizedWeight
 
@@ -24,7 +25,15 @@ def to_copy(op: compat.Op, tensor: QuantizedTensor, **options: Any) -> Tensor:
     dtype, device = options.get("dtype") or tensor.dtype, options.get("device") or tensor.device
     if dtype not in _APPEARANCES or not _can_share_layout(tensor, options.get("memory_format")):
         return op(plain(tensor), **options)
-    result = _copy(tensor, dtype, lambda part: part.to(device, copy=True, memory_format=torch.contiguous_format))
+    non_blocking = bool(options.get("non_blocking"))
+
+    def move(part: Tensor) -> Tensor:
+        return part.to(device, non_blocking=non_blocking, copy=True, memory_format=torch.contiguous_format)
+
+    if tensor.numel() < tensor._payload.packed.layout.numel and compat.is_within(compat.Need.PADDING):
+        payload = Payload(tensor._payload.packed.map(move))
+        return type(tensor)(payload, tensor.shape, dtype, tensor.stride(), int(tensor.storage_offset()))
+    result = _copy(tensor, dtype, move)
     if not isinstance(tensor, torch.nn.Parameter):  # `Module.to` replaces a parameter, and keeps no second copy
         result._payload.note_copy_of(tensor._payload)
     return result
@@ -57,7 +66,7 @@ def copy_into(op: compat.Op, target: Tensor, source: Tensor, non_blocking: bool 
         return target
 
     if isinstance(source, QuantizedTensor):
-        _copy_quantized(target, source, blocks)
+        _copy_quantized(target, source, blocks, non_blocking)
     else:
         is_update = isinstance(target, QuantizedWeight) and _is_update(target, source)
         if is_update:
@@ -67,7 +76,9 @@ def copy_into(op: compat.Op, target: Tensor, source: Tensor, non_blocking: bool 
     return target
 
 
-def _copy_quantized(target: QuantizedTensor, source: QuantizedTensor, blocks: Packed | None) -> None:
+def _copy_quantized(
+    target: QuantizedTensor, source: QuantizedTensor, blocks: Packed | None, non_blocking: bool
+) -> None:
     if source._payload.is_trainable and not target.requires_grad and not target._payload.is_trainable:
         target._payload.is_shadow = True
     if source._encoding == target._encoding:
@@ -78,7 +89,7 @@ def _copy_quantized(target: QuantizedTensor, source: QuantizedTensor, blocks: Pa
     if not (blocks and target._packed) or needs_check or target._payload.initial is not None:
         target._write(source._most_exact(), stochastic=False)
     elif source._encoding == target._encoding:
-        target._packed.copy_(blocks)
+        target._packed.copy_(blocks, non_blocking)
     else:
         convert(target._packed, blocks)
 
@@ -116,6 +127,12 @@ def pin(op: compat.Op, tensor: QuantizedTensor, *args: Any) -> Any:
     return _copy(tensor, tensor.dtype, lambda part: op(part, *args))
 
 
+def record_stream(op: compat.Op, tensor: QuantizedTensor, stream: Any) -> None:
+    """Needed by prefetching on a second stream, whose work must end before the allocator reuses the bytes."""
+    for buffer in tensor._payload.packed.buffers:
+        op(buffer, stream)
+
+
 HANDLERS: dict[compat.Op, Callable[..., Any]] = {
     aten._to_copy.default: to_copy,
     aten.clone.default: clone,
@@ -126,4 +143,5 @@ HANDLERS: dict[compat.Op, Callable[..., Any]] = {
     aten.new_zeros.default: new_like,
     aten.is_pinned.default: pin,
     aten._pin_memory.default: pin,
+    aten.record_stream.default: record_stream,
 }

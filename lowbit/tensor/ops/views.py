@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lowbit import compat
-from lowbit.tensor.quantized import QuantizedTensor
+from lowbit.tensor.quantized import QuantizedTensor, raw_values
 
 aten = torch.ops.aten
 
@@ -23,6 +23,13 @@ def view(op: compat.Op, tensor: QuantizedTensor, /, *args: Any, **kwargs: Any) -
     with compat.untraced():
         models = op(_stand_in(tensor), *args, **kwargs)
     return compat.map_tensors(shaped_like, models)
+
+
+def reinterpret(op: compat.Op, tensor: QuantizedTensor, shape_or_dtype: Any) -> Tensor:
+    """`Tensor.view`, which some callers use to get at a tensor's memory."""
+    if (op is aten.view.dtype or list(shape_or_dtype) == [-1]) and compat.is_within(compat.Need.RAW_VALUES):
+        return op(raw_values(tensor), shape_or_dtype)
+    return view(op, tensor, shape_or_dtype)
 
 
 def detach(op: compat.Op, tensor: QuantizedTensor) -> QuantizedTensor:
@@ -58,4 +65,9 @@ def _stand_in(tensor: QuantizedTensor) -> Tensor:
     return storage.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
 
-HANDLERS: dict[compat.Op, Callable[..., Any]] = {aten.detach.default: detach, aten.t.default: transpose}
+HANDLERS: dict[compat.Op, Callable[..., Any]] = {
+    aten.detach.default: detach,
+    aten.t.default: transpose,
+    aten.view.default: reinterpret,
+    aten.view.dtype: reinterpret,
+}

@@ -1,0 +1,102 @@
+"""Compiles and launches through the installed Triton, without a GPU. CI repeats this file under older releases."""
+
+import re
+
+import pytest
+import torch
+from helpers import make_params, params_of, train
+from programs import PROGRAMS
+from torch import nn
+
+triton = pytest.importorskip("triton", minversion="3.0")
+
+from triton.backends.compiler import GPUTarget  # noqa: E402
+
+import lowbit  # noqa: E402
+from benchmarks.gpu_code import compile_program  # noqa: E402
+from benchmarks.stub_driver import SM_90, HostWaits, stubbed_triton  # noqa: E402
+from lowbit.kernels.triton.compiler import VERSION  # noqa: E402
+from lowbit.kernels.triton.dialects import PORTABLE  # noqa: E402
+from lowbit.optim import AdamW4bit, AdamW8bit  # noqa: E402
+
+TARGETS = [*(GPUTarget("cuda", arch, 32) for arch in (75, 80, 90, 100)), GPUTarget("hip", "gfx942", 64)]
+# Every program is compiled for one target of each vendor, and the one that users run most for all.
+CASES = [(name, each) for name in PROGRAMS for each in TARGETS if name == "int12" or each.arch in (90, "gfx942")]
+
+
+def assert_exact_ptx(compiled):
+    # The assembler may fuse a product and a sum unless they name their rounding.
+    assert not re.findall(r"\.approx|\.ftz|div\.full|\b(?:add|sub|mul)\.f32", compiled.asm["ptx"])
+    assert compiled.asm["cubin"]
+
+
+@pytest.mark.parametrize(("name", "target"), CASES, ids=lambda each: str(getattr(each, "arch", each)))
+def test_kernels_compile_to_exact_arithmetic(name, target):
+    if target.arch == 100 and VERSION < (3, 3):
+        pytest.skip("PyTorch and Triton know sm_100 from 2.7 and 3.3")
+    compiled = compile_program(PROGRAMS[name], target, aligned=name != "sgd", has_table=name != "decode")
+    if target.backend == "cuda":
+        assert_exact_ptx(compiled)
+    else:
+        assert compiled.asm["hsaco"]
+        assert ".amdhsa_float_denorm_mode_32 3" in compiled.asm["amdgcn"]
+
+
+@pytest.mark.skipif(VERSION < (3, 6), reason="older releases flush subnormals, and the first-use check sees that")
+def test_the_portable_spelling_is_exact_on_nvidia_too():
+    assert_exact_ptx(compile_program(PROGRAMS["adamw"], SM_90, dialect=PORTABLE))
+
+
+def test_triton_debug_does_not_trap_the_noises_overflow(monkeypatch):
+    monkeypatch.setenv("TRITON_DEBUG", "1")
+    if hasattr(triton, "knobs") and hasattr(triton.knobs.runtime, "debug"):
+        monkeypatch.setattr(triton.knobs.runtime, "debug", True)
+    compiled = compile_program(PROGRAMS["accumulate"], SM_90)
+    assert "__assertfail" not in compiled.asm["ptx"]
+
+
+@pytest.fixture
+def driver():
+    with stubbed_triton() as driver:
+        yield driver
+
+
+def counts_of(driver, action):
+    """Launches, loads, uploads and waits."""
+    driver.launches = driver.loads = driver.uploads = 0
+    with HostWaits() as waits:
+        action()
+    return driver.launches, driver.loads, driver.uploads, waits.calls
+
+
+def test_a_steady_step_is_one_launch_and_one_upload_for_any_number_of_tensors(driver):
+    optimizer = train(AdamW8bit(make_params([(16, 512)] * 30)), 1)
+    assert counts_of(driver, optimizer.step) == (1, 0, 1, [])
+    for param in params_of(optimizer):
+        param.grad = param.grad.clone()
+    assert counts_of(driver, optimizer.step) == (1, 0, 2, [])  # the table follows the gradients
+
+
+@pytest.mark.parametrize("count", [1, 3])
+def test_a_capture_loads_no_kernel_and_reads_no_host_memory(count, driver):
+    optimizer = train(AdamW8bit(make_params([(16, 512)] * count), capturable=True), 1)
+    driver.is_capturing = True
+    assert counts_of(driver, optimizer.step) == (1 if count == 1 else 1 + count, 0, 0, [])
+
+
+def test_a_whole_low_bit_iteration_never_waits_and_uploads_only_for_the_step(driver):
+    model = nn.Sequential(*(nn.Linear(256, 256, bias=False) for _ in range(2)))
+    lowbit.quantize_gradients_(lowbit.quantize_(model, "int12"), "8bit")
+    optimizer, inputs = AdamW4bit(model.parameters()), torch.ones(2, 256)
+
+    def passes():
+        for _ in range(2):
+            model(inputs).sum().backward()
+
+    passes(), optimizer.step(), optimizer.zero_grad()
+    # Each pass decodes both weights forward and one backward, and rounds two gradients.
+    assert counts_of(driver, passes) == (10, 0, 0, [])
+    launches, loads, uploads, waits = counts_of(driver, optimizer.step)
+    assert (launches, loads) == (1, 0)
+    assert uploads <= 2
+    assert set(waits) <= {"numpy"}  # of the step counts, which are on the host

@@ -1,0 +1,41 @@
+"""Programs that between them use every codec, rule and kind of master."""
+
+import torch
+
+from lowbit.formats.catalog import gradient_encoding, state_encoding, weight_encoding
+from lowbit.kernels import convert
+from lowbit.kernels.program import record
+from lowbit.optim.adam import AdamRule
+from lowbit.optim.fused.kernel import StepKernel
+from lowbit.optim.lion import LionRule
+from lowbit.optim.sgd import SGDRule
+
+BF16, FP16, FP32, GRADIENT = torch.bfloat16, torch.float16, torch.float32, gradient_encoding("8bit")
+
+
+def adamw(format, weight, grad, master=None, **options):
+    moments = {"exp_avg": True, "exp_avg_sq": False}
+    state = {key: FP32 if format == "fp32" else state_encoding(format, signed) for key, signed in moments.items()}
+    masters = {"master_weight": master} if master else {}
+    return record(StepKernel(AdamRule(False, False), **options), weight=weight, grad=grad, **state, **masters)
+
+
+PROGRAMS = {
+    "adamw": adamw("fp8", FP32, FP32),
+    "split masters": adamw("8bit", BF16, BF16, torch.int16),
+    "masters": adamw("4bit", weight_encoding("nf4"), FP16, FP32),
+    "sgd": record(
+        StepKernel(SGDRule(True), can_skip=True),
+        weight=BF16,
+        grad=BF16,
+        momentum_buffer=state_encoding("8bit", True),
+        master_weight=torch.int8,
+    ),
+    "lion": record(
+        StepKernel(LionRule(), True), weight=weight_encoding("fp4"), grad=FP32, exp_avg=state_encoding("fp8", True)
+    ),
+    "int12": adamw("4bit", weight_encoding("int12"), GRADIENT, multiplies_gradient=True, can_skip=True),
+    "accumulate": record(convert._add_stochastically, target=GRADIENT, source=BF16),
+    "encode": record(convert._round_stochastically, target=state_encoding("4bit", None), source=FP32),
+    "decode": record(convert._round_to_nearest, target=BF16, source=weight_encoding("int8")),
+}

@@ -1,0 +1,134 @@
+"""Quantized weights under what moves, replicates or compiles a model."""
+
+import copy
+from unittest import mock
+
+import pytest
+import torch
+from helpers import WEIGHT_FORMATS, assert_same
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import lowbit
+from lowbit.tensor import access
+
+aten = torch.ops.aten
+
+
+def build(format="fp8", dtype=torch.float32):
+    model = nn.Sequential(nn.Embedding(64, 128), nn.Linear(128, 128), nn.Tanh(), nn.Linear(128, 64))
+    model[3].weight = model[0].weight
+    return lowbit.quantize_(model.to(dtype), format, lambda name, weight: weight.dim() == 2)
+
+
+TOKENS = torch.arange(8)
+
+
+class Calls(TorchDispatchMode):
+    """What reaches plain tensors of one operator, which is not run if `is_dropped`."""
+
+    def __init__(self, op, is_dropped=False):
+        super().__init__()
+        self.op, self.is_dropped, self.seen = op, is_dropped, []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if types and any(issubclass(each, lowbit.QuantizedTensor) for each in types):
+            return NotImplemented
+        if op is self.op:
+            self.seen.append((args, kwargs or {}))
+        return None if op is self.op and self.is_dropped else op(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("format", ["nf4", "int12"])
+def test_non_blocking_reaches_every_buffer(format):
+    weight = lowbit.quantize(torch.randn(4, 128), format)
+    count, target = len(access.stored_blocks(weight).buffers), weight.clone()
+    with Calls(aten._to_copy.default) as moves:
+        weight.to("meta", non_blocking=True)
+    with Calls(aten.copy_.default) as copies:
+        target.copy_(weight, non_blocking=True)
+    assert [options["non_blocking"] for _, options in moves.seen] == [True] * count
+    assert [args[2:] for args, _ in copies.seen] == [(True,)] * count
+
+
+def test_record_stream_reaches_every_buffer_and_writes_nothing():
+    model = build("int12")
+    lowbit.quantize_gradients_(model, "8bit")
+    model(TOKENS).sum().backward()
+    for tensor in (model[1].weight, model[1].weight.grad, lowbit.QuantizedState.from_tensor(torch.ones(4, 9), "4bit")):
+        before, stream = tensor.detach().clone(), torch.Stream(stream_id=0, device_index=0, device_type=1)
+        with Calls(aten.record_stream.default, is_dropped=True) as calls:
+            tensor.detach().record_stream(stream)
+        assert [id(args[0]) for args, _ in calls.seen] == list(map(id, access.stored_blocks(tensor).buffers))
+        assert_same(tensor.detach(), before)
+
+
+def test_bytes_that_were_moved_in_place_say_where_they_are():
+    """DCP's stager copies the objects around the buffers, and swaps only the tensors inside."""
+    packed = access.stored_blocks(lowbit.quantize(torch.randn(4, 128), "fp8"))
+    assert packed.device.type == "cpu"
+    staged = copy.deepcopy(packed, {id(buffer): buffer.to("meta") for buffer in packed.buffers})
+    assert staged.device.type == "meta"
+
+
+@pytest.mark.parametrize("format", ["fp8", "int12"])
+@pytest.mark.parametrize("compiles", ["the model", "each layer"])
+def test_module_compile_gives_eagers_results(format, compiles):
+    torch._dynamo.reset()
+    eager = build(format)
+    compiled = copy.deepcopy(eager)
+    for module in [compiled] if compiles == "the model" else compiled:
+        module.compile(backend="aot_eager")
+    for model in (eager, compiled):
+        optimizer = lowbit.optim.AdamW8bit(model.parameters())
+        for _ in range(3):
+            optimizer.zero_grad()
+            model(TOKENS).square().mean().backward()
+            optimizer.step()
+    assert_same(compiled.state_dict(), eager.state_dict())
+
+
+@pytest.mark.parametrize("format", WEIGHT_FORMATS)
+@pytest.mark.parametrize("tool", ["cpu_offload", "dispatch_model"])
+def test_accelerate_offloads_the_codes_and_brings_them_back(tool, format):
+    accelerate, model, seen = pytest.importorskip("accelerate"), build(format, torch.bfloat16), []
+    expected = model(TOKENS)
+    model[1].forward = lambda x: seen.append(model[1].weight) or nn.Linear.forward(model[1], x)
+    if tool == "cpu_offload":
+        accelerate.cpu_offload(model, torch.device("cpu"))
+    else:  # "cpu:0" stands for a GPU, since accelerate offloads nothing if it computes on "cpu"
+        places = {"0": "cpu:0", "1": "cpu", "2": "cpu", "3": "cpu:0"}
+        accelerate.dispatch_model(model, places, main_device="cpu:0")
+    for _ in range(2):
+        assert_same(model(TOKENS), expected)
+        assert model[1].weight.is_meta
+    assert [(weight.format, isinstance(weight, nn.Parameter)) for weight in seen] == [(format, True)] * 2
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_offloading_to_disk_is_right_and_says_that_it_saves_nothing(dtype, tmp_path):
+    accelerate, model = pytest.importorskip("accelerate"), build(dtype=dtype)
+    expected = model(TOKENS)
+    with pytest.warns(UserWarning, match="lowbit decodes quantized weights"):
+        accelerate.dispatch_model(model, {"0": "cpu", "1": "disk", "2": "cpu", "3": "cpu"}, offload_dir=tmp_path)
+    with pytest.warns(UserWarning, match="replaced by a plain one"):
+        assert_same(model(TOKENS), expected)
+
+
+@pytest.mark.parametrize("bucket", [[1], [0, 1]], ids=["alone", "shared"])
+def test_data_parallel_gives_nccl_real_memory(bucket):
+    def broadcast(tensors, devices, buffer_size):  # as PyTorch's C++ does for one bucket
+        flat = torch._C._nn.flatten_dense_tensors(tensors)
+        assert flat.data_ptr() != 0
+        return [tensors, torch._C._nn.unflatten_dense_tensors(flat.clone(), tensors)]
+
+    model = build()
+    weights = [model[position].weight for position in bucket]
+    with (
+        mock.patch.object(torch._C, "_broadcast_coalesced", broadcast, create=True),
+        torch.no_grad(),
+        pytest.warns(UserWarning, match="DataParallel's replicas"),
+    ):
+        _, replicas = nn.parallel.comm.broadcast_coalesced(weights, [0, 1])
+    assert_same(list(replicas), [weight.dequantize() for weight in weights])
+    assert isinstance(weights[0].view(-1), lowbit.QuantizedWeight)
