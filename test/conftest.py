@@ -1,16 +1,19 @@
+import contextlib
 import os
 
 import pytest
 import torch
-from hypothesis import settings
 
 from lowbit import notices
 from lowbit.kernels import backends, reference
 from lowbit.kernels.job import buffers_of
 from lowbit.kernels.packed import Packed
 
-settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
-settings.load_profile("seeded")
+with contextlib.suppress(ImportError):  # test/gpu needs only pytest
+    from hypothesis import settings
+
+    settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
+    settings.load_profile("seeded")
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)  # the workers already fill the cores

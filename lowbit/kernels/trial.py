@@ -55,7 +55,8 @@ def _job(program: Program, layout: Layout, number: int, generator: torch.Generat
     operands = {name: _operand(storage, layout, generator) for name, storage in program.storages.items()}
     scalars = torch.rand(len(program.scalar_names), generator=generator, dtype=torch.float32, device="cpu")
     named = dict(zip(program.scalar_names, (scalars * 0.8 + (0.1, 1.1, 3.1)[number]).tolist()))
-    return Job(layout, operands, program.ordered(named | {"skip": float(number == 1)}), Noise(1, 2, 3))
+    named |= {"skip": float(number == 1), "eps": 1e-30 if number == 0 else 0.3}  # a large one hides a wrong tiny root
+    return Job(layout, operands, program.ordered(named), Noise(1, 2, 3))
 
 
 def _operand(storage: Storage, layout: Layout, generator: torch.Generator) -> Operand:

@@ -24,6 +24,17 @@ TARGETS = [*(GPUTarget("cuda", arch, 32) for arch in (75, 80, 90, 100)), GPUTarg
 CASES = [(name, each) for name in PROGRAMS for each in TARGETS if name == "int12" or each.arch in (90, "gfx942")]
 
 
+@pytest.fixture(autouse=True)
+def _without_rocms_linker(tmp_path, monkeypatch):
+    """Older releases call ROCm's own. Its input has all the machine code, so a copy does, in a cache of its own."""
+    if VERSION < (3, 5):
+        linker = tmp_path / "ld.lld"
+        linker.write_text('#!/bin/sh\n[ "$1" = --version ] || cp "$4" "$6"\n')
+        linker.chmod(0o755)
+        monkeypatch.setenv("TRITON_HIP_LLD_PATH", str(linker))
+        monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+
+
 def assert_exact_ptx(compiled):
     # The assembler may fuse a product and a sum unless they name their rounding.
     assert not re.findall(r"\.approx|\.ftz|div\.full|\b(?:add|sub|mul)\.f32", compiled.asm["ptx"])

@@ -1,5 +1,6 @@
 import contextlib
 import gc
+import math
 import pickle
 import weakref
 
@@ -8,8 +9,9 @@ import torch
 from devices import backward_in_threads
 from gpt import GPT
 from helpers import assert_same, params_of
+from torch import nn
 
-from lowbit import quantize_, quantize_optimizer_, step_in_backward
+from lowbit import quantize_, quantize_gradients_, quantize_optimizer_, step_in_backward
 from lowbit.optim import AdamW4bit, AdamW8bit, Lion8bit
 
 pytestmark = pytest.mark.filterwarnings("error:.*lr_scheduler.step", "ignore:.*Pass max_norm")
@@ -160,15 +162,15 @@ def test_a_script_that_never_calls_step_needs_no_reference_and_the_newest_optimi
 
 
 @pytest.mark.parametrize("quantizes_gradients", [False, True])
-@pytest.mark.parametrize("cls", [torch.optim.AdamW, lowbit.optim.AdamW8bit])
+@pytest.mark.parametrize("cls", [torch.optim.AdamW, AdamW8bit])
 def test_a_thread_for_each_device_changes_nothing(cls, quantizes_gradients):
     def run(backward):
         torch.manual_seed(0)
         model = nn.ModuleList(nn.Sequential(*(nn.Linear(128, 128) for _ in range(6))) for _ in range(3))
         if quantizes_gradients:
-            lowbit.quantize_gradients_(model, "8bit")
+            quantize_gradients_(model, "8bit")
         optimizer = cls(model.parameters())
-        lowbit.step_in_backward(optimizer, max_norm=math.inf)
+        step_in_backward(optimizer, max_norm=math.inf)
         for _ in range(10):
             backward([part(torch.ones(4, 128)).square().sum() for part in model])
             optimizer.step()

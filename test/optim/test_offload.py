@@ -2,14 +2,12 @@
 
 import pytest
 import torch
-from helpers import assert_same, through_file, train
+from helpers import assert_same, train
 from torch import nn
 
 import lowbit
 from lowbit import compat, quantize_optimizer_
-from lowbit.optim import AdamW4bit, AdamW8bit, SGDFp8
-
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+from lowbit.optim import AdamW4bit, SGDFp8
 
 OPTIMIZERS = {
     "AdamW4bit": AdamW4bit,
@@ -105,35 +103,3 @@ def test_a_class_with_its_own_option_of_that_name_still_converts():
     with pytest.raises(TypeError, match=r"its own options named \['offload'\]"):
         quantize_optimizer_(Own(nn.Linear(2, 2).parameters()), "8bit", offload=True)
     assert quantize_optimizer_(Own(nn.Linear(2, 2).parameters()), "8bit").defaults["state_format"] == "8bit"
-
-
-@needs_cuda
-def test_the_fused_step_takes_no_device_memory_and_waits_once(monkeypatch):
-    params = [nn.Parameter(torch.randn(2048, 2048, device="cuda").bfloat16()) for _ in range(8)]
-    optimizer, waits = train(AdamW8bit(params, master_weight_bits=32, offload=True), 2), []
-    monkeypatch.setattr(torch.cuda, "synchronize", lambda *_: waits.append(1))
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        optimizer.step()
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-        monkeypatch.undo()
-        torch.cuda.synchronize()
-    assert torch.cuda.max_memory_allocated() - before < 1 << 20
-    assert len(waits) == 1
-
-
-@needs_cuda
-def test_a_state_dict_holds_finished_state_even_if_step_is_never_called():
-    def run(offload):
-        param = nn.Parameter(torch.zeros(4096, 4096, device="cuda"))
-        optimizer = AdamW8bit([param], offload=offload)
-        lowbit.step_in_backward(optimizer, max_norm=1.0)
-        for _ in range(2):
-            torch.cuda._sleep(1 << 28)  # so that the host runs far ahead
-            param.sum().backward()
-        return through_file(optimizer.state_dict()["state"])
-
-    assert_same(run(offload=True), run(offload=False))

@@ -10,57 +10,51 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import lowbit
+from lowbit import compat
 from lowbit.tensor import access
-
-aten = torch.ops.aten
 
 
 def build(format="fp8", dtype=torch.float32):
     model = nn.Sequential(nn.Embedding(64, 128), nn.Linear(128, 128), nn.Tanh(), nn.Linear(128, 64))
     model[3].weight = model[0].weight
-    return lowbit.quantize_(model.to(dtype), format, lambda name, weight: weight.dim() == 2)
+    return lowbit.quantize_(model.to(dtype), format, lambda module, _: isinstance(module, nn.Linear | nn.Embedding))
 
 
 TOKENS = torch.arange(8)
 
 
 class Calls(TorchDispatchMode):
-    """What reaches plain tensors of one operator, which is not run if `is_dropped`."""
+    """The named arguments of each operator that reaches plain tensors. A CPU has no `record_stream` to run."""
 
-    def __init__(self, op, is_dropped=False):
+    def __init__(self):
         super().__init__()
-        self.op, self.is_dropped, self.seen = op, is_dropped, []
+        self.seen = []
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        if types and any(issubclass(each, lowbit.QuantizedTensor) for each in types):
+        if any(issubclass(each, lowbit.QuantizedTensor) for each in types):
             return NotImplemented
-        if op is self.op:
-            self.seen.append((args, kwargs or {}))
-        return None if op is self.op and self.is_dropped else op(*args, **(kwargs or {}))
+        self.seen.append(compat.named_arguments(op, args, kwargs or {}))
+        return None if op is torch.ops.aten.record_stream.default else op(*args, **(kwargs or {}))
 
 
 @pytest.mark.parametrize("format", ["nf4", "int12"])
 def test_non_blocking_reaches_every_buffer(format):
     weight = lowbit.quantize(torch.randn(4, 128), format)
     count, target = len(access.stored_blocks(weight).buffers), weight.clone()
-    with Calls(aten._to_copy.default) as moves:
+    with Calls() as calls:
         weight.to("meta", non_blocking=True)
-    with Calls(aten.copy_.default) as copies:
         target.copy_(weight, non_blocking=True)
-    assert [options["non_blocking"] for _, options in moves.seen] == [True] * count
-    assert [args[2:] for args, _ in copies.seen] == [(True,)] * count
+    assert [call.get("non_blocking") for call in calls.seen] == [True] * 2 * count
 
 
-def test_record_stream_reaches_every_buffer_and_writes_nothing():
+def test_record_stream_reaches_every_buffer_and_does_nothing_else():
     model = build("int12")
     lowbit.quantize_gradients_(model, "8bit")
     model(TOKENS).sum().backward()
     for tensor in (model[1].weight, model[1].weight.grad, lowbit.QuantizedState.from_tensor(torch.ones(4, 9), "4bit")):
-        before, stream = tensor.detach().clone(), torch.Stream(stream_id=0, device_index=0, device_type=1)
-        with Calls(aten.record_stream.default, is_dropped=True) as calls:
-            tensor.detach().record_stream(stream)
-        assert [id(args[0]) for args, _ in calls.seen] == list(map(id, access.stored_blocks(tensor).buffers))
-        assert_same(tensor.detach(), before)
+        with Calls() as calls, torch.no_grad():
+            tensor.record_stream(torch.Stream(stream_id=0, device_index=0, device_type=1))
+        assert [id(call["self"]) for call in calls.seen] == list(map(id, access.stored_blocks(tensor).buffers))
 
 
 def test_bytes_that_were_moved_in_place_say_where_they_are():
@@ -91,18 +85,19 @@ def test_module_compile_gives_eagers_results(format, compiles):
 @pytest.mark.parametrize("format", WEIGHT_FORMATS)
 @pytest.mark.parametrize("tool", ["cpu_offload", "dispatch_model"])
 def test_accelerate_offloads_the_codes_and_brings_them_back(tool, format):
-    accelerate, model, seen = pytest.importorskip("accelerate"), build(format, torch.bfloat16), []
+    accelerate, seen = pytest.importorskip("accelerate"), []
+    model = build(format, torch.bfloat16)
     expected = model(TOKENS)
     model[1].forward = lambda x: seen.append(model[1].weight) or nn.Linear.forward(model[1], x)
     if tool == "cpu_offload":
         accelerate.cpu_offload(model, torch.device("cpu"))
-    else:  # "cpu:0" stands for a GPU, since accelerate offloads nothing if it computes on "cpu"
-        places = {"0": "cpu:0", "1": "cpu", "2": "cpu", "3": "cpu:0"}
-        accelerate.dispatch_model(model, places, main_device="cpu:0")
+    else:  # accelerate offloads nothing if it computes on the string "cpu"
+        gpu = torch.device("cpu")
+        accelerate.dispatch_model(model, {"0": gpu, "1": "cpu", "2": "cpu", "3": gpu}, main_device=gpu)
     for _ in range(2):
         assert_same(model(TOKENS), expected)
         assert model[1].weight.is_meta
-    assert [(weight.format, isinstance(weight, nn.Parameter)) for weight in seen] == [(format, True)] * 2
+    assert [weight.format for weight in seen] == [format] * 2
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

@@ -1,0 +1,33 @@
+"""The report's own machinery. `.ci/run` writes a whole one, on a CPU and with only the packages that it promises."""
+
+from helpers import run_python
+
+from benchmarks.gpu_report import Part, parts, write_report
+
+
+def test_the_time_limits_add_up_to_under_eight_minutes():
+    assert sum(part.seconds for part in parts(is_tiny=False)) < 8 * 60
+
+
+def test_a_failure_or_a_hang_keeps_its_output_and_stops_nothing_else(tmp_path):
+    hang = ["timeit", "import time; print('half a' + ' table'); time.sleep(600)"]
+    chosen = [Part("Crash", ["no_such_module"], 2), Part("Hang", hang, 3), Part("Last", ["this"], 30)]
+    assert not write_report(tmp_path / "report.md", chosen)
+    _, crashed, hung, last = (tmp_path / "report.md").read_text().split("\n## ")
+    assert "No module named no_such_module" in crashed
+    assert "**FAILED**" in crashed
+    assert "half a table\n```\n\n**STOPPED**" in hung
+    assert "Passed" in last
+
+
+def test_a_row_that_fails_does_not_stop_its_table():
+    code = """
+        from benchmarks import gpu_tables
+        quantize = gpu_tables.lowbit.quantize
+        gpu_tables.lowbit.quantize = lambda values, format: quantize(values, format.replace("int8", "int7"))
+        print("exit", gpu_tables.main())
+    """
+    output = run_python(code, "decode", "--tiny")
+    assert "| int8 | **FAILED**" in output
+    assert output.count("% |") == 4
+    assert "exit 1" in output
