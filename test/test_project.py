@@ -66,16 +66,15 @@ def test_only_compat_uses_private_api_and_only_tensor_looks_inside_a_tensor():
     allowed |= {
         "_fused_",
         "_foreach_mul_",
-        "_foreach_zero_",
         "_to_copy",
         "_pin_memory",
         "_grouped_mm",
         "_foreach_",
     }  # names of aten operators
-    found = []
+    found, anywhere = [], defined_in(everything.values())
+    above = defined_in(tree for path, tree in everything.items() if path in outside_tensor)
     for path, tree in everything.items():
-        is_above = path in outside_tensor
-        own = defined_in(other for each, other in everything.items() if not is_above or each in outside_tensor)
+        own = above if path in outside_tensor else anywhere
         names = {name for name in private_attributes(tree) if re.fullmatch(r"_(?!_).*", str(name))}
         found += [(path.name, name) for name in names - own - allowed]
     assert found == []

@@ -14,6 +14,7 @@ class GradientCodec(SquareRootCodec):
     A scale may be any float. So multiplying the scales multiplies the values, as clipping and unscaling need.
     """
 
+    version = 2
     top = 126
     infinity_code = 127  # with either sign
     nan_code = -128

@@ -141,9 +141,8 @@ def test_clipping_by_value(foreach):
         nn.utils.clip_grad_value_(params, 0.7, foreach=foreach)
     assert made.nbytes <= 4 * 4096
     assert relative_error(params[0].grad, expected) < ONE_ROUNDING
-    assert params[0].grad.abs().max() <= 0.7 + (
-        half_level if foreach else 1e-6
-    )  # that form clamps each side on its own
+    excess = half_level if foreach else 1e-6  # that form clamps each side on its own
+    assert params[0].grad.abs().max() <= 0.7 + excess
 
 
 @pytest.mark.usefixtures("small_slabs")

@@ -106,8 +106,9 @@ def test_a_converted_first_step_that_fails_leaves_whole_state_or_none(call, monk
 @pytest.mark.skipif(os.name != "posix", reason="sends a signal")
 @every_kind
 @pytest.mark.parametrize("steps_before", [0, 2])
-def test_control_c_waits_for_the_end_of_the_step(build, steps_before):
-    code = signal.getsignal(signal.SIGINT)
+def test_control_c_waits_for_the_end_of_the_step(build, steps_before, request):
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
     optimizer, expected = (
         train(build(make_params(SHAPES)), steps_before),
         train(build(make_params(SHAPES)), steps_before + 1),
@@ -124,7 +125,7 @@ def test_control_c_waits_for_the_end_of_the_step(build, steps_before):
         with pytest.raises(KeyboardInterrupt):
             train(optimizer, 1, steps_before)
     assert_same([params_of(optimizer), optimizer.state_dict()], [params_of(expected), expected.state_dict()])
-    assert signal.getsignal(signal.SIGINT) is code
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
 
 
 def negated(tensor):

@@ -69,6 +69,7 @@ block_size = None
 master_weight_bits = None
 bf16_stochastic_round = True
 seed = 0
+offload = False
 format_version = 1
 params = [0, 1]""",
     )

@@ -12,22 +12,10 @@ from lowbit.tensor.quantized import QuantizedTensor
 
 aten = torch.ops.aten
 
-# These replace values and accumulate nothing, so rounding to nearest loses the least.
-_ASSIGNMENTS = {
-    aten.zero_,
-    aten.fill_,
-    aten.clamp_,
-    aten.clamp_min_,
-    aten.clamp_max_,
-    aten.masked_fill_,
-    aten.index_fill_,
-    aten.uniform_,
-    aten.normal_,
-    aten.bernoulli_,
-    aten.eye,
-    aten._foreach_zero_,
-}
-# These add up, as the updates of an optimizer or an average do. Their `_foreach_` forms count too.
+# These replace values and accumulate nothing, so rounding to nearest loses the least. `_foreach_` forms count too.
+_ASSIGNMENTS = {"zero_", "fill_", "masked_fill_", "index_fill_", "clamp_", "clamp_min_", "clamp_max_", "eye"}
+_ASSIGNMENTS |= {"uniform_", "normal_", "bernoulli_"}
+# These add up, as the updates of an optimizer or an average do.
 _ARITHMETIC = {"add_", "sub_", "mul_", "div_", "neg_", "lerp_", "addcmul_", "addcdiv_", "addmm_", "addr_"}
 
 
@@ -64,7 +52,8 @@ def widened(tensor: Tensor) -> Tensor:
 
 def _update_in_fp32(op: compat.Op, args: Any, kwargs: Any, written: list[Tensor]) -> Any:
     originals = {id(tensor): tensor for tensor in compat.tensors_in((args, kwargs))}
-    is_arithmetic = op.overloadpacket.__name__.removeprefix("_foreach_") in _ARITHMETIC
+    name = op.overloadpacket.__name__.removeprefix("_foreach_")
+    is_arithmetic = name in _ARITHMETIC
     masters = {key: part for key, tensor in originals.items() if is_arithmetic and (part := master_part(tensor))}
     copies = {key: masters[key].read() if key in masters else widened(tensor) for key, tensor in originals.items()}
     if op.__name__.startswith("_fused_"):  # these assume that all tensors have the same strides, and do not check
@@ -87,7 +76,7 @@ def _update_in_fp32(op: compat.Op, args: Any, kwargs: Any, written: list[Tensor]
         if id(tensor) in masters:
             masters[id(tensor)].write(copies[id(tensor)])
         elif isinstance(tensor, QuantizedTensor):
-            tensor._write(copies[id(tensor)], stochastic=op.overloadpacket not in _ASSIGNMENTS)
+            tensor._write(copies[id(tensor)], stochastic=name not in _ASSIGNMENTS)
         elif copies[id(tensor)] is not tensor:
             tensor.copy_(copies[id(tensor)])
     if result is None:  # autograd counts no write by an operator that returns nothing
