@@ -1,23 +1,24 @@
-"""Compiles the main Triton kernels for sm_90, which needs no GPU, and reads their machine code."""
+"""Compiles the main Triton kernels for sm_90, which needs no GPU, and counts what an ordinary tile executes."""
 
-import re
-import subprocess
-import tempfile
-from collections import Counter
-from typing import Any, NamedTuple
+import importlib.util
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
 from benchmarks.common import print_table
+from benchmarks.machine_code import H100_BYTES, MachineCode, read_machine_code
 from benchmarks.stub_driver import SM_90, stub_driver
-from lowbit.formats.catalog import state_encoding, weight_encoding
-from lowbit.formats.codec import Encoding
+from lowbit.formats.catalog import WEIGHT_FORMATS, gradient_encoding, state_encoding, weight_encoding
+from lowbit.ir import Op
+from lowbit.kernels import convert
 from lowbit.kernels.program import Program, Storage, record
 from lowbit.kernels.triton.compiler import compile_kernel, kernel_for, options_for
-from lowbit.kernels.triton.dialects import Dialect, dialects_for
-from lowbit.kernels.triton.source import Variant, tile_size
+from lowbit.kernels.triton.dialects import PTX, Dialect, dialects_for
+from lowbit.kernels.triton.tiling import Rows, Variant, tiling_of
 from lowbit.optim.adam import AdamRule
 from lowbit.optim.fused.kernel import StepKernel
 
@@ -35,71 +36,67 @@ MAIN_KERNELS = {
     "AdamW8bit, BF16": adamw("8bit", torch.bfloat16, torch.bfloat16),
     "AdamW8bit, BF16 with 32-bit masters": adamw("8bit", torch.bfloat16, torch.bfloat16, torch.int16),
     "AdamW8bit, FP8 weights": adamw("8bit", weight_encoding("fp8"), torch.bfloat16),
+    "AdamW4bit, int12 weights, 8-bit gradients": adamw("4bit", weight_encoding("int12"), gradient_encoding("8bit")),
+    **{
+        f"Decoding {name} to BF16": record(convert._round_to_nearest, target=torch.bfloat16, source=encoding)
+        for name, encoding in WEIGHT_FORMATS.items()
+    },
 }
 
 
 def compile_program(
-    program: Program, target: GPUTarget, aligned: bool = True, has_table: bool = True, dialect: Dialect | None = None
+    program: Program, target: GPUTarget, rows: Rows = Rows.WHOLE, has_table: bool = True, dialect: Dialect | None = None
 ) -> Any:
-    kernel = kernel_for(program, Variant(aligned, has_table), dialect or dialects_for(target.backend)[0])
+    dialect = dialect or dialects_for(target.backend)[0]
+    kernel = kernel_for(program, Variant(rows, has_table), dialect)
     with stub_driver(target):
-        return compile_kernel(kernel, options_for(program))
+        return compile_kernel(kernel, options_for(program, dialect))
 
 
-class MachineCode(NamedTuple):
-    loads: Counter[int]  # instructions by their width in bits, without those of the table and the scales
-    stores: Counter[int]
-    registers: int
-    spilled_bytes: int
-    instructions: int
-    elements_per_thread: int
-
-
-def read_machine_code(program: Program) -> MachineCode:
-    compiled = compile_program(program, SM_90)
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        file.write(compiled.asm["cubin"])
-        file.flush()
-        tool = triton.knobs.nvidia.cuobjdump.path
-        usage, listing = (
-            subprocess.check_output([tool, flag, file.name], text=True) for flag in ("-res-usage", "-sass")
-        )
-    # What follows the last store is the slow path of divisions and roots, and padding.
-    main_path = re.findall(r"/\*[0-9a-f]{4,}\*/\s+([^;]*);", listing[: listing.rindex("STG")] + "STG;")
-
-    def widths(operation: str) -> Counter[int]:
-        accesses = re.findall(rf"@%p\d+ {operation}\.global(?:\.v(\d))?\.b(\d+)", compiled.asm["ptx"])
-        return Counter(int(count or 1) * int(bits) for count, bits in accesses)
-
-    registers, stack = (int(re.findall(rf"{name}:(\d+)", usage)[0]) for name in ("REG", "STACK"))
-    per_thread = tile_size(program) // (32 * options_for(program)["num_warps"])
-    return MachineCode(widths("ld"), widths("st"), registers, stack, len(main_path), per_thread)
+def machine_code_of(name: str, rows: Rows = Rows.WHOLE) -> MachineCode:
+    """As it is launched: a step from a table, and a decode alone."""
+    compiled = compile_program(MAIN_KERNELS[name], SM_90, rows, has_table=not name.startswith("Decoding"))
+    return read_machine_code(compiled, tiling_of(MAIN_KERNELS[name], PTX).per_thread)
 
 
 def floor_bytes(program: Program) -> float:
-    """What the format makes a step read and write, for each element."""
-    sizes = [
-        each.codec.bits / 8 + 4 * each.codec.scale_count / each.block_size
-        if isinstance(each, Encoding)
-        else each.itemsize
-        for each in program.storages.values()
-    ]
-    return sum(size * (1 + (name in program.written_operands)) for size, name in zip(sizes, program.storages))
+    """What the formats make a kernel read and write, for each element."""
+    loaded = {node.detail for node in program.general.nodes if node.op is Op.LOAD}
+    return sum(field.bits / 8 / field.span for field in [*loaded, *program.stores])
 
 
-def row(name: str) -> list[object]:
-    program = MAIN_KERNELS[name]
-    code = read_machine_code(program)
-    shown = [", ".join(f"{count}×{bits}" for bits, count in sorted(each.items(), reverse=True)) for each in code[:2]]
-    # All threads of a block name the same scales, and memory serves those once.
-    scales = 2 * sum(each.codec.scale_count for each in program.storages.values() if isinstance(each, Encoding))
-    bits = sum(width * count for each in code[:2] for width, count in each.items()) - 32 * scales
-    per_element = [f"{total / code.elements_per_thread:.1f}" for total in (code.instructions, bits / 8)]
-    return [name, *shown, code.registers, code.spilled_bytes, *per_element, f"{floor_bytes(program):.1f}"]
+def flashoptim(has_masters: bool) -> tuple[MachineCode, float]:
+    """Its own launcher chooses the kernel. It is given one tile for each instance, as lowbit's is."""
+    from flashoptim import optimizers
+
+    kernel, compiled, size = optimizers._triton_adam_kernel, [], 1 << 20
+    launcher = mock.MagicMock()
+    launcher.__getitem__.return_value = lambda *args, **more: compiled.append(kernel.warmup(*args, grid=(1,), **more))
+    m, v, errors = (torch.zeros(size, dtype=dtype) for dtype in (torch.int8, torch.uint8, torch.int8))
+    scales, weight = torch.zeros(size // 32, dtype=torch.float16), torch.zeros(size, dtype=torch.bfloat16)
+    with stub_driver(), mock.patch.object(optimizers, "_triton_adam_kernel", launcher):
+        optimizers._fused_adam_step(
+            m, scales, v, scales, weight, weight, errors if has_masters else None, 1e-3, 0.9, 0.999, 1e-8, 0.01, True, 2
+        )
+    return read_machine_code(compiled[0], 1024 // (32 * compiled[0].metadata.num_warps)), 10.25 + 2 * has_masters
+
+
+def row(name: str, code: MachineCode, floor: float, masked: MachineCode | None = None) -> list[object]:
+    unit, milliseconds = code.busiest_unit()
+    counts = f"{code.per_element:.1f}", f"{masked.per_element:.1f}" if masked else ""
+    times = f"{milliseconds:.1f} ms, {unit}", f"{floor * 1e12 / H100_BYTES:.1f} ms"
+    spills = max(code.spilled_bytes, masked.spilled_bytes if masked else 0)
+    return [name, code.registers, spills, *counts, f"{floor:.1f}", *times]
+
+
+def rows() -> Iterator[list[object]]:
+    for name, program in MAIN_KERNELS.items():
+        yield row(name, machine_code_of(name), floor_bytes(program), machine_code_of(name, Rows.ALIGNED))
+    if importlib.util.find_spec("flashoptim"):
+        yield row("FlashOptim, BF16", *flashoptim(has_masters=False))
+        yield row("FlashOptim, BF16 with 24-bit masters", *flashoptim(has_masters=True))
 
 
 if __name__ == "__main__":
-    header = ["Kernel", "Loads (bits)", "Stores (bits)", "Registers", "Spills", "Instructions", "Bytes", "Floor"]
-    print_table(
-        f"sm_90 code from Triton {triton.__version__}; the last three are per element", header, map(row, MAIN_KERNELS)
-    )
+    header = ["Kernel", "Registers", "Spills", "Instructions", "With part blocks", "Bytes", "Busiest unit", "Memory"]
+    print_table(f"sm_90 code from Triton {triton.__version__}; times are an H100's for 1B, on paper", header, rows())

@@ -8,14 +8,17 @@ import torch
 
 from lowbit.formats.codec import Buffer, Codec, Encoded, Items, largest_finite
 from lowbit.formats.floats import Minifloat, apply_sign_bit, with_sign_bit
-from lowbit.formats.noise import LEEWAY, NEAREST, Rounding, fraction_of
+from lowbit.formats.noise import NEAREST, Rounding, fraction_of
 from lowbit.ir import (
+    ROUNDER,
     Expr,
+    Promise,
     as_float,
     fma,
     is_finite,
     magnitude_bits,
     minimum,
+    plus,
     round_to_int,
     shortcut,
     sign_extend,
@@ -58,6 +61,10 @@ class AbsmaxCodec(Codec):
     def is_nan(self, code: Expr) -> Expr:
         return code == self.nan_code
 
+    def is_level(self, code: Expr) -> Expr:
+        """As a bound on an integer, which is the cheapest guard."""
+        return code > self.nan_code
+
     def encode(self, value: Expr, block_size: int, rounding: Rounding) -> Encoded:
         largest_bits, all_finite = largest_finite(magnitude_bits(value), block_size)
         # After a true division, the decoded maximum gives the same scale again: scales cannot creep.
@@ -77,7 +84,7 @@ class AbsmaxCodec(Codec):
         return is_finite(value) & (self.level_of(code) * scale == level) & (abs(level) < scale * self.largest_level)
 
     def read(self, stored_code: Expr, scales: tuple[Expr, ...]) -> Encoded:
-        return Encoded(stored_code, scales, ~self.is_nan(stored_code))
+        return Encoded(stored_code, scales, self.is_level(stored_code))
 
     def decode(self, encoded: Encoded) -> Expr:
         value = self.level_of(encoded.code) * encoded.scales[0]
@@ -130,7 +137,7 @@ class Int12Codec(LinearCodec):
 
     def from_items(self, items: Items) -> Encoded:
         code = (sign_extend(items["codes"][0], 8) << 4) | items["low_codes"][0]
-        return Encoded(code, (as_float(items["scales"][0]),), ~self.is_nan(code))
+        return Encoded(code, (as_float(items["scales"][0]),), self.is_level(code))
 
 
 class SquareRootCodec(IntegerCodec):
@@ -143,11 +150,14 @@ class SquareRootCodec(IntegerCodec):
         return float(self.top**2)
 
     def code_of(self, magnitude: Expr, sign: Expr, rounding: Rounding) -> Expr:
-        if rounding.dither is None:
-            root = sqrt(magnitude)
-            if rounding.toward_zero is not None:
-                root = root - where(rounding.toward_zero, 0.5 - LEEWAY, 0.0)
+        if rounding.toward_zero is not None:
+            # Roots of sixteenths are at least 2**-12 from each other. The boundaries are put halfway between two, so a
+            # rough root finds the same level. A value up to 1/32 below a level counts as on it.
+            sixteenths = plus(magnitude, ROUNDER / 16) - ROUNDER / 16
+            root = sqrt(sixteenths, Promise.ROUGH) + where(rounding.toward_zero, 2.0**-13 - 0.5, 2.0**-13)
             return round_to_int(with_sign_of(root, sign))
+        if rounding.dither is None:
+            return round_to_int(with_sign_of(sqrt(magnitude), sign))
         below = to_float(truncate(sqrt(magnitude)))
         threshold = fma(fma(below, 2.0, 1.0), fraction_of(rounding.dither), below * below)
         magnitude = without_dust(magnitude, 1.0) if self.drops_dust else magnitude
@@ -172,6 +182,9 @@ class E4M3Codec(AbsmaxCodec):
 
     def is_nan(self, code: Expr) -> Expr:
         return (code & 0x7F) == self.nan_code
+
+    def is_level(self, code: Expr) -> Expr:
+        return (code & 0x7F) < self.nan_code
 
     def code_of(self, magnitude: Expr, sign: Expr, rounding: Rounding) -> Expr:
         if rounding.dither is not None:

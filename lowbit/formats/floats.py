@@ -41,12 +41,15 @@ _QUIET_NAN = 0x7FFF
 
 def drop_bits(x: Expr, count: int, rounding: Rounding) -> Expr:
     """Shift right, and round. Ties go to even."""
-    offset = ((x >> count) & 1) + ((1 << (count - 1)) - 1)
+    return (x + _rounding_offset(x, count, rounding)) >> count
+
+
+def _rounding_offset(x: Expr, count: int, rounding: Rounding) -> Expr:
     if rounding.dither is not None:
-        offset = shift_in_zeros(rounding.dither, 32 - count)
-    elif rounding.toward_zero is not None:
-        offset = where(rounding.toward_zero, int(LEEWAY * (1 << count)), 1 << (count - 1))
-    return (x + offset) >> count
+        return shift_in_zeros(rounding.dither, 32 - count)
+    if rounding.toward_zero is not None:
+        return where(rounding.toward_zero, int(LEEWAY * (1 << count)), 1 << (count - 1))
+    return ((x >> count) & 1) + ((1 << (count - 1)) - 1)
 
 
 def with_sign_bit(code: Expr, value: Expr, bits: int) -> Expr:
@@ -58,7 +61,8 @@ def apply_sign_bit(magnitude: Expr, code: Expr, bits: int) -> Expr:
 
 
 def encode_bfloat16(value: Expr, rounding: Rounding) -> Expr:
-    return where(magnitude_bits(value) > INFINITY_BITS, _QUIET_NAN, drop_bits(as_int(value), 16, rounding))
+    bits = as_int(value)
+    return where(value == value, bits + _rounding_offset(bits, 16, rounding), _QUIET_NAN << 16) >> 16
 
 
 def decode_bfloat16(code: Expr) -> Expr:

@@ -30,12 +30,12 @@ class GradientCodec(SquareRootCodec):
 
     def read(self, stored_code: Expr, scales: tuple[Expr, ...]) -> Encoded:
         code = sign_extend(stored_code, self.bits)
-        return Encoded(code, scales, self._is_level(code))
+        return Encoded(code, scales, self.is_level(code))
 
     def decode(self, encoded: Encoded) -> Expr:
         value = self.level_of(encoded.code) * encoded.scales[0]
         special = where(self.is_nan(encoded.code), math.nan, value * math.inf)
-        return shortcut(encoded.ordinary, value, where(self._is_level(encoded.code), value, special))
+        return shortcut(encoded.ordinary, value, where(self.is_level(encoded.code), value, special))
 
-    def _is_level(self, code: Expr) -> Expr:
+    def is_level(self, code: Expr) -> Expr:
         return (code > -self.infinity_code) & (code < self.infinity_code)

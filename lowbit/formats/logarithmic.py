@@ -90,7 +90,7 @@ class LogCodec(Codec):
         # A little under a half, so that code 1 gives exactly `low` however the subtraction rounds.
         height = fma(to_float(code), spacing.coarse, 0.499 - spacing.coarse)
         either = minimum(height, fma(to_float(code), spacing.fine, spacing.lead + (0.499 - spacing.fine)))
-        level = as_float(low + minimum(truncate(self._if_even(spacing, height, either)), high - low))
+        level = as_float(minimum(low + truncate(self._if_even(spacing, height, either)), high))
         return shortcut(encoded.ordinary, level, where(code == 0, 0.0, where(code > self.top, math.inf, level)))
 
     def _coarse_offset(self, offset: Value, spacing: _Spacing, rounding: Rounding) -> Value:

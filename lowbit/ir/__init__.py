@@ -3,6 +3,7 @@
 from lowbit.ir.expr import SIGN_BIT, UNIFORM, Expr, Value, as_float, as_int, bits_of, constant, in_order
 from lowbit.ir.functions import (
     INFINITY_BITS,
+    ROUNDER,
     block_any,
     block_max,
     block_min,
@@ -14,15 +15,18 @@ from lowbit.ir.functions import (
     magnitude_bits,
     maximum,
     minimum,
+    plus,
+    reciprocal,
     round_to_int,
     shift_in_zeros,
     shortcut,
     sign,
     sign_extend,
     sqrt,
+    times,
     to_float,
     truncate,
     where,
     with_sign_of,
 )
-from lowbit.ir.operations import NEUTRAL, Op
+from lowbit.ir.operations import NEUTRAL, Op, Promise

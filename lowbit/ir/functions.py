@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 
 from lowbit.ir.expr import SIGN_BIT, Expr, Value, as_float, as_int, bits_of, node, same_kind
-from lowbit.ir.operations import Op
+from lowbit.ir.operations import Op, Promise
 
 INFINITY_BITS = 0x7F800000
-_ROUNDER = 1.5 * 2**23  # floats of this size have no fraction
+ROUNDER = 1.5 * 2**23  # floats of this size have no fraction
 
 
 def where(condition: Expr, if_true: Value, if_false: Value) -> Expr:
@@ -35,8 +35,12 @@ def fma(x: Value, y: Value, z: Value) -> Expr:
     return node(Op.FMA, "float", *same_kind(x, y, z))
 
 
-def sqrt(x: Expr) -> Expr:
-    return node(Op.SQRT, "float", x)
+def sqrt(x: Expr, promise: Promise | None = None) -> Expr:
+    return Expr(Op.SQRT, "float", x.span, (x,), promise)
+
+
+def reciprocal(x: Expr, promise: Promise | None = None) -> Expr:
+    return Expr(Op.DIV, "float", x.span, tuple(same_kind(1.0, x)), promise)
 
 
 def sign(x: Expr) -> Expr:
@@ -46,7 +50,7 @@ def sign(x: Expr) -> Expr:
 
 def round_to_int(x: Expr) -> Expr:
     """The nearest integer, for magnitudes below 2**22."""
-    return as_int(x + _ROUNDER) - bits_of(_ROUNDER)
+    return as_int(x + ROUNDER) - bits_of(ROUNDER)
 
 
 def to_float(x: Expr) -> Expr:
@@ -76,13 +80,13 @@ def block_any(condition: Expr, block_size: int) -> Expr:
 
 
 def minimum(x: Expr, limit: Value) -> Expr:
-    """A NaN in `x` stays NaN."""
-    return where(x > limit, limit, x)
+    """A NaN in `x` stays NaN. What a NaN in `limit` gives depends on the device."""
+    return node(Op.MIN, x.kind, *same_kind(x, limit))
 
 
 def maximum(x: Expr, limit: Value) -> Expr:
-    """A NaN in `x` stays NaN."""
-    return where(x < limit, limit, x)
+    """A NaN in `x` stays NaN. What a NaN in `limit` gives depends on the device."""
+    return node(Op.MAX, x.kind, *same_kind(x, limit))
 
 
 def clamp(x: Expr, low: Value, high: Value) -> Expr:
@@ -108,3 +112,18 @@ def shift_in_zeros(x: Expr, count: int) -> Expr:
 
 def sign_extend(x: Expr, bits: int) -> Expr:
     return (x << (32 - bits)) >> (32 - bits)
+
+
+def plus(product: Expr, addend: Value) -> Expr:
+    """`product + addend`, as one `fma` wherever `product` is one."""
+    if product.op in (Op.SHORTCUT, Op.WHERE):
+        return node(product.op, "float", product.args[0], *(plus(each, addend) for each in product.args[1:]))
+    return fma(*product.args, addend) if product.op is Op.MUL else product + addend  # type: ignore[call-arg]
+
+
+def times(value: Expr, factor: Expr) -> Expr:
+    """`value * factor`. Where `value` is a level times a scale, the factor goes into the scale, once for each block."""
+    if value.op in (Op.SHORTCUT, Op.WHERE):
+        return node(value.op, "float", value.args[0], *(times(each, factor) for each in value.args[1:]))
+    is_scaled = value.op is Op.MUL and value.args[1].span > 1
+    return value.args[0] * (value.args[1] * factor) if is_scaled else value * factor

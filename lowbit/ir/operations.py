@@ -19,8 +19,10 @@ class Op(str, enum.Enum):
     ADD = "add"
     SUB = "sub"
     MUL = "mul"
-    DIV = "div"
+    DIV = "div"  # detail: None or a `Promise`, here and in the next
     SQRT = "sqrt"
+    MIN = "min"  # a NaN in the first stays NaN. One in the second may or may not, and either of two zeros may win
+    MAX = "max"
     FMA = "fma"
     AND = "and"
     OR = "or"
@@ -40,6 +42,13 @@ class Op(str, enum.Enum):
     SHORTCUT = "shortcut"  # a rewrite removes it before a back end sees it
 
 
+class Promise(str, enum.Enum):
+    """What lets a back end take a cheaper way to the same stored bits. It may as well ignore this."""
+
+    IN_RANGE = "in range"  # a root or a reciprocal of a number from 2**-100 to 2**126, which needs no special cases
+    ROUGH = "rough"  # a root of zero or a normal number, whose two last bits change nothing that is stored
+
+
 NEUTRAL = {"max": -(1 << 31), "min": (1 << 31) - 1, "sum": 0}  # what each reduction ignores
 
 _ARITHMETIC = ("float float -> float", "int int -> int")
@@ -50,7 +59,7 @@ SIGNATURES: dict[Op, tuple[str, ...]] = {
     Op.CONSTANT: ("-> int", "-> bool"),
     Op.SCALAR: ("-> float",),
     **dict.fromkeys([Op.KEY, Op.STEP, Op.INDEX, Op.LOAD], ("-> int",)),
-    **dict.fromkeys([Op.ADD, Op.SUB, Op.MUL], _ARITHMETIC),
+    **dict.fromkeys([Op.ADD, Op.SUB, Op.MUL, Op.MIN, Op.MAX], _ARITHMETIC),
     Op.DIV: ("float float -> float",),
     Op.SQRT: ("float -> float",),
     Op.FMA: ("float float float -> float",),

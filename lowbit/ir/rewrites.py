@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Iterable, Sequence
 
-from lowbit.ir.expr import Expr, in_order
+from lowbit.ir.expr import Expr, bits_of, constant, in_order
+from lowbit.ir.functions import ROUNDER
 from lowbit.ir.operations import Op
 
 Rewrite = Callable[[Expr], Expr | None]  # None leaves the node as it is
@@ -55,4 +56,13 @@ def drop_needless_choice(node: Expr) -> Expr | None:
     return node.args[1] if node.op is Op.WHERE and node.args[1] is node.args[2] else None
 
 
-SIMPLIFICATIONS: list[Rewrite] = [drop_cast_and_back, drop_needless_choice]
+def keep_rounded_float(node: Expr) -> Expr | None:
+    """`to_float(round_to_int(x))` needs no integer in between."""
+    if node.op is not Op.TO_FLOAT or node.args[0].op is not Op.SUB:
+        return None
+    bits, offset = node.args[0].args
+    is_rounding = bits.op is Op.AS_INT and offset.op is Op.CONSTANT and offset.detail == bits_of(ROUNDER)
+    return bits.args[0] - constant(ROUNDER, "float") if is_rounding else None
+
+
+SIMPLIFICATIONS: list[Rewrite] = [drop_cast_and_back, drop_needless_choice, keep_rounded_float]

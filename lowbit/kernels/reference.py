@@ -35,6 +35,8 @@ _OPERATIONS: dict[Op, Callable[..., Tensor]] = {
     Op.SUB: operator.sub,
     Op.MUL: operator.mul,
     Op.DIV: operator.truediv,
+    Op.MIN: lambda x, limit: torch.where(limit < x, limit, x),
+    Op.MAX: lambda x, limit: torch.where(limit > x, limit, x),
     Op.AND: operator.and_,
     Op.OR: operator.or_,
     Op.XOR: operator.xor,

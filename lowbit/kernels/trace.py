@@ -10,7 +10,7 @@ import torch
 from lowbit.formats import floats
 from lowbit.formats.codec import Encoding
 from lowbit.formats.noise import NEAREST, NoiseSource, Rounding
-from lowbit.ir import UNIFORM, Expr, Op, as_float, as_int, block_any, shortcut, sign_extend, where
+from lowbit.ir import UNIFORM, Expr, Op, as_float, as_int, block_any, block_max, shortcut, sign_extend, where
 
 
 class Field(NamedTuple):
@@ -114,9 +114,10 @@ class PackedSlot:
     def update(self, value: Expr, rounding: Rounding = NEAREST) -> Expr:
         """Like `store`, but a block whose values have not changed keeps its bytes, whatever the noise."""
         changed = block_any(value != self.value, self.block_size)
+        surely_changed = block_max(as_int(value) ^ as_int(self.value), self.block_size) > 0
 
         def if_changed(new: Expr, old: Expr) -> Expr:
-            return shortcut(changed, new, where(changed, new, old))
+            return shortcut(surely_changed, new, where(changed, new, old))
 
         encoded = self.codec.encode(value, self.block_size, rounding)
         for field, item in self._by_field(self.codec.to_items(encoded)).items():

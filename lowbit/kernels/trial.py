@@ -7,16 +7,19 @@ from contextlib import contextmanager
 
 import torch
 
-from lowbit.formats.layout import Layout
+from lowbit.formats.codec import Encoding
+from lowbit.formats.layout import Layout, ceil_div
 from lowbit.kernels import reference
 from lowbit.kernels.job import Job, Noise, Operand
 from lowbit.kernels.packed import Packed
 from lowbit.kernels.program import Program, Storage
 from lowbit.kernels.trace import Slot, Trace
 
-# Rows that can be read in whole vectors, and rows that cannot.
-ALIGNED_LAYOUTS = [Layout(3, 1040), Layout(1, 48), Layout(2, 1024)]
-RAGGED_LAYOUTS = [Layout(2, 1301), Layout(1, 7), Layout(3, 1040)]
+
+def layouts_for(multiple: int, tile: int) -> list[Layout]:
+    """For a kernel that takes `tile` elements at a time, from rows whose length is a multiple of `multiple`."""
+    shapes = [(3, tile + 9), (1, 7), (2, tile + 277), (3, tile // 2 + 33)]
+    return [Layout(rows, ceil_div(columns, multiple) * multiple) for rows, columns in shapes]
 
 
 def agrees_with_reference(
@@ -51,25 +54,34 @@ def _agrees(
 
 
 def _job(program: Program, layout: Layout, number: int, generator: torch.Generator) -> Job:
-    """The scalars are made up too. Real ones can hide a fault, as a learning rate of zero does."""
-    operands = {name: _operand(storage, layout, generator) for name, storage in program.storages.items()}
+    """The scalars are made up too. Real ones can hide a fault, as a learning rate of zero does.
+
+    The first two jobs have awkward values. The others take every shortcut, unless a negative value stops the last.
+    """
+    operands = {}
+    for name, storage in program.storages.items():
+        values = torch.randn(layout.numel, generator=generator, dtype=torch.float32, device="cpu")
+        may_be_negative = not isinstance(storage, Encoding) or storage.codec.holds_negatives
+        signed = (100, 100, 0, layout.numel)[number] * may_be_negative  # a plain operand may be a second moment
+        values[signed:] = values[signed:].abs()
+        operands[name] = _operand(storage, layout, _awkward(values, generator) if number < 2 else values)
     scalars = torch.rand(len(program.scalar_names), generator=generator, dtype=torch.float32, device="cpu")
-    named = dict(zip(program.scalar_names, (scalars * 0.8 + (0.1, 1.1, 3.1)[number]).tolist()))
+    named = dict(zip(program.scalar_names, (scalars * 0.8 + (0.1, 1.1, 3.1, 0.1)[number]).tolist()))
     named |= {"skip": float(number == 1), "eps": 1e-30 if number == 0 else 0.3}  # a large one hides a wrong tiny root
     return Job(layout, operands, program.ordered(named), Noise(1, 2, 3))
 
 
-def _operand(storage: Storage, layout: Layout, generator: torch.Generator) -> Operand:
-    values = torch.randn(layout.numel, generator=generator, dtype=torch.float32, device="cpu")
-    # Mostly positive, since it may be a second moment. The tail reaches down to subnormals and zero.
-    values[100:] = values[100:].abs()
+def _awkward(values: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
+    """The tail reaches down to subnormals and zero, and has each value that is not finite."""
     values[-500:] *= torch.logspace(0, -50, len(values[-500:]), dtype=torch.float32, device="cpu")
-    if isinstance(storage, torch.dtype) and not storage.is_floating_point:
-        return (values * 20).to(storage)
     for special in (math.nan, math.inf, -math.inf):
         values[-600:][torch.randint(len(values[-600:]), (), generator=generator, device="cpu")] = special
-    if isinstance(storage, torch.dtype):
-        return values.to(storage)
+    return values
+
+
+def _operand(storage: Storage, layout: Layout, values: torch.Tensor) -> Operand:
+    if not isinstance(storage, Encoding):
+        return (values if storage.is_floating_point else values.nan_to_num(0, 0, 0) * 20).to(storage)
     job = Job(layout, {"target": Packed.zeros(storage, layout, "cpu"), "source": values})
     reference.launch(job.program(_encode), job, [])
     return job.operands["target"]

@@ -10,9 +10,25 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from lowbit.ir import Expr, clamp, fma, maximum, minimum, sqrt
-from lowbit.kernels.trace import Slot, Trace
+from lowbit.ir import (
+    Expr,
+    Promise,
+    as_int,
+    bits_of,
+    block_max,
+    block_min,
+    clamp,
+    fma,
+    maximum,
+    minimum,
+    reciprocal,
+    shortcut,
+    sqrt,
+    times,
+)
+from lowbit.kernels.trace import PackedSlot, Slot, Trace
 from lowbit.optim.fused import (
+    CappedStep,
     FusedOptimizer,
     Group,
     Number,
@@ -81,22 +97,34 @@ class AdamRule(Rule):
         else:
             weight = weight * scalars.shrinkage
 
-        m = fma(grad, scalars.one_minus_beta1, exp_avg.value * scalars.beta1)
+        m = fma(grad, scalars.one_minus_beta1, times(exp_avg.value, scalars.beta1))
         v = fma(grad * scalars.one_minus_beta2, grad, exp_avg_sq.value * scalars.beta2)
         # A step changes v by far less than one level, so rounding to nearest would stall it.
         exp_avg_sq.store(v, trace.stochastic()._replace(is_under_root=True))
         if max_exp_avg_sq:
             v = maximum(v, max_exp_avg_sq.value)
             max_exp_avg_sq.store(v)
-        denominator = sqrt(v) + scalars.eps
+        if all(slot.is_exact for slot in (exp_avg, exp_avg_sq, max_exp_avg_sq) if slot):
+            exp_avg.store(m)
+            return fma(m / (sqrt(v) + scalars.eps), scalars.step_size, weight)
 
-        cap = denominator * scalars.longest_corrected
-        lost = store_momentum(exp_avg, m, grad, cap)
-        if not all(slot.is_exact for slot in (exp_avg, exp_avg_sq, max_exp_avg_sq) if slot):
-            # Exact moments never give a ratio above `longest_exact`. A larger one means that v was rounded far down.
-            bound = maximum(minimum(abs(m), denominator * scalars.longest_exact), cap)
-            m = clamp(fma(lost, scalars.later_steps, m), -bound, bound)
-        return fma(m / denominator, scalars.step_size, weight)
+        denominator, inverse = _denominator_and_inverse(v, scalars.eps, max_exp_avg_sq or exp_avg_sq)
+        length = abs(m) * inverse
+        lost = store_momentum(exp_avg, m, grad, CappedStep(denominator, length, scalars.longest_corrected))
+        # Exact moments never give a ratio above `longest_exact`. A larger one means that v was rounded far down.
+        bound = maximum(minimum(length, scalars.longest_exact), scalars.longest_corrected)
+        return fma(clamp(fma(lost, scalars.later_steps, m) * inverse, -bound, bound), scalars.step_size, weight)
+
+
+def _denominator_and_inverse(v: Expr, eps: Expr, slot: Slot) -> tuple[Expr, Expr]:
+    denominator = sqrt(v) + eps
+    if not isinstance(slot, PackedSlot):
+        return denominator, reciprocal(denominator)
+    # The codec needs each block's ends too, so this guard costs nothing for an element.
+    low, high = block_min(as_int(v), slot.block_size), block_max(as_int(v), slot.block_size)
+    is_ordinary = (low >= bits_of(2.0**-100)) & (high <= bits_of(2.0**126)) & (eps < 2.0**100)
+    denominator = shortcut(is_ordinary, sqrt(v, Promise.IN_RANGE) + eps, denominator)
+    return denominator, shortcut(is_ordinary, reciprocal(denominator, Promise.IN_RANGE), reciprocal(denominator))
 
 
 def _largest_ratio(beta1: float, beta2: float, step: Number) -> Number:

@@ -35,7 +35,7 @@ FAULTS = {
 
 
 def passes(launch, program):
-    layouts = trial.ALIGNED_LAYOUTS, trial.RAGGED_LAYOUTS
+    layouts = trial.layouts_for(256, 1024), trial.layouts_for(1, 1024)
     return [trial.agrees_with_reference(launch, program, CPU, each) for each in layouts]
 
 

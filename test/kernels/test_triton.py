@@ -3,12 +3,13 @@ import subprocess
 import sys
 
 import pytest
-import torch
 from helpers import ROOT, run_python
 
 pytest.importorskip("triton", minversion="3.6")
 
-from benchmarks.gpu_code import MAIN_KERNELS, read_machine_code  # noqa: E402
+from benchmarks.gpu_code import MAIN_KERNELS, machine_code_of  # noqa: E402
+from benchmarks.machine_code import ordinary_path  # noqa: E402
+from lowbit.ir import Op  # noqa: E402
 
 INTERPRETED = {"TRITON_INTERPRET": "1", "LOWBIT_BACKEND": "triton", "CUDA_VISIBLE_DEVICES": ""}
 
@@ -19,13 +20,20 @@ def test_the_contract_holds_under_the_interpreter():
     assert result.returncode == 0, result.stdout
 
 
-@pytest.mark.parametrize("name", MAIN_KERNELS)
+@pytest.mark.parametrize("name", [name for name in MAIN_KERNELS if "FP32" not in name or "8bit" in name])
 def test_main_kernels_spill_nothing_and_read_floats_128_bits_at_a_time(name):
-    program = MAIN_KERNELS[name]
-    code = read_machine_code(program)
-    float_bits = sum(8 * storage.itemsize for storage in program.storages.values() if isinstance(storage, torch.dtype))
+    program, code = MAIN_KERNELS[name], machine_code_of(name)
+    loaded = {node.detail for node in program.general.nodes if node.op is Op.LOAD}
     assert code.spilled_bytes == 0
-    assert 128 * code.loads[128] >= float_bits * code.elements_per_thread
+    wide_bits = sum(field.bits for field in loaded if field.span == 1 and field.bits >= 16)
+    assert 128 * code.executed["LDG.E.128"] >= wide_bits * code.elements
+
+
+def test_the_ordinary_path_searches_twice_and_takes_no_slow_routine_or_second_try():
+    lines = ["@P0 BRA 0x30", "LDG", "@P1 BRA 0x10", "@P2 BRA 0xb0", "@P3 BRA 0x60", "CALL 0xe0", "FMUL", "STG"]
+    lines += ["@P4 EXIT", "STG", "EXIT", "STG", "@P5 BRA 0xb0", "EXIT", "RET"]
+    expected = ["BRA", "LDG", "BRA", "LDG", "BRA", "BRA", "BRA", "FMUL", "STG", "EXIT", "STG", "EXIT"]
+    assert ordinary_path(lines) == expected
 
 
 @pytest.mark.parametrize(

@@ -17,11 +17,14 @@ from benchmarks.gpu_code import compile_program  # noqa: E402
 from benchmarks.stub_driver import SM_90, HostWaits, stubbed_triton  # noqa: E402
 from lowbit.kernels.triton.compiler import VERSION  # noqa: E402
 from lowbit.kernels.triton.dialects import PORTABLE  # noqa: E402
+from lowbit.kernels.triton.tiling import Rows  # noqa: E402
 from lowbit.optim import AdamW4bit, AdamW8bit  # noqa: E402
 
 TARGETS = [*(GPUTarget("cuda", arch, 32) for arch in (75, 80, 90, 100)), GPUTarget("hip", "gfx942", 64)]
 # Every program is compiled for one target of each vendor, and the one that users run most for all.
 CASES = [(name, each) for name in PROGRAMS for each in TARGETS if name == "int12" or each.arch in (90, "gfx942")]
+
+ROWS = {"sgd": Rows.RAGGED, "encode": Rows.RAGGED, "adamw": Rows.ALIGNED, "lion": Rows.ALIGNED}
 
 
 @pytest.fixture(autouse=True)
@@ -35,9 +38,11 @@ def _without_rocms_linker(tmp_path, monkeypatch):
         monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
 
 
-def assert_exact_ptx(compiled):
+def assert_exact_ptx(compiled, is_ptx=True):
+    # Estimates may only start the PTX dialect's own sequences, or be a rough root.
+    ptx = re.sub(r"(?:rsqrt|rcp)\.approx\.ftz\.f32 y,|sqrt\.approx\.ftz" if is_ptx else "$^", "", compiled.asm["ptx"])
     # The assembler may fuse a product and a sum unless they name their rounding.
-    assert not re.findall(r"\.approx|\.ftz|div\.full|\b(?:add|sub|mul)\.f32", compiled.asm["ptx"])
+    assert not re.findall(r"\.approx|\.ftz|div\.full|\b(?:add|sub|mul)\.f32", ptx)
     assert compiled.asm["cubin"]
 
 
@@ -45,7 +50,7 @@ def assert_exact_ptx(compiled):
 def test_kernels_compile_to_exact_arithmetic(name, target):
     if target.arch == 100 and VERSION < (3, 3):
         pytest.skip("PyTorch and Triton know sm_100 from 2.7 and 3.3")
-    compiled = compile_program(PROGRAMS[name], target, aligned=name != "sgd", has_table=name != "decode")
+    compiled = compile_program(PROGRAMS[name], target, ROWS.get(name, Rows.WHOLE), has_table=name != "decode")
     if target.backend == "cuda":
         assert_exact_ptx(compiled)
     else:
@@ -55,7 +60,7 @@ def test_kernels_compile_to_exact_arithmetic(name, target):
 
 @pytest.mark.skipif(VERSION < (3, 6), reason="older releases flush subnormals, and the first-use check sees that")
 def test_the_portable_spelling_is_exact_on_nvidia_too():
-    assert_exact_ptx(compile_program(PROGRAMS["adamw"], SM_90, dialect=PORTABLE))
+    assert_exact_ptx(compile_program(PROGRAMS["adamw"], SM_90, dialect=PORTABLE), is_ptx=False)
 
 
 def test_triton_debug_does_not_trap_the_noises_overflow(monkeypatch):

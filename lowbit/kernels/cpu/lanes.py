@@ -49,8 +49,11 @@ class Lanes:
         if op in _CASTS:
             return getattr(builder, _CASTS[op])(args[0], self.type(TYPES[node.kind]))
         on_floats = node.args[0].kind == "float"
+        compare = builder.fcmp_ordered if on_floats else builder.icmp_signed
         if op in _COMPARISONS:
-            return (builder.fcmp_ordered if on_floats else builder.icmp_signed)(_COMPARISONS[op], *args)
+            return compare(_COMPARISONS[op], *args)
+        if op in (Op.MIN, Op.MAX):  # the form of x86's own instructions
+            return builder.select(compare("<" if op is Op.MIN else ">", args[1], args[0]), args[1], args[0])
         return getattr(builder, f"f{op.value}" if on_floats else _INTEGER_OPERATIONS.get(op, op.value))(*args)
 
     def combine(self, how: str, left: ir.Value, right: ir.Value) -> ir.Value:

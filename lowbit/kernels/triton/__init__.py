@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from lowbit.kernels import trial
-from lowbit.kernels.job import Header, Job, address_item, entry_items
+from lowbit.kernels.job import Header, Job
 from lowbit.kernels.program import Program
 from lowbit.kernels.triton import compiler
 from lowbit.kernels.triton.dialects import Dialect
-from lowbit.kernels.triton.source import ALIGNMENT, Variant, tile_count
+from lowbit.kernels.triton.tiling import Rows, Tiling, Variant, rows_of, tiling_of
 from lowbit.notices import warn_once
 
 # A kernel instance has to search the table for its job. That is not worth it for a tensor this large.
@@ -26,7 +26,7 @@ obstacle = compiler.obstacle
 class _Kernel(NamedTuple):
     """Compiled, and loaded on its device."""
 
-    program: Program
+    tiling: Tiling
     variant: Variant
     device: torch.device
     launch: Callable[..., None]
@@ -38,7 +38,7 @@ _compiling = threading.RLock()  # autograd has a thread for each device, and Tri
 
 def launch(program: Program, job: Job, addresses: Sequence[int]) -> bool:
     entry, device = job.entry(addresses), job.device
-    kernel = _kernel(program, Variant(_is_aligned(program, entry), has_table=False), device)
+    kernel = _kernel(program, Variant(rows_of(program, entry), has_table=False), device)
     if kernel:
         _launch_alone(kernel, entry, _upload_scalars(job.scalars, device))
     return kernel is not None
@@ -49,7 +49,7 @@ def bind(program: Program, device: torch.device, table: np.ndarray) -> Callable[
     for entry in table.tolist():
         header = Header._make(entry[: len(Header._fields)])
         has_table = len(table) > 1 and header.rows * header.columns < _OWN_LAUNCH_SIZE
-        batches.setdefault(Variant(_is_aligned(program, entry), has_table), []).append(entry)
+        batches.setdefault(Variant(rows_of(program, entry), has_table), []).append(entry)
     launches = []
     for variant, entries in batches.items():
         if not (kernel := _kernel(program, variant, device)):
@@ -72,17 +72,17 @@ def _launches(kernel: _Kernel, entries: list[list[int]]) -> list[Any]:
 
 def _launch_alone(kernel: _Kernel, entry: list[int], scalars: Tensor | None) -> None:
     """The entry travels in the kernel's arguments, so nothing is allocated or uploaded for it."""
-    kernel.launch(tile_count(kernel.program, entry), _address(scalars), *entry)
+    kernel.launch(kernel.tiling.count(entry), _address(scalars), *entry)
 
 
 class _TableLaunch:
     def __init__(self, kernel: _Kernel, entries: list[list[int]]) -> None:
-        program, _, self._device, self._launch = kernel
+        tiling, _, self._device, self._launch = kernel
         self._entries: list[list[int]] = []
         self._tiles = 0
         for entry in entries:
             self._entries.append([*entry, self._tiles])
-            self._tiles += tile_count(program, entry)
+            self._tiles += tiling.count(entry)
         # Loading a kernel is not allowed while a CUDA graph is being captured, so this one is loaded beforehand.
         self._write_entry = _entry_launcher(len(self._entries[0]), self._device)
         self._table: Tensor | None = None
@@ -141,27 +141,16 @@ def _tried(program: Program, variant: Variant, device: torch.device, dialect: Di
         for each in _launches(kernel, entries):
             each(scalars)
 
-    layouts = trial.ALIGNED_LAYOUTS if variant.is_aligned else trial.RAGGED_LAYOUTS
+    tiling = tiling_of(program, dialect)
+    layouts = trial.layouts_for({Rows.WHOLE: tiling.block, Rows.ALIGNED: 16, Rows.RAGGED: 1}[variant.rows], tiling.size)
     try:
-        source = compiler.kernel_for(program, variant, dialect)
-        kernel = _Kernel(program, variant, device, compiler.launcher(source, device, compiler.options_for(program)))
+        source, options = compiler.kernel_for(program, variant, dialect), compiler.options_for(program, dialect)
+        kernel = _Kernel(tiling, variant, device, compiler.launcher(source, device, options))
         return kernel if trial.agrees_with_reference(launch_all, program, device, layouts) else "gives wrong results"
     except torch.cuda.OutOfMemoryError:
         raise
     except Exception as error:
         return f"does not compile or run ({type(error).__name__}: {error})"
-
-
-def _is_aligned(program: Program, entry: list[int]) -> bool:
-    remainders = 0
-    for position in _aligned_items(program):
-        remainders |= entry[position] % ALIGNMENT
-    return not remainders
-
-
-@functools.cache
-def _aligned_items(program: Program) -> list[int]:
-    return [entry_items(program).index(name) for name in ("columns", *map(address_item, program.element_buffers))]
 
 
 def _upload_scalars(values: Any, device: torch.device) -> Tensor | None:

@@ -14,7 +14,8 @@ import triton.language as tl
 
 from lowbit.kernels.program import Program
 from lowbit.kernels.triton.dialects import INTERPRETED, Dialect, dialects_for
-from lowbit.kernels.triton.source import Variant, kernel_source, tile_size
+from lowbit.kernels.triton.source import kernel_source
+from lowbit.kernels.triton.tiling import Variant, is_light, tiling_of
 
 IS_INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 VERSION = tuple(map(int, triton.__version__.split(".")[:2]))
@@ -44,9 +45,11 @@ def kernel_for(program: Program, variant: Variant, dialect: Dialect) -> Any:
     return _jit(kernel_source(program, variant, dialect))
 
 
-def options_for(program: Program) -> dict[str, Any]:
+def options_for(program: Program, dialect: Dialect) -> dict[str, Any]:
     # Fusing a product and a sum that the program keeps apart would change the last bit.
-    options = {"num_warps": tile_size(program) // 256, "enable_fp_fusion": False}
+    options = {"num_warps": tiling_of(program, dialect).warps, "enable_fp_fusion": False}
+    if dialect.most_registers and options["num_warps"] == 1 and is_light(program):
+        options["maxnreg"] = dialect.most_registers
     # Under TRITON_DEBUG=1 an integer overflow is an error, and the noise's hash overflows on purpose.
     return options | ({"sanitize_overflow": False} if VERSION >= (3, 2) else {})
 

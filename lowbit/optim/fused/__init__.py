@@ -2,11 +2,12 @@
 
 from lowbit.optim.fused.optimizer import FusedOptimizer, arguments_in
 from lowbit.optim.fused.registry import replaces_step_of
-from lowbit.optim.fused.rule import Number, Rule, store_momentum
+from lowbit.optim.fused.rule import CappedStep, Number, Rule, store_momentum
 from lowbit.optim.params import Group
 from lowbit.optim.state.spec import StateSpec
 
 __all__ = [
+    "CappedStep",
     "FusedOptimizer",
     "Group",
     "Number",

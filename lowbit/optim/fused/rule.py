@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from lowbit.formats.absmax import AbsmaxCodec
 from lowbit.formats.noise import NEAREST, Rounding
-from lowbit.ir import Expr
+from lowbit.ir import Expr, plus
 from lowbit.kernels.trace import PackedSlot, Slot
 from lowbit.optim.params import Group
 from lowbit.optim.state.spec import StateSpec
@@ -42,18 +42,25 @@ class Rule(ABC):
         """The numbers that `apply` finds in `trace.scalars`. The first step is number 1."""
 
 
-def store_momentum(slot: Slot, momentum: Expr, target: Expr, longest_step: Expr | None = None) -> Expr:
+class CappedStep(NamedTuple):
+    """A step that is the momentum over `denominator`, and no longer than `cap` when it makes good an error."""
+
+    denominator: Expr
+    length: Expr  # without that correction, and without its sign
+    cap: Expr
+
+
+def store_momentum(slot: Slot, momentum: Expr, target: Expr, step: CappedStep | None = None) -> Expr:
     """Store a momentum that is moving toward `target`, and return what rounding took from it.
 
     That error would have moved the weight in later steps. A rule that applies it at once does not accumulate it.
-    If the rule caps its steps, `longest_step` is that cap in the momentum's own units.
     """
     # A momentum decays by less than half a level in a step, so rounding to nearest would keep it there for ever.
     toward_zero = abs(target) * 4.0 < abs(momentum)
-    if longest_step is not None and isinstance(slot, PackedSlot) and isinstance(slot.codec, AbsmaxCodec):
+    if step is not None and isinstance(slot, PackedSlot) and isinstance(slot.codec, AbsmaxCodec):
         # An outlier spreads its block's levels. Rounding a small neighbour up to the next one is then an error that no
         # capped step can make good. Rounded down, the neighbour takes each gradient's whole effect at once.
         (scale,) = slot.codec.encode(momentum, slot.block_size, NEAREST).scales
-        is_coarse = longest_step < scale * (36.0 * slot.codec.smallest_level)
-        toward_zero = toward_zero | (is_coarse & (abs(momentum) * 4.0 < longest_step))
-    return momentum - slot.store(momentum, Rounding(toward_zero=toward_zero))
+        is_coarse = step.denominator < scale * (36.0 * slot.codec.smallest_level / step.cap)
+        toward_zero = toward_zero | (is_coarse & (step.length < step.cap * 0.25))
+    return -plus(slot.store(momentum, Rounding(toward_zero=toward_zero)), -momentum)
