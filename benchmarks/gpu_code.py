@@ -50,7 +50,7 @@ def compile_program(
     dialect = dialect or dialects_for(target.backend)[0]
     kernel = kernel_for(program, Variant(rows, has_table), dialect)
     with stub_driver(target):
-        return compile_kernel(kernel, options_for(program, dialect))
+        return compile_kernel(kernel, options_for(program, Variant(rows, has_table), dialect))
 
 
 def machine_code_of(name: str, rows: Rows = Rows.WHOLE) -> MachineCode:

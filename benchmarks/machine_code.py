@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import triton
 
-SEARCH_ROUNDS = 2  # for a job in a table of up to 1024
 H100_CLOCKS, H100_BYTES = 132 * 1.755e9, 3.0e12  # a second: those of all multiprocessors, and what a copy moves
 
 # How many threads' instructions each unit of a multiprocessor takes in a clock, and their names. The figures are the
@@ -63,8 +62,6 @@ def ordinary_path(lines: list[str]) -> list[str]:
     """
     names = [re.sub(r"^@\S+ ", "", line).split()[0] for line in lines]
     targets = {number: int(lines[number].split()[-1], 16) // 16 for number, name in enumerate(names) if name == "BRA"}
-    # A loop that stores nothing is the search. Its end counts as a store, so that the way does not go around it.
-    searches = {end for end, start in targets.items() if start < end and "STG" not in " ".join(names[start:end])}
     best = {len(lines): (0, 0, -1)}  # from each line on: minus the stores, the length, and the next line
     for number, name in reversed(list(enumerate(names))):
         is_conditional = lines[number].startswith("@") or (name == "BRA" and "," in lines[number])
@@ -73,11 +70,9 @@ def ordinary_path(lines: list[str]) -> list[str]:
         ways = [(*best[each][:2], each) for each in onward if each in best]
         if ways and not name.startswith(("CALL", "RET")):
             stores, length, following = min(ways)
-            best[number] = stores - (name.startswith("STG") or number in searches), length + 1, following
+            best[number] = stores - name.startswith("STG"), length + 1, following
     path, number = [], 0
     while number < len(lines):
         path.append(names[number])
-        if number in searches:
-            path += names[targets[number] : number + 1] * (SEARCH_ROUNDS - 1)
         number = best[number][2]
     return path

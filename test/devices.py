@@ -67,6 +67,7 @@ def _vendor(nan_bits):
         return lambda *args: torch.where(x.isnan(), nan, x) if (x := operation(*args)).is_floating_point() else x
 
     rules = {op: with_own_nan(EXACT[op]) for op in (Op.ADD, Op.SUB, Op.MUL, Op.DIV, Op.SQRT, Op.FMA)}
+    rules |= {Op.MIN: with_own_nan(torch.minimum), Op.MAX: with_own_nan(torch.maximum)}  # either's NaN stays
     # A GPU's conversion saturates and makes NaN zero, where x86's gives the lowest integer.
     return rules | {Op.TRUNCATE: lambda x: x.double().nan_to_num(0).clamp(-(2**31), 2**31 - 1).int()}
 

@@ -13,11 +13,11 @@ from lowbit.optim.sgd import SGDRule
 BF16, FP16, FP32, GRADIENT = torch.bfloat16, torch.float16, torch.float32, gradient_encoding("8bit")
 
 
-def adamw(format, weight, grad, master=None, **options):
-    moments = {"exp_avg": True, "exp_avg_sq": False}
+def adamw(format, weight, grad, master=None, amsgrad=False, **options):
+    moments = {"exp_avg": True, "exp_avg_sq": False} | ({"max_exp_avg_sq": False} if amsgrad else {})
     state = {key: FP32 if format == "fp32" else state_encoding(format, signed) for key, signed in moments.items()}
     masters = {"master_weight": master} if master else {}
-    return record(StepKernel(AdamRule(False, False), **options), weight=weight, grad=grad, **state, **masters)
+    return record(StepKernel(AdamRule(amsgrad, False), **options), weight=weight, grad=grad, **state, **masters)
 
 
 PROGRAMS = {

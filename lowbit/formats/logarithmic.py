@@ -102,7 +102,7 @@ class LogCodec(Codec):
         if not rounding.is_under_root or rounding.dither is None or self.coarse_levels > _FEW_LEVELS:
             return offset
         bend = minimum((spacing.coarse - spacing.fine) * (math.log(2) / 8 / _OCTAVE), 1.0)
-        return maximum(fma(offset, fma(offset, bend, fma(bend, -3.0, 1.0)), bend * 2.0), 1.0)
+        return fma(offset, fma(offset, bend, fma(bend, -3.0, 1.0)), fma(bend, 2.0, 2.0**-21))  # never rounds below 1
 
     def _spacing(self, low: Expr, high: Expr) -> _Spacing:
         # Rounded up, so that the top level reaches `high` whatever the arithmetic in floats loses.

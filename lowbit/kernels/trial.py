@@ -18,7 +18,7 @@ from lowbit.kernels.trace import Slot, Trace
 
 def layouts_for(multiple: int, tile: int) -> list[Layout]:
     """For a kernel that takes `tile` elements at a time, from rows whose length is a multiple of `multiple`."""
-    shapes = [(3, tile + 9), (1, 7), (2, tile + 277), (3, tile // 2 + 33)]
+    shapes = [(2, tile // 2 + 777), (1, 7), (3, tile // 3 + 21), (1, 333)]
     return [Layout(rows, ceil_div(columns, multiple) * multiple) for rows, columns in shapes]
 
 

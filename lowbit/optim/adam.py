@@ -25,6 +25,7 @@ from lowbit.ir import (
     shortcut,
     sqrt,
     times,
+    where,
 )
 from lowbit.kernels.trace import PackedSlot, Slot, Trace
 from lowbit.optim.fused import (
@@ -102,7 +103,7 @@ class AdamRule(Rule):
         # A step changes v by far less than one level, so rounding to nearest would stall it.
         exp_avg_sq.store(v, trace.stochastic()._replace(is_under_root=True))
         if max_exp_avg_sq:
-            v = maximum(v, max_exp_avg_sq.value)
+            v = where(v < max_exp_avg_sq.value, max_exp_avg_sq.value, v)  # either may be NaN
             max_exp_avg_sq.store(v)
         if all(slot.is_exact for slot in (exp_avg, exp_avg_sq, max_exp_avg_sq) if slot):
             exp_avg.store(m)

@@ -11,7 +11,7 @@ from operator import add, and_, eq, le, lshift, lt, mul, ne, or_, rshift, sub, t
 
 import pytest
 import torch
-from helpers import ADAMW, DTYPES, FORMATS, WEIGHT_FORMATS, assert_same, make_params, params_of, train
+from helpers import ADAMW, DTYPES, FORMATS, WEIGHT_FORMATS, assert_same, gradient, make_params, params_of, train
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
@@ -26,7 +26,7 @@ from lowbit.optim import Adam8bit, AdamW4bit, AdamW8bit, Lion4bit, SGDFp8
 from lowbit.tensor import access
 
 IS_INTERPRETED = os.environ.get("LOWBIT_BACKEND") == "triton" and not torch.cuda.is_available()
-SHAPES = [(2, 2064), (17, 301), (460, 9), (33,), ()]
+SHAPES = [(2, 2064), (17, 301), (460, 9), (9, 512), (33,), ()]
 
 
 @pytest.fixture(scope="module", params=["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"])
@@ -44,7 +44,7 @@ def awkward_run(build, device, dtype, weights=None):
     if weights:
         params = list(lowbit.quantize_(nn.ParameterList(params), weights, lambda *_: True, preserve_init=True))
     optimizer = train(build(params), 1)
-    for param in params[:3]:
+    for param in params[:4]:
         grad = param.grad.view(-1)
         grad[:600], grad[700], grad[1100], grad[2600] = 0, math.inf, math.nan, 6e4
         grad[3000:3300] *= torch.logspace(-25, 0, 300).to(device, dtype)
@@ -105,6 +105,26 @@ def test_capturable_steps_read_the_step_and_the_lr_from_the_device(build, device
     assert {state["step"].device.type for state in capturable.state.values()} == {device}
 
 
+@pytest.mark.parametrize("weights", [None, "int12"])
+def test_quantized_gradients_and_tensors_of_very_different_sizes(weights, device):
+    def run(device):
+        model = nn.ParameterList(make_params([(9, 512), (17, 301), (280, 512)][: 2 if weights else 3], device=device))
+        if weights:
+            lowbit.quantize_(model, weights, lambda *_: True)
+        lowbit.quantize_gradients_(model, "8bit")
+        optimizer = AdamW4bit(model.parameters())
+        for step in range(2):
+            for part in range(2):
+                torch.autograd.backward(list(model), [gradient(x.shape, step, part).to(device) for x in model])
+            optimizer.step()
+            optimizer.zero_grad()
+        return snapshot(optimizer)
+
+    with use_backend("reference"):
+        expected = run("cpu")
+    assert_same(run(device), expected)
+
+
 def test_strided_and_misaligned_tensors(device):
     def run(device):
         whole = make_params([(64, 129)], device=device)[0].detach()
@@ -147,7 +167,7 @@ def random_kernel(seed):
         makers = [
             (floats, lambda: tame(choose([add, sub, mul, truediv])(choose(floats), choose(floats)))),
             (floats, lambda: tame(ir.fma(choose(floats), choose(floats), choose(floats)))),
-            (floats, lambda: choose([ir.minimum, ir.maximum])(choose(floats), choose(floats))),
+            (floats, lambda: choose([ir.minimum, ir.maximum])(choose(floats), choose(floats)) + 0.0),  # either zero
             (floats, lambda: ir.sqrt(abs(choose(floats)))),
             (floats, lambda: tame(choose([ir.to_float, ir.as_float])(choose(ints)))),
             (floats, lambda: ir.lookup([0.5 * n - 3 for n in range(16)], choose(ints) & 15)),

@@ -1,5 +1,7 @@
 """The first-use check accepts every vendor's correct kernel, and no broken one."""
 
+import functools
+import operator
 import sys
 
 import pytest
@@ -8,13 +10,14 @@ from devices import EXACT, VENDORS, launcher_with
 from programs import BF16, FP16, FP32, PROGRAMS, adamw
 
 from lowbit.formats.catalog import weight_encoding
-from lowbit.ir import Op
-from lowbit.kernels import trial
+from lowbit.ir import Op, in_order
+from lowbit.kernels import cpu, reference, trial
 
 CPU = torch.device("cpu")
 ALL = PROGRAMS | {
     "FP32 state": adamw("fp32", FP32, FP32),
     "FP32 state, split masters": adamw("fp32", BF16, BF16, torch.int16),
+    **{f"AMSGrad, {name}": adamw(name, FP32, FP32, amsgrad=True) for name in ("fp32", "8bit")},
     "FP16": adamw("8bit", FP16, FP16),
     **{name: adamw("8bit", weight_encoding(name), BF16, FP32) for name in ("fp8", "int8", "fp4")},
 }
@@ -71,3 +74,28 @@ def test_flushing_on_the_host_fails_no_kernel_and_stays_on():
         assert torch.tensor(1e-40) * 1.5 == 0
     finally:
         torch.set_flush_denormal(False)
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_the_cpus_shortcuts_pass(name):
+    def launch(jobs):
+        for job in jobs:
+            cpu.launch(ALL[name], job, job.addresses())
+
+    assert passes(launch, ALL[name]) == [True, True]
+
+
+@pytest.mark.parametrize("name", [name for name in ALL if ALL[name].speculative.guards])
+def test_it_has_jobs_that_take_the_shortcuts_and_jobs_that_do_not(name):
+    program, outcomes = ALL[name], []
+    holds = functools.reduce(operator.and_, program.speculative.guards)
+
+    def launch(jobs):
+        for job in jobs:
+            grid, values = reference._Grid(program, job), {}
+            for node in in_order([holds]):
+                values[node] = grid.evaluate(node, [values[arg] for arg in node.args])
+            outcomes.append(bool(grid._elements(values[holds]).all()))
+
+    trial.agrees_with_reference(launch, program, CPU, trial.layouts_for(256, 1024))
+    assert set(outcomes) == {False, True}

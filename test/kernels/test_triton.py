@@ -29,33 +29,36 @@ def test_main_kernels_spill_nothing_and_read_floats_128_bits_at_a_time(name):
     assert 128 * code.executed["LDG.E.128"] >= wide_bits * code.elements
 
 
-def test_the_ordinary_path_searches_twice_and_takes_no_slow_routine_or_second_try():
-    lines = ["@P0 BRA 0x30", "LDG", "@P1 BRA 0x10", "@P2 BRA 0xb0", "@P3 BRA 0x60", "CALL 0xe0", "FMUL", "STG"]
-    lines += ["@P4 EXIT", "STG", "EXIT", "STG", "@P5 BRA 0xb0", "EXIT", "RET"]
-    expected = ["BRA", "LDG", "BRA", "LDG", "BRA", "BRA", "BRA", "FMUL", "STG", "EXIT", "STG", "EXIT"]
-    assert ordinary_path(lines) == expected
+def test_the_ordinary_path_takes_no_early_exit_slow_routine_or_second_try():
+    lines = ["LDG", "@P0 EXIT", "@P2 BRA 0xa0", "@P3 BRA 0x50", "CALL 0xd0", "FMUL", "STG", "@P4 EXIT", "STG", "EXIT"]
+    lines += ["STG", "@P5 BRA 0xa0", "EXIT", "RET"]
+    assert ordinary_path(lines) == ["LDG", "EXIT", "BRA", "BRA", "FMUL", "STG", "EXIT", "STG", "EXIT"]
 
 
 @pytest.mark.parametrize(
-    ("fault", "message"), [('"{0} - {1}"', "gives wrong results"), ('"tl.no({0})"', "does not compile")]
+    ("key", "fault", "message"),
+    [
+        ("'add'", '"{0} - {1}"', "gives wrong results"),
+        ("'sqrt', 'in range'", '"tl.sqrt_rn({0}) * 1.0000002"', "gives wrong results"),  # only a shortcut has it
+        ("'add'", '"tl.no({0})"', "does not compile"),
+    ],
 )
-def test_a_faulty_kernel_is_replaced_before_it_touches_a_weight(fault, message):
+def test_a_faulty_kernel_is_replaced_before_it_touches_a_weight(key, fault, message):
     code = f"""
         from helpers import *
         from lowbit.kernels.triton import dialects
-        dialects.INTERPRETED.templates["add"] = {fault}
+        dialects.INTERPRETED.templates[{key}] = {fault}
         ours, expected = (train(AdamW8bit(make_params([(17, 301)]), fused=fused), 3) for fused in (None, False))
         assert_same(params_of(ours), params_of(expected))
     """
     assert run_python(code, **INTERPRETED).count(message) == 1
 
 
-def test_while_capturing_no_host_memory_is_read_and_large_tensors_launch_alone():
+def test_while_capturing_no_host_memory_is_read():
     code = """
         import pytest
         from helpers import *
         from lowbit.kernels import triton
-        triton._OWN_LAUNCH_SIZE = 6000
         ours, expected = (train(AdamW8bit(make_params(), capturable=True, fused=fused), 1) for fused in (None, False))
         plain = train(AdamW8bit(make_params()), 1)
         triton._is_capturing, triton._upload = lambda device: True, None

@@ -93,6 +93,11 @@ def test_a_steady_step_is_one_launch_and_one_upload_for_any_number_of_tensors(dr
     assert counts_of(driver, optimizer.step) == (1, 0, 2, [])  # the table follows the gradients
 
 
+def test_tensors_of_about_one_size_share_a_launch(driver):
+    optimizer = train(AdamW8bit(make_params([(16, 512), (1024, 512), (24, 512), (1000, 512), (300, 512)])), 1)
+    assert counts_of(driver, optimizer.step)[0] == 3
+
+
 @pytest.mark.parametrize("count", [1, 3])
 def test_a_capture_loads_no_kernel_and_reads_no_host_memory(count, driver):
     optimizer = train(AdamW8bit(make_params([(16, 512)] * count), capturable=True), 1)

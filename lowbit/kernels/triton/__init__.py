@@ -10,15 +10,14 @@ import torch
 from torch import Tensor
 
 from lowbit.kernels import trial
-from lowbit.kernels.job import Header, Job
+from lowbit.kernels.job import Job
 from lowbit.kernels.program import Program
 from lowbit.kernels.triton import compiler
 from lowbit.kernels.triton.dialects import Dialect
 from lowbit.kernels.triton.tiling import Rows, Tiling, Variant, rows_of, tiling_of
 from lowbit.notices import warn_once
 
-# A kernel instance has to search the table for its job. That is not worth it for a tensor this large.
-_OWN_LAUNCH_SIZE = 1 << 24
+_MOST_GRID_ROWS = 65535
 
 obstacle = compiler.obstacle
 
@@ -47,9 +46,7 @@ def launch(program: Program, job: Job, addresses: Sequence[int]) -> bool:
 def bind(program: Program, device: torch.device, table: np.ndarray) -> Callable[[Any], None] | None:
     batches: dict[Variant, list[list[int]]] = {}
     for entry in table.tolist():
-        header = Header._make(entry[: len(Header._fields)])
-        has_table = len(table) > 1 and header.rows * header.columns < _OWN_LAUNCH_SIZE
-        batches.setdefault(Variant(rows_of(program, entry), has_table), []).append(entry)
+        batches.setdefault(Variant(rows_of(program, entry), len(table) > 1), []).append(entry)
     launches = []
     for variant, entries in batches.items():
         if not (kernel := _kernel(program, variant, device)):
@@ -72,17 +69,14 @@ def _launches(kernel: _Kernel, entries: list[list[int]]) -> list[Any]:
 
 def _launch_alone(kernel: _Kernel, entry: list[int], scalars: Tensor | None) -> None:
     """The entry travels in the kernel's arguments, so nothing is allocated or uploaded for it."""
-    kernel.launch(kernel.tiling.count(entry), _address(scalars), *entry)
+    kernel.launch((kernel.tiling.count(entry), 1, 1), _address(scalars), *entry)
 
 
 class _TableLaunch:
     def __init__(self, kernel: _Kernel, entries: list[list[int]]) -> None:
         tiling, _, self._device, self._launch = kernel
-        self._entries: list[list[int]] = []
-        self._tiles = 0
-        for entry in entries:
-            self._entries.append([*entry, self._tiles])
-            self._tiles += tiling.count(entry)
+        self._entries = sorted(entries, key=tiling.count, reverse=True)
+        self._grids = _grids(list(map(tiling.count, self._entries)))
         # Loading a kernel is not allowed while a CUDA graph is being captured, so this one is loaded beforehand.
         self._write_entry = _entry_launcher(len(self._entries[0]), self._device)
         self._table: Tensor | None = None
@@ -91,12 +85,26 @@ class _TableLaunch:
         if _is_capturing(self._device):  # the graph outlives this object, so it fills a table of its own
             table = torch.empty(len(self._entries), len(self._entries[0]), dtype=torch.int64, device=self._device)
             for row, entry in zip(table, self._entries):
-                self._write_entry(1, row.data_ptr(), *entry)
+                self._write_entry((1, 1, 1), row.data_ptr(), *entry)
         elif self._table is None:
             table = self._table = _upload(torch.from_numpy(np.array(self._entries, np.int64)), self._device)
         else:
             table = self._table
-        self._launch(self._tiles, _address(scalars), table.data_ptr(), len(self._entries))
+        address = table.data_ptr()
+        for tiles, jobs in self._grids:
+            self._launch((tiles, jobs, 1), _address(scalars), address)
+            address += jobs * table.stride(0) * table.itemsize
+
+
+def _grids(falling_counts: list[int]) -> list[list[int]]:
+    """The tiles and the jobs of each launch. Jobs of about one size share it, so that few instances are idle."""
+    grids: list[list[int]] = []
+    for count in falling_counts:
+        if grids and grids[-1][0] - count <= max(grids[-1][0] // 8, 32) and grids[-1][1] < _MOST_GRID_ROWS:
+            grids[-1][1] += 1
+        else:
+            grids.append([count, 1])
+    return grids
 
 
 @functools.cache
@@ -144,7 +152,10 @@ def _tried(program: Program, variant: Variant, device: torch.device, dialect: Di
     tiling = tiling_of(program, dialect)
     layouts = trial.layouts_for({Rows.WHOLE: tiling.block, Rows.ALIGNED: 16, Rows.RAGGED: 1}[variant.rows], tiling.size)
     try:
-        source, options = compiler.kernel_for(program, variant, dialect), compiler.options_for(program, dialect)
+        source, options = (
+            compiler.kernel_for(program, variant, dialect),
+            compiler.options_for(program, variant, dialect),
+        )
         kernel = _Kernel(tiling, variant, device, compiler.launcher(source, device, options))
         return kernel if trial.agrees_with_reference(launch_all, program, device, layouts) else "gives wrong results"
     except torch.cuda.OutOfMemoryError:

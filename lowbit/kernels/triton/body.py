@@ -90,7 +90,7 @@ class Body:
                 line for field, value in stores.items() for line in self._store(field, self.name(value, part), part)
             ]
             # This always holds. Without a branch between them, the compilers would interleave the parts again.
-            lines += [f"if blocks != {-1 - part}:", *(f"    {line}" for line in own)] if part else own
+            lines += [f"if scalars_at.to(tl.int32) != {-part}:", *(f"    {line}" for line in own)] if part else own
         return self._own(lines)
 
     def _own(self, lines: list[str]) -> list[str]:

@@ -15,7 +15,7 @@ import triton.language as tl
 from lowbit.kernels.program import Program
 from lowbit.kernels.triton.dialects import INTERPRETED, Dialect, dialects_for
 from lowbit.kernels.triton.source import kernel_source
-from lowbit.kernels.triton.tiling import Variant, is_light, tiling_of
+from lowbit.kernels.triton.tiling import Rows, Variant, is_light, tiling_of
 
 IS_INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 VERSION = tuple(map(int, triton.__version__.split(".")[:2]))
@@ -45,10 +45,10 @@ def kernel_for(program: Program, variant: Variant, dialect: Dialect) -> Any:
     return _jit(kernel_source(program, variant, dialect))
 
 
-def options_for(program: Program, dialect: Dialect) -> dict[str, Any]:
+def options_for(program: Program, variant: Variant, dialect: Dialect) -> dict[str, Any]:
     # Fusing a product and a sum that the program keeps apart would change the last bit.
     options = {"num_warps": tiling_of(program, dialect).warps, "enable_fp_fusion": False}
-    if dialect.most_registers and options["num_warps"] == 1 and is_light(program):
+    if dialect.most_registers and options["num_warps"] == 1 and variant.rows is Rows.WHOLE and is_light(program):
         options["maxnreg"] = dialect.most_registers
     # Under TRITON_DEBUG=1 an integer overflow is an error, and the noise's hash overflows on purpose.
     return options | ({"sanitize_overflow": False} if VERSION >= (3, 2) else {})
@@ -63,19 +63,19 @@ def entry_writer(size: int) -> Any:
 
 
 def launcher(kernel: Any, device: torch.device, options: dict[str, Any]) -> Callable[..., None]:
-    """Compile and load a kernel whose arguments are all int64. The result takes the grid's size, and then those.
+    """Compile and load a kernel whose arguments are all int64. The result takes the grid, and then those.
 
     It calls the compiled kernel itself, because Triton takes longer to choose one than a small kernel takes to run.
     """
     if IS_INTERPRETED:
-        return np.errstate(all="ignore")(lambda grid, *arguments: kernel[(grid,)](*arguments))
+        return np.errstate(all="ignore")(lambda grid, *arguments: kernel[grid](*arguments))
     with _current(device):
         compiled = compile_kernel(kernel, options)
         compiled[1, 1, 1]  # loads it
 
-    def launch(grid: int, *arguments: int) -> None:
+    def launch(grid: tuple[int, int, int], *arguments: int) -> None:
         with _current(device):
-            compiled[grid, 1, 1](*arguments)
+            compiled[grid](*arguments)
 
     return launch
 

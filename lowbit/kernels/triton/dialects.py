@@ -12,6 +12,7 @@ class Dialect:
     templates: Mapping[Op | tuple[Op, str], str]  # a pair adds a promise, or the result's kind
     lookup: Callable[[tuple[float, ...], str], str]
     least_warps: int = 1
+    job_number: str = "tl.program_id(1)"
     most_registers: int | None = None  # of a thread
     # By an item's bits, and by where they go in an int32: "low", "top" or "signed". Triton's own way is the default.
     unpacking: Mapping[tuple[int, str], str] = field(default_factory=dict)
@@ -88,6 +89,8 @@ PTX = Dialect(
         (Op.OR, "bool"): _ptx("or.pred $0, $1, $2;", "{0}", "{1}", registers="=b,b,b", dtype="tl.int1"),
     },
     _shuffle,
+    # If the assembler saw that all threads share the entry, it would move it to and from its uniform registers.
+    job_number=_ptx("shfl.sync.bfly.b32 $0, $1, 1, 31, -1;", "tl.program_id(1)", registers="=r,r", dtype="tl.int32"),
     most_registers=168,  # leaves room for three warps on each scheduler, so that one computes while two wait
     unpacking={
         (8, "low"): _unpack(0x4440, 0x4441, 0x4442, 0x4443),

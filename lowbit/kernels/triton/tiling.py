@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from lowbit.formats.layout import ceil_div
-from lowbit.ir import Op
+from lowbit.ir import Op, in_order
 from lowbit.kernels.job import Header, address_item, entry_items
 from lowbit.kernels.program import Graph, Program
 from lowbit.kernels.triton.dialects import Dialect
@@ -53,8 +53,12 @@ class Tiling(NamedTuple):
 def tiling_of(program: Program, dialect: Dialect) -> Tiling:
     """Every thread repeats the work for its block and its tile, so it should have many elements to spread that over."""
     block = max(program.block_sizes, default=256)
-    nodes = _element_nodes(usual_graph(program))
-    per_thread = next((count for count in (32, 16) if count * nodes <= _MOST_VALUES), VECTOR)
+    graph = usual_graph(program)
+    nodes = _element_nodes(graph)
+    # Where one reduction waits for another, as a new weight's scale does for the momentum's, more values wait with it.
+    inputs = in_order(node.args[0] for node in graph.nodes if node.op is Op.REDUCE)
+    counts = [16] if any(node.op is Op.REDUCE for node in inputs) else [32, 16]
+    per_thread = next((count for count in counts if count * nodes <= _MOST_VALUES), VECTOR)
     size = max(dialect.least_warps * WARP * per_thread, block)
     warps = max(dialect.least_warps, block // (WARP * VECTOR))
     return Tiling(size, warps, block, min(program.block_sizes, default=block))
