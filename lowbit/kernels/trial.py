@@ -56,7 +56,7 @@ def _agrees(
 def _job(program: Program, layout: Layout, number: int, generator: torch.Generator) -> Job:
     """The scalars are made up too. Real ones can hide a fault, as a learning rate of zero does.
 
-    The first two jobs have awkward values. The others take every shortcut, unless a negative value stops the last.
+    The first two jobs have awkward values. At least one of the others takes every shortcut.
     """
     operands = {}
     for name, storage in program.storages.items():
@@ -68,7 +68,10 @@ def _job(program: Program, layout: Layout, number: int, generator: torch.Generat
     scalars = torch.rand(len(program.scalar_names), generator=generator, dtype=torch.float32, device="cpu")
     named = dict(zip(program.scalar_names, (scalars * 0.8 + (0.1, 1.1, 3.1, 0.1)[number]).tolist()))
     named |= {"skip": float(number == 1), "eps": 1e-30 if number == 0 else 0.3}  # a large one hides a wrong tiny root
-    return Job(layout, operands, program.ordered(named), Noise(1, 2, 3))
+    job = Job(layout, operands, program.ordered(named), Noise(1, 2, 3))
+    if number == 2:  # so that its masters belong to its weights
+        reference.launch(program, job, [])
+    return job
 
 
 def _awkward(values: torch.Tensor, generator: torch.Generator) -> torch.Tensor:

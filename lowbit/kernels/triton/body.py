@@ -14,7 +14,7 @@ from lowbit.kernels.job import address_item
 from lowbit.kernels.program import Graph, Program
 from lowbit.kernels.trace import Field
 from lowbit.kernels.triton.dialects import Dialect
-from lowbit.kernels.triton.tiling import ALIGNMENT, VECTOR, Rows, Tiling
+from lowbit.kernels.triton.tiling import ALIGNMENT, Rows, Tiling
 
 _TYPES = {4: "tl.uint8", 8: "tl.uint8", 16: "tl.uint16", 32: "tl.int32"}
 _COMBINATIONS = {"max": "tl.maximum({}, {})", "min": "tl.minimum({}, {})", "sum": "{} + {}"}
@@ -29,8 +29,8 @@ class Body:
     ) -> None:
         self._prefix, self._scalar_names, self._items = prefix, program.scalar_names, items
         self._rows, self._dialect, self._block, self._cell = rows, dialect, tiling.block, tiling.cell
-        self._cells = tiling.size // tiling.cell
-        self._parts = range(min(tiling.per_thread, tiling.cell) // VECTOR)
+        self._cells, self._vector = tiling.size // tiling.cell, tiling.vector
+        self._parts = range(min(tiling.per_thread, tiling.cell) // tiling.vector)
         self._width = tiling.cell // len(self._parts)
         self._numbers: dict[Expr, int] = {}
         self._known: set[str] = set()
@@ -174,7 +174,7 @@ class Body:
             block = f"@row * ((columns + {field.span - 1}) >> {shift}) + (@column >> {shift})"
             return f"{base} + ({block}) * {field.planes} + {field.plane}", "@length > 0"
         if self._rows is not Rows.RAGGED:  # or Triton would give a thread more than a vector of the narrow codes
-            base = f"tl.multiple_of({base}, {min(ALIGNMENT, VECTOR * field.bits // 8)})"
+            base = f"tl.multiple_of({base}, {min(ALIGNMENT, self._vector * field.bits // 8)})"
         if field.bits != 4:
             cell = "@start + @offset" if is_whole else "(@row * columns + @column)"
             return f"{base} + {cell} + @lane + {skipped}", None if is_whole else f"@inside{part}"

@@ -75,6 +75,7 @@ rsqrt.approx.ftz.f32 y, $1; mul.rn.f32 g, $1, y; mul.rn.f32 h, y, 0f3F000000;
 neg.f32 r, g; fma.rn.f32 r, r, g, $1; fma.rn.f32 $0, r, h, g; }}"""
 _RECIPROCAL = """{{ .reg .f32 y, e;
 rcp.approx.ftz.f32 y, $1; neg.f32 e, $1; fma.rn.f32 e, e, y, 0f3F800000; fma.rn.f32 $0, y, e, y; }}"""
+_ONE_IN_EACH_THREAD = _ptx("mov.u32 $0, %lanemask_eq; popc.b32 $0, $0;", registers="=r", dtype="tl.int32")
 PTX = Dialect(
     "PTX",
     {
@@ -90,7 +91,7 @@ PTX = Dialect(
     },
     _shuffle,
     # If the assembler saw that all threads share the entry, it would move it to and from its uniform registers.
-    job_number=_ptx("shfl.sync.bfly.b32 $0, $1, 1, 31, -1;", "tl.program_id(1)", registers="=r,r", dtype="tl.int32"),
+    job_number=f"tl.program_id(1) * {_ONE_IN_EACH_THREAD}",
     most_registers=168,  # leaves room for three warps on each scheduler, so that one computes while two wait
     unpacking={
         (8, "low"): _unpack(0x4440, 0x4441, 0x4442, 0x4443),

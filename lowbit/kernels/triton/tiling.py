@@ -40,6 +40,7 @@ class Tiling(NamedTuple):
     warps: int
     block: int  # the program's largest, in which rows are counted
     cell: int  # its smallest
+    vector: int
 
     @property
     def per_thread(self) -> int:
@@ -52,7 +53,7 @@ class Tiling(NamedTuple):
 @functools.cache
 def tiling_of(program: Program, dialect: Dialect) -> Tiling:
     """Every thread repeats the work for its block and its tile, so it should have many elements to spread that over."""
-    block = max(program.block_sizes, default=256)
+    block, cell = max(program.block_sizes, default=256), min(program.block_sizes, default=256)
     graph = usual_graph(program)
     nodes = _element_nodes(graph)
     # Where one reduction waits for another, as a new weight's scale does for the momentum's, more values wait with it.
@@ -61,7 +62,9 @@ def tiling_of(program: Program, dialect: Dialect) -> Tiling:
     per_thread = next((count for count in counts if count * nodes <= _MOST_VALUES), VECTOR)
     size = max(dialect.least_warps * WARP * per_thread, block)
     warps = max(dialect.least_warps, block // (WARP * VECTOR))
-    return Tiling(size, warps, block, min(program.block_sizes, default=block))
+    # Triton regroups a store of over 128 bits between threads, which costs much more where a cell has only a few.
+    stores_floats = any(field.bits == 32 and field.span == 1 for field in program.stores)
+    return Tiling(size, warps, block, cell, VECTOR // 2 if stores_floats and cell < 8 * per_thread else VECTOR)
 
 
 def usual_graph(program: Program) -> Graph:
