@@ -1,7 +1,7 @@
 """Quantized weights in SmolLM2-135M: their size, the time of forward plus backward, and of a step."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 from pretrained import LanguageModel
@@ -18,12 +18,23 @@ def rows() -> Iterator[list[str]]:
         model.zero_grad()
         model(tokens).backward()
 
-    for format in ("fp8", "int8", "int12", "nf4", "fp4"):
-        model = lowbit.quantize_(copy.deepcopy(plain), format)
-        report = lowbit.memory_report(model)
-        passes = time_ratio(lambda: forward_and_backward(model), lambda: forward_and_backward(plain), rounds=3)  # noqa: B023
-        step = time_ratio(lowbit.optim.AdamW8bit(model.parameters(), lr=1e-6).step, baseline.step)
-        yield [format, f"{report.bytes['weights'] / report.parameters:.3f}", f"{passes:.2f}×", f"{step:.2f}×"]
+    def ratios(model: torch.nn.Module, other: torch.nn.Module, other_step: Callable[[], object]) -> list[str]:
+        passes = time_ratio(lambda: forward_and_backward(model), lambda: forward_and_backward(other), rounds=3)
+        step = time_ratio(lowbit.optim.AdamW8bit(model.parameters(), lr=1e-6).step, other_step)
+        return [f"{passes:.2f}×", f"{step:.2f}×"]
+
+    def quantized(format: str) -> torch.nn.Module:
+        return lowbit.quantize_(copy.deepcopy(plain), format)
+
+    for format in ("int12", "int8", "fp8", "nf4", "fp4"):
+        report = lowbit.memory_report(model := quantized(format))
+        yield [format, f"{report.bytes['weights'] / report.parameters:.3f}", *ratios(model, plain, baseline.step)]
+    int8 = quantized("int8")
+    yield [
+        "int12, over int8",
+        "",
+        *ratios(quantized("int12"), int8, lowbit.optim.AdamW8bit(int8.parameters(), 1e-6).step),
+    ]
 
 
 if __name__ == "__main__":

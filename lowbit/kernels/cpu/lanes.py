@@ -62,6 +62,13 @@ class Lanes:
             return self.builder.add(left, right)
         return self.builder.select(self.builder.icmp_signed(">" if how == "max" else "<", left, right), left, right)
 
+    def fold(self, how: str, vector: ir.Value, count: int) -> ir.Value:
+        """Combine halves until `count` lanes are left."""
+        while (half := vector.type.count // 2) >= count:
+            halves = (self._shuffle(vector, vector, range(first, first + half)) for first in (0, half))
+            vector = self.combine(how, *halves)
+        return vector
+
     def reduce(self, how: str, vector: ir.Value) -> ir.Value:
         element = vector.type.element
         return self._call(f"llvm.vector.reduce.{_REDUCTIONS[how]}.v{self.count}{element}", element, [vector])

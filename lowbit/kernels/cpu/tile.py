@@ -18,6 +18,7 @@ from lowbit.kernels.trace import Field
 # The narrower loops finish a ragged row.
 _WIDTHS = (32, 8, 1)
 _MIN_TILE = 2048
+_RUNNING_WIDTH = 8  # of a running maximum. Wider ones would not stay in registers
 
 Values = dict[Expr, ir.Value]
 
@@ -137,8 +138,9 @@ class _GraphEmitter:
 
     def _emit_loop(self, sweep: Sweep, lanes: Lanes, start: ir.Value, stop: ir.Value, values: Values) -> None:
         builder = self.builder
+        narrow = Lanes(builder, min(lanes.count, _RUNNING_WIDTH))
         running = {
-            node: cgutils.alloca_once_value(builder, lanes.constant(INT32, NEUTRAL[node.detail]))
+            node: cgutils.alloca_once_value(builder, narrow.constant(INT32, NEUTRAL[node.detail]))
             for node in sweep.reductions
         }
         with self._loop(start, stop, lanes.count) as position:
@@ -157,12 +159,13 @@ class _GraphEmitter:
             if sweep.guards:
                 self._require(lanes, [values[guard] for guard in sweep.guards])
             for node, so_far in running.items():
-                builder.store(lanes.combine(node.detail, builder.load(so_far), values[node.args[0]]), so_far)
+                folded = lanes.fold(node.detail, values[node.args[0]], narrow.count)
+                builder.store(narrow.combine(node.detail, builder.load(so_far), folded), so_far)
             for field, value in sweep.stores.items():
                 lanes.store(self.bases[field], position, field.bits, values[value])
         for node, so_far in running.items():
             block = builder.udiv(start, INT64(node.span))
-            found = self.scalar.splat(lanes.reduce(node.detail, builder.load(so_far)))
+            found = self.scalar.splat(narrow.reduce(node.detail, builder.load(so_far)))
             earlier = self.scalar.read(self.stack[node], block, INT32)
             self.scalar.write(self.stack[node], block, self.scalar.combine(node.detail, earlier, found))
 
