@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from lowbit import compat
 from lowbit.formats.catalog import MIN_QUANTIZED_SIZE
-from lowbit.optim.base import LowBitOptimizer, unwrapped
+from lowbit.optim.base import LowBitOptimizer, method_of, unwrapped
 from lowbit.optim.params import ParamRef, param_refs
 from lowbit.optim.state import storage
 from lowbit.optim.state.spec import MASTER
@@ -28,6 +28,7 @@ class MemoryReport:
     fp32_bytes: dict[str, int]
     unquantized: dict[str, list[str]]  # the names of tensors, by reason
     host_bytes: dict[str, int] = field(default_factory=dict)  # the part of `bytes` that is in the CPU's memory
+    methods: list[str] = field(default_factory=list)  # how each optimizer steps
 
     @property
     def device_bytes(self) -> dict[str, int]:
@@ -49,7 +50,7 @@ class MemoryReport:
         for reason, names in self.unquantized.items():
             more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
             lines.append(f"Not quantized, {reason}: {', '.join(names[:_NAMES_SHOWN])}{more}")
-        return "\n".join(lines)
+        return "\n".join(lines + self.methods)
 
 
 def memory_report(
@@ -90,6 +91,7 @@ def memory_report(
         {name: 4 * _elements(tensors) for name, tensors in in_fp32.items()},
         unquantized,
         {name: _bytes(x for x in tensors if compat.local(x).is_cpu) for name, tensors in held.items()},
+        [f"{type(each).__name__} steps {method_of(each)}" for each in dict.fromkeys(map(unwrapped, listed))],
     )
 
 

@@ -9,6 +9,7 @@ from lowbit.compat.dtensor import (
     placed_like,
     placements,
     replicated_like,
+    rewrapper,
     shard_box,
     shards_of,
     wait_for_offloaded,
@@ -37,6 +38,7 @@ from lowbit.compat.operators import (
     written_arguments,
 )
 from lowbit.compat.optimizers import (
+    BOOKKEEPING,
     add_to_each,
     asked_by_grad_scaler,
     change_optimizer_class,
@@ -48,6 +50,7 @@ from lowbit.compat.optimizers import (
 )
 from lowbit.compat.pickling import allow_unpickling, unpickling_as
 from lowbit.compat.tensors import (
+    DATA_SETTER,
     NO_TORCH_FUNCTION,
     TO_SKIPS_DISPATCH,
     all_fit,

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import operator
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -67,3 +67,11 @@ def wait_for_offloaded(grad: Any) -> None:
         stream = torch.get_device_module(grad.device_mesh.device_type).current_stream()
         if hasattr(stream, "synchronize"):  # a CPU's has nothing to wait for
             stream.synchronize()
+
+
+def rewrapper(model: Tensor) -> Callable[[Tensor], Tensor]:
+    """Makes a shard part of a tensor with `model`'s shape and sharding, without keeping `model` alive."""
+    if not is_dtensor(model):
+        return lambda shard: shard
+    blank = dtensor_like(model, torch.empty(0, device="meta"), model.shape)
+    return lambda shard: dtensor_like(blank, shard, blank.shape)

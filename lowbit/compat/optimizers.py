@@ -10,6 +10,8 @@ from torch import Tensor
 
 _Class = TypeVar("_Class", bound=type)
 _SCALER_FLAG = "_step_supports_amp_scaling"
+# Attributes that PyTorch itself sets on an optimizer.
+BOOKKEEPING = ("_step_count", "_opt_called", "_warned_capturable_if_run_uncaptured", _SCALER_FLAG)
 
 
 def add_to_each(tensors: list[Tensor], amount: int | Tensor) -> None:

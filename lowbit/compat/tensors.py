@@ -21,6 +21,9 @@ TO_SKIPS_DISPATCH = TORCH_VERSION < (2, 4)
 # Without it, every result of every torch function would be rewrapped in the subclass.
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 
+# What a `TorchFunctionMode` sees of `tensor.data = ...`.
+DATA_SETTER = vars(torch._C.TensorBase)["data"].__set__
+
 
 def make_wrapper(
     cls: type[_Subclass],

@@ -55,6 +55,10 @@ class Codec(ABC):
     @abstractmethod
     def decode(self, encoded: Encoded) -> Expr: ...
 
+    def expecting(self, signed: bool) -> Codec:
+        """One that gives the same bits, and may be faster if its blocks do or do not hold negative values."""
+        return self
+
     @property
     def buffers(self) -> tuple[Buffer, ...]:
         """The first two are the codes and the scales. A codec with other buffers overrides the next two methods too."""

@@ -1,10 +1,10 @@
 """The codec for state whose meaning is unknown."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from lowbit.formats.codec import Codec, Encoded
 from lowbit.formats.noise import Rounding
-from lowbit.ir import Expr, block_any, where
+from lowbit.ir import Expr, Value, block_any, same_kind, shortcut, where
 
 
 @dataclass(eq=False, repr=False)
@@ -17,24 +17,38 @@ class MixedCodec(Codec):
     name: str
     signed: Codec
     non_negative: Codec
+    expects_signed: bool | None = None
 
     scale_count = 2
     lowest_scale = -1.0
-    has_useful_shortcuts = False  # the guards of one of the two codecs fail in every block
 
     def __post_init__(self) -> None:
         self.bits = self.signed.bits
+        self.has_useful_shortcuts = self.expects_signed is not None  # or the guards of one half fail in every block
+
+    def expecting(self, signed: bool) -> Codec:
+        return replace(self, expects_signed=signed)
 
     def encode(self, value: Expr, block_size: int, rounding: Rounding) -> Encoded:
         is_signed = block_any(value < 0.0, block_size)
         signed, other = (codec.encode(value, block_size, rounding) for codec in (self.signed, self.non_negative))
-        first = where(is_signed, self.lowest_scale, other.scales[0])
-        scales = first, where(is_signed, signed.scales[0], other.scales[1])
-        return self.read(where(is_signed, signed.code, other.code) & ((1 << self.bits) - 1), scales)
+        first = self._choose(is_signed, self.lowest_scale, other.scales[0])
+        scales = first, self._choose(is_signed, signed.scales[0], other.scales[1])
+        return self.read(self._choose(is_signed, signed.code, other.code) & ((1 << self.bits) - 1), scales)
 
     def read(self, stored_code: Expr, scales: tuple[Expr, ...]) -> Encoded:
         return self.non_negative.read(stored_code, scales)
 
     def decode(self, encoded: Encoded) -> Expr:
         signed = self.signed.decode(self.signed.read(encoded.code, encoded.scales[1:]))
-        return where(encoded.scales[0] < 0.0, signed, self.non_negative.decode(encoded))
+        return self._choose(encoded.scales[0] < 0.0, signed, self.non_negative.decode(encoded))
+
+    def _choose(self, is_signed: Expr, signed: Value, other: Expr) -> Expr:
+        either = where(is_signed, signed, other)
+        if self.expects_signed is None:
+            return either
+        return (
+            shortcut(is_signed, same_kind(signed, other)[0], either)
+            if self.expects_signed
+            else shortcut(~is_signed, other, either)
+        )

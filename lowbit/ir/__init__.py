@@ -1,6 +1,6 @@
 """The language in which codecs and update rules are written once, for all back ends."""
 
-from lowbit.ir.expr import SIGN_BIT, UNIFORM, Expr, Value, as_float, as_int, bits_of, constant, in_order
+from lowbit.ir.expr import SIGN_BIT, UNIFORM, Expr, Value, as_float, as_int, bits_of, constant, in_order, same_kind
 from lowbit.ir.functions import (
     INFINITY_BITS,
     ROUNDER,

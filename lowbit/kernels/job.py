@@ -11,7 +11,7 @@ from torch import Tensor
 from lowbit import compat
 from lowbit.formats.layout import Layout, Region
 from lowbit.kernels.packed import Packed
-from lowbit.kernels.program import KernelFunction, Program, record
+from lowbit.kernels.program import KernelFunction, Program, Storage, record
 
 Operand = Tensor | Packed
 
@@ -68,9 +68,12 @@ class Job(NamedTuple):
         """In the order of `Program.buffers`."""
         return [buffer for operand in self.operands.values() for buffer in buffers_of(operand)]
 
+    @property
+    def storages(self) -> dict[str, Storage]:
+        return {name: x.encoding if isinstance(x, Packed) else x.dtype for name, x in self.operands.items()}
+
     def program(self, function: KernelFunction) -> Program:
-        operands = self.operands.items()
-        return record(function, **{name: x.encoding if isinstance(x, Packed) else x.dtype for name, x in operands})
+        return record(function, **self.storages)
 
     def check(self, program: Program) -> None:
         """Kernels trust their addresses, and PyTorch's own copies trust a storage's size. So check both first."""

@@ -37,6 +37,7 @@ class Program:
     buffers: dict[str, str]  # each buffer's name, and its operand's
     stores: dict[Field, Expr]
     skip_if: Expr | None
+    has_useful_shortcuts: bool
 
     def __str__(self) -> str:
         return _show(self.general)
@@ -48,7 +49,7 @@ class Program:
     @functools.cached_property
     def speculative(self) -> Graph:
         """Takes every shortcut, and has their guards."""
-        if not all(encoding.codec.has_useful_shortcuts for encoding in self._encodings):
+        if not self.has_useful_shortcuts:
             return self.general
         return self._rewritten(rewrites.take_simple_forms, rewrites.guards_of(self.stores.values()))
 
@@ -104,9 +105,8 @@ def _show(graph: Graph) -> str:
     return show(results | {str(field): value for field, value in graph.stores.items()})
 
 
-@functools.cache
-def record(function: KernelFunction, /, **storages: Storage) -> Program:
-    """Call `function(trace, **slots)` once, with a slot for each operand."""
+def record_once(function: KernelFunction, /, **storages: Storage) -> Program:
+    """Call `function(trace, **slots)`, with a slot for each operand."""
     trace = Trace()
     slots = {
         name: PackedSlot(trace, name, each) if isinstance(each, Encoding) else PlainSlot(trace, name, each)
@@ -115,4 +115,7 @@ def record(function: KernelFunction, /, **storages: Storage) -> Program:
     function(trace, **slots)
     verify([*trace.stores.values(), *([] if trace.skip_if is None else [trace.skip_if])])
     buffers = {buffer: name for name, slot in slots.items() for buffer in slot.buffer_names}
-    return Program(storages, buffers, trace.stores, trace.skip_if)
+    return Program(storages, buffers, trace.stores, trace.skip_if, all(trace.useful_shortcuts.values()))
+
+
+record = functools.cache(record_once)

@@ -40,6 +40,7 @@ class Trace:
         self.scalars = Scalars()
         self.noise = NoiseSource(Expr(Op.KEY, "int", UNIFORM), Expr(Op.STEP, "int", UNIFORM), Expr(Op.INDEX, "int", 1))
         self.stores: dict[Field, Expr] = {}
+        self.useful_shortcuts: dict[str, bool] = {}  # by each quantized operand's name
         self.skip_if: Expr | None = None  # one bool for the tensor. If it is true, nothing is stored
 
     def stochastic(self) -> Rounding:
@@ -94,8 +95,9 @@ class PackedSlot:
     is_exact = False
 
     def __init__(self, trace: Trace, name: str, encoding: Encoding) -> None:
-        self._trace = trace
+        self._trace, self._name = trace, name
         self.codec, self.block_size = encoding
+        trace.useful_shortcuts[name] = self.codec.has_useful_shortcuts
         self.buffer_names = [f"{name}.{each}" for each in self.codec.buffer_names]
         self._fields = {
             each.name: [Field(buffer, each.bits, self.block_size, n, each.per_block) for n in range(each.per_block)]
@@ -104,6 +106,10 @@ class PackedSlot:
         }
         held = self.codec.from_items({name: list(map(_load, fields)) for name, fields in self._fields.items()})
         self.value, self.scales = self.codec.decode(held), held.scales
+
+    def expecting(self, signed: bool) -> PackedSlot:
+        """The same slot, with shortcuts for blocks that do or do not hold negative values."""
+        return PackedSlot(self._trace, self._name, Encoding(self.codec.expecting(signed), self.block_size))
 
     def store(self, value: Expr, rounding: Rounding = NEAREST) -> Expr:
         """Round and write `value`, and return what will be read back."""

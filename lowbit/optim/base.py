@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from lowbit import compat
+from lowbit.kernels.backends import backend_for
 from lowbit.optim.interrupts import deferring_interrupts
 from lowbit.optim.params import Group, ParamRange, param_ranges
 from lowbit.optim.state import masters
@@ -40,6 +41,17 @@ class LowBitOptimizer(torch.optim.Optimizer):
     def _lowbit_update(self, store: Any, ranges: Sequence[ParamRange], control: GradientControl) -> None:
         """Step those of these parameters that have gradients."""
         raise NotImplementedError
+
+    def _lowbit_evaluate(self, closure: Callable[[], Any]) -> Any:
+        with torch.enable_grad():
+            return closure()
+
+    def _lowbit_method(self) -> str:
+        """How a step runs, for the memory report."""
+        chosen = {(x.device, group.get("fused")) for group in self.param_groups for x in group["params"]}
+        if all(fused is not False and backend_for(device).is_fused for device, fused in chosen):
+            return "as fused kernels"
+        return "in plain PyTorch, as it has fused=False or its device has no kernels"
 
     def _lowbit_is_fused(self) -> bool:
         return True
@@ -77,10 +89,7 @@ class LowBitOptimizer(torch.optim.Optimizer):
     @compat.outside_compile
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update each parameter that has a gradient. Call `closure` first, if there is one, and return its result."""
-        loss = None
-        if closure is not None:
-            with torch.enable_grad():
-                loss = closure()
+        loss = None if closure is None else self._lowbit_evaluate(closure)
         with _asked_by_grad_scaler(self) as control:
             step_params(self, param_ranges(self), control)
         wait_for_offloaded_state(self)
@@ -133,6 +142,10 @@ def step_params(
 
 def store_of(optimizer: torch.optim.Optimizer) -> StateStore:
     return optimizer._lowbit_store() if isinstance(optimizer, LowBitOptimizer) else StockStore(optimizer)
+
+
+def method_of(optimizer: torch.optim.Optimizer) -> str:
+    return optimizer._lowbit_method() if isinstance(optimizer, LowBitOptimizer) else "as it does without lowbit"
 
 
 def unwrapped(optimizer: Any) -> Any:

@@ -36,7 +36,7 @@ def storage_options(
 
 
 STORAGE_OPTIONS = tuple(storage_options("fp32"))
-OWN_OPTIONS = (*STORAGE_OPTIONS, "granularity")  # those that a stock optimizer does not know
+OWN_OPTIONS = (*STORAGE_OPTIONS, "granularity", "state_dtypes")  # those that a stock optimizer does not know
 
 
 def check_storage_options(group: Group) -> None:
@@ -56,7 +56,7 @@ def check_storage_options(group: Group) -> None:
 
 def warn_of_misspelt_keys(group: Group, defaults: Group) -> None:
     """A group may hold keys of the user's or a scheduler's own, so only a near miss is worth a word."""
-    for key in group.keys() - defaults.keys():
+    for key in group.keys() - defaults.keys() - {*OWN_OPTIONS}:
         if isinstance(key, str) and (option := _nearest(key, tuple(defaults), cutoff=0.85)):
             warn_once(f"lowbit ignores the group key {key!r}. Did you mean {option!r}?")
 

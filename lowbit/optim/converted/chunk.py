@@ -109,7 +109,7 @@ class Fp32Chunk:
     def _encode(self, target: Packed, values: Tensor, key: str) -> None:
         grad = self._grad if self._grad is not None and self._grad.numel() == values.numel() else values
         near = target if target.device == self._device else Packed.zeros(target.encoding, target.layout, self._device)
-        run(_round_state, Job(near.layout, {"target": near, "source": values, "grad": grad}, noise=self._noise(key)))
+        run(round_state, Job(near.layout, {"target": near, "source": values, "grad": grad}, noise=self._noise(key)))
         put_back(target, near)
 
     def _is_per_element(self, value: Any) -> bool:
@@ -144,7 +144,7 @@ class Fp32Chunk:
         return noise.within(self._shard_layout, self._region) if self._region else noise
 
 
-def _round_state(trace: Trace, target: Slot, source: Slot, grad: Slot) -> None:
+def round_state(trace: Trace, target: Slot, source: Slot, grad: Slot) -> None:
     trace.noise.mix_in(grad.value)
     target.store(source.value, trace.stochastic())
 

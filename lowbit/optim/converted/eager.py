@@ -29,7 +29,7 @@ def eager_step(store: ConvertedStore, refs: list[ParamRef], multiplier: float | 
     try:
         for ref in refs:
             store.prepare(ref, {}).setdefault(ROUNDING_STEP, torch.tensor(0, device="cpu")).add_(1)
-        if store.optimizer.defaults["granularity"] == "all" and not store.replacement:
+        if store.optimizer.defaults["granularity"] in (None, "all") and not store.replacement:
             _step_together(store, refs, multiplier)
         else:
             for ref in refs:
@@ -45,8 +45,8 @@ def _step_together(store: ConvertedStore, refs: list[ParamRef], multiplier: floa
     groups, states = store.optimizer.param_groups, store.optimizer.state
     if any(is_offloaded(ref.group) for ref in refs):
         warn_once(
-            "lowbit shows this optimizer all its state at once, so offload=True saves nothing during its step. If it "
-            "treats each parameter on its own, pass granularity='parameter' to quantize_optimizer_."
+            "With granularity='all', lowbit shows an optimizer all its state at once, so offload=True saves nothing "
+            "during its step. Leave out one of the two."
         )
     chunks = {ref.param: Fp32Chunk(ref, states[ref.param], multiplier) for ref in refs}
     shown = [[chunks[param].param if param in chunks else param for param in group["params"]] for group in groups]

@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, TypeVar
 
 import torch
 
 from lowbit import compat
+from lowbit.formats.catalog import MIN_QUANTIZED_SIZE
 from lowbit.notices import warn_once
 from lowbit.optim.base import GradientControl, LowBitOptimizer
-from lowbit.optim.converted.eager import eager_step
+from lowbit.optim.converted.chunk import is_plain_fp32
+from lowbit.optim.converted.recording.session import Session, owners_of
+from lowbit.optim.converted.routing import own_step
 from lowbit.optim.converted.store import ConvertedStore
-from lowbit.optim.converted.traits import GRANULARITIES, traits_of
+from lowbit.optim.converted.traits import GRANULARITIES, takes_closure, traits_of
 from lowbit.optim.fused.plan import FusedRange, fused_step
 from lowbit.optim.options import refusing_unknown_keywords, storage_options
 from lowbit.optim.params import ParamRange, param_ranges
+from lowbit.optim.state.placement import wait_for_offloaded_state
 
 AnyOptimizer = TypeVar("AnyOptimizer", bound=torch.optim.Optimizer)
 
@@ -45,8 +49,9 @@ def quantize_optimizer_(
         bf16_stochastic_round: Round BF16 and FP16 weights stochastically, so that small updates add up.
         seed: Selects the rounding noise.
         offload: Keep state and masters in pinned host memory. The step still runs on the parameter's device.
-        granularity: Promises that `step` gives the same result when it is shown one "parameter" at a time, or one flat
-            "chunk" of a parameter. lowbit knows that for the stock classes, and shows any other "all" at once.
+        granularity: lowbit calls `step` once, on stand-ins for all parameters. "parameter" promises that calling it for
+            each on its own gives the same, as `step_in_backward` needs, and "chunk" that flat parts of one do. "all"
+            shows it plain FP32 copies of everything at once, which saves no memory during the step.
 
     Example:
         >>> optimizer = lowbit.quantize_optimizer_(torch.optim.RMSprop(model.parameters()), "8bit")
@@ -98,6 +103,40 @@ class Converted(LowBitOptimizer):
     def _lowbit_store(self) -> ConvertedStore:
         return ConvertedStore(self, self._lowbit_original)
 
+    def _lowbit_evaluate(self, closure: Callable[[], Any]) -> Any:
+        """Some classes need the loss. They get it from a closure, which cannot be called again with new weights."""
+        losses = [super()._lowbit_evaluate(closure)]
+
+        def evaluated() -> Any:
+            if not losses:
+                raise TypeError(
+                    f"{type(self).__name__} cannot run in low bit: it calls the model again while its step is under "
+                    "way, when the model does not have the new weights yet. Use it as it is."
+                )
+            return losses.pop()
+
+        vars(self)["_lowbit_closure"] = evaluated if takes_closure(self._lowbit_original) else None
+        return losses[0]
+
+    def _lowbit_method(self) -> str:
+        store, owners = self._lowbit_store(), owners_of(self).values()
+        if self._lowbit_is_fused():
+            return super()._lowbit_method()
+        large = [owner for owner in owners if owner.shape.numel() >= MIN_QUANTIZED_SIZE]
+        if reasons := [owner.why_eager for owner in large if owner.why_eager]:
+            return f"on FP32 copies of a few parameters at a time, for {len(reasons)} of {len(large)}, as {reasons[-1]}"
+        if large:
+            return "as recorded kernels"
+        shown = {
+            "all": "all parameters at once",
+            "parameter": "one parameter at a time",
+            "chunk": "one chunk at a time",
+        }
+        granularity = self.defaults["granularity"]
+        if granularity != "all" and (store.traits.granularity is None or not self.state):
+            return "in a way that its next step will show"
+        return f"on FP32 copies of {shown[granularity]}, as {_why_shown(store)}"
+
     def _lowbit_is_fused(self) -> bool:
         return all(map(self._lowbit_store().fused_rule, self.param_groups))
 
@@ -110,11 +149,37 @@ class Converted(LowBitOptimizer):
             store.check_param(ref)
         fused_step(store, [FusedRange(each, rule) for each, rule in zip(ranges, rules) if rule], control)
         if not all(rules) and not (control.skip is not None and control.skip.item()):
-            eager_step(store, rest, control.multiplier)
+            own = [each for each, rule in zip(ranges, rules) if not rule]
+            own_step(store, own, control.multiplier, vars(self).pop("_lowbit_closure", None))
         for params, group, _ in ranges:
             state = next(filter(None, map(self.state.get, params)), None) if group["state_formats"] else None
             for key in group["state_formats"].keys() - state.keys() if state else ():
                 warn_once(f"lowbit's state_formats names {key!r}, but the optimizer keeps no such state.")
+
+
+def _why_shown(store: ConvertedStore) -> str:
+    if store.optimizer.defaults["granularity"] != store.traits.granularity:
+        return "granularity says so"
+    if not store.traits.is_recordable:
+        return "its step is not elementwise"
+    return "this is its first step, its state is small or in FP32, or it has fused=True, sparse gradients or no kernels"
+
+
+def _on_stand_ins(method: Callable[..., Any]) -> Callable[..., Any]:
+    """Schedule-free optimizers move the weights in `train` and `eval`, and need them in their state's FP32 there too."""
+
+    @functools.wraps(method)
+    def wrapped(self: Converted, *args: Any, **kwargs: Any) -> Any:
+        ranges, call = param_ranges(self), functools.partial(method, self, *args, **kwargs)
+        is_in_step = any(owner.session for owner in owners_of(self).values())
+        if is_in_step or not self.state or all(is_plain_fp32(compat.local(x)) for each in ranges for x in each.params):
+            return call()
+        with torch.no_grad():
+            result = Session(self._lowbit_store()).call(call, self.param_groups, [each.refs() for each in ranges])
+        wait_for_offloaded_state(self)
+        return result
+
+    return wrapped
 
 
 @functools.cache
@@ -124,7 +189,8 @@ def _converted_class(original: type) -> type[Converted]:
     naming = {"__module__": __package__, "__doc__": original.__doc__}
     same_layout = type(original.__name__, (original,), naming)
     bases = (same_layout, Converted, LowBitOptimizer, original)
-    return type(original.__name__, bases, naming | {"_lowbit_original": original})
+    methods = {name: _on_stand_ins(getattr(original, name)) for name in ("train", "eval") if hasattr(original, name)}
+    return type(original.__name__, bases, naming | methods | {"_lowbit_original": original})
 
 
 def _blank_converted(original: type) -> Converted:

@@ -9,15 +9,19 @@ import torch
 from torch import Tensor
 
 from lowbit import compat
+from lowbit.formats.dtypes import dtype_name, dtype_named
 from lowbit.optim.converted.traits import check_supported, resembles, traits_of
 from lowbit.optim.fused.registry import replacement_for
 from lowbit.optim.fused.rule import Rule
 from lowbit.optim.params import Group, ParamRef, param_refs
 from lowbit.optim.state import masters, storage
 from lowbit.optim.state.placement import pinned
-from lowbit.optim.state.spec import OWN_KEYS, STEP, StateSpec
+from lowbit.optim.state.spec import MASTER, OWN_KEYS, STEP, StateSpec
 from lowbit.optim.state.store import LowBitStore, family_of
 from lowbit.tensor import QuantizedTensor
+
+STATE_DTYPES = "state_dtypes"
+_MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer", "moment1", "moment2")
 
 
 class ConvertedStore(LowBitStore):
@@ -43,18 +47,40 @@ class ConvertedStore(LowBitStore):
     def declared(self, group: Group) -> Mapping[str, StateSpec]:
         return self.replacement.rule(group).state if self.replacement else {}
 
+    def full_size_keys(self, state: Mapping[str, Any]) -> list[str]:
+        is_elementwise = self.traits.granularity == "chunk"
+        return [
+            key for key, x in state.items() if is_elementwise and key != MASTER and isinstance(x, Tensor) and x.dim()
+        ]
+
     def spec(self, group: Group, key: str) -> StateSpec:
         known = self.traits.non_negative_keys
         return StateSpec(None if known is None else key not in known, exact=key in (self.traits.exact_keys or ()))
 
+    def holds_in_low_bit(self, ref: ParamRef, key: str, numel: int) -> bool:
+        """Stacked or projected moments are as safe to round as others. A preconditioner is not, so the name decides."""
+        is_moment = self.traits.exact_keys is None and (key in _MOMENTS or key in ref.group["state_formats"])
+        return super().holds_in_low_bit(ref, key, numel) or (is_moment and not compat.is_dtensor(ref.param))
+
+    def shown_dtype(self, group: Group, key: Any) -> torch.dtype:
+        return dtype_named(group.get(STATE_DTYPES, {}).get(key, "float32"))
+
+    def note_dtype(self, key: Any, dtype: torch.dtype) -> None:
+        """A class that keeps 16-bit state gets it back in that dtype, however lowbit holds it."""
+        for group in self.optimizer.param_groups if dtype in (torch.bfloat16, torch.float16) else ():
+            group[STATE_DTYPES] = group.get(STATE_DTYPES, {}) | {key: dtype_name(dtype)}
+
     def adopt(self, ref: ParamRef, key: str, value: Any) -> Any:
         is_unexamined = self.traits.exact_keys is None and not isinstance(compat.local(value), QuantizedTensor)
-        if is_unexamined and storage.is_dense_float(value) and key not in (*OWN_KEYS, STEP):
+        is_unexamined &= storage.is_dense_float(value) and value.dtype != torch.float64
+        if is_unexamined and key not in (*OWN_KEYS, STEP):
             # It may be a copy of the weights. Those may not be loaded yet, so the next step has to find out.
             return pinned(ref, storage.copy_as(value, None, self.device_for(ref, value)))
         return self._adopt_examined(ref, key, value)
 
     def _adopt_examined(self, ref: ParamRef, key: str, value: Any) -> Any:
+        if storage.is_dense_float(value) and value.dtype == torch.float64 and self.traits.exact_keys is None:
+            return storage.copy_of(value, compat.local(ref.param).device)  # the class has asked for that precision
         if key == STEP and self.fused_rule(ref.group) is None:
             is_on_device = ref.group.get("fused") and isinstance(value, Tensor)
             return storage.copy_of(value, compat.local(ref.param).device if is_on_device else torch.device("cpu"))

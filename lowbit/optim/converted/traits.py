@@ -18,24 +18,25 @@ GRANULARITIES = ("chunk", "parameter", "all")
 def _keep_variance_positive(state: dict[str, Tensor]) -> None:
     """Centered RMSprop takes the root of this difference, which separate roundings can make negative."""
     if "grad_avg" in state:
-        torch.maximum(state["square_avg"], state["grad_avg"].square().mul_(1 + 2**-6), out=state["square_avg"])
+        state["square_avg"].clamp_min_(state["grad_avg"].square().mul_(1 + 2**-6))
 
 
 class OptimizerTraits(NamedTuple):
-    granularity: str = "all"
+    granularity: str | None = None
     exact_keys: tuple[str, ...] | None = None  # state that holds weights or learning rates, if that is known
     non_negative_keys: tuple[str, ...] | None = None  # if known, this spares deciding it for each block
     repair: Callable[[dict[str, Tensor]], None] | None = None  # runs on state that was just decoded
+    is_recordable: bool = False  # its step is known to become one kernel
 
 
 _NON_NEGATIVE = ("exp_avg_sq", "max_exp_avg_sq", "exp_inf", "square_avg", "acc_delta", "sum", "variance", "step_size")
-_ELEMENTWISE = OptimizerTraits("chunk", (), _NON_NEGATIVE)
+_ELEMENTWISE = OptimizerTraits("chunk", (), _NON_NEGATIVE, is_recordable=True)
 _STOCK = {
     **dict.fromkeys(["Adadelta", "Adagrad", "Adam", "AdamW", "Adamax", "NAdam", "RAdam", "SGD"], _ELEMENTWISE),
     **dict.fromkeys(["Adafactor", "Muon", "SparseAdam"], OptimizerTraits("parameter", (), _NON_NEGATIVE)),
-    "ASGD": OptimizerTraits("chunk", ("ax",), _NON_NEGATIVE),
+    "ASGD": OptimizerTraits("chunk", ("ax",), _NON_NEGATIVE, is_recordable=True),
     "Rprop": OptimizerTraits("chunk", ("step_size",), _NON_NEGATIVE),
-    "RMSprop": OptimizerTraits("chunk", (), _NON_NEGATIVE, _keep_variance_positive),
+    "RMSprop": OptimizerTraits("chunk", (), _NON_NEGATIVE, _keep_variance_positive, is_recordable=True),
 }
 
 
@@ -55,6 +56,11 @@ def _only_adds_hooks(cls: Any) -> bool:
 def _needs_closure(cls: type) -> bool:
     closure = inspect.signature(compat.own_step(cls)).parameters.get("closure")
     return issubclass(cls, torch.optim.LBFGS) or (closure is not None and closure.default is inspect.Parameter.empty)
+
+
+@functools.cache
+def takes_closure(cls: type) -> bool:
+    return list(inspect.signature(compat.own_step(cls)).parameters)[1:2] == ["closure"]
 
 
 def check_supported(cls: type, group: Group) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import numbers
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from torch import Tensor
@@ -80,7 +80,7 @@ class Loader:
                 _check_state(state, ref.param, declared)
                 state = {key: store.adopt(ref, key, value) for key, value in state.items()}
             state = state if state.keys() == {MASTER} else store.completed(ref.group, state)
-            _check_state(state, ref.param, declared)
+            _check_state(state, ref.param, declared, store.full_size_keys(state))
         except ValueError as error:
             raise ValueError(
                 f"Cannot load the state of {live}: {error}. Check that it was saved from the same "
@@ -107,7 +107,9 @@ def _merge(live: Group, saved: Group) -> Group:
     return merged
 
 
-def _check_state(state: Mapping[str, Any], param: Tensor, required: Mapping[str, StateSpec]) -> None:
+def _check_state(
+    state: Mapping[str, Any], param: Tensor, required: Mapping[str, StateSpec], full_size: Collection[str] = ()
+) -> None:
     if state.keys() == {MASTER}:  # loaded with the weights, before the first step
         required = {}
     for key in [STEP, *required] if required else []:
@@ -126,16 +128,13 @@ def _check_state(state: Mapping[str, Any], param: Tensor, required: Mapping[str,
         if key == MASTER:
             masters.check_master(value, param)
         if isinstance(value, Tensor):
-            _check_tensor(key, value, param, must_fit=key in required)
+            _check_tensor(key, value, param, must_fit=key in required or key in full_size)
 
 
 def _check_tensor(key: str, value: Tensor, param: Tensor, must_fit: bool) -> None:
     shard = compat.local(value)
-    # Other state may be flattened, as Prodigy's is, or reduced over a dimension, as Adafactor's is.
-    is_reduced = value.dim() == param.dim() and all(size in (1, full) for size, full in zip(value.shape, param.shape))
-    is_flat = value.dim() < param.dim() and (value.numel() == param.numel() or not isinstance(shard, QuantizedTensor))
-    may_differ = not must_fit and (is_reduced or is_flat or value.dim() > param.dim())
-    if value.shape != param.shape and not may_differ:
+    # An unknown class's state may have any shape, such as a preconditioner's or a projection's.
+    if value.shape != param.shape and must_fit:
         raise ValueError(f"{key!r} has the shape {tuple(value.shape)}")
     if value.dim() and value.shape == param.shape and compat.placements(value) != compat.placements(param):
         raise ValueError(f"{key!r} is not sharded like the parameter, as torch.distributed.checkpoint would load it")

@@ -36,6 +36,10 @@ class StateStore(ABC):
         """The state that each stepped parameter must have, as far as lowbit knows."""
         return {}
 
+    def full_size_keys(self, state: Mapping[str, Any]) -> list[str]:
+        """Other keys of one parameter's state that are known to have its shape."""
+        return []
+
     def completed(self, group: Group, state: dict[str, Any]) -> dict[str, Any]:
         """One parameter's loaded state, with what another implementation of this optimizer leaves out."""
         return state
@@ -90,10 +94,17 @@ class LowBitStore(StateStore):
         """None for state that is never quantized."""
         return self.declared(group).get(key)
 
+    def holds_in_low_bit(self, ref: ParamRef, key: str, numel: int) -> bool:
+        return numel == ref.param.numel()
+
     def encoding_for(self, ref: ParamRef, key: str, numel: int) -> Encoding | None:
         """How a tensor with `numel` elements over all ranks is held."""
         group = ref.group
-        if numel != ref.param.numel() or numel < MIN_QUANTIZED_SIZE or (spec := self.spec(group, key)) is None:
+        if (
+            numel < MIN_QUANTIZED_SIZE
+            or not self.holds_in_low_bit(ref, key, numel)
+            or (spec := self.spec(group, key)) is None
+        ):
             return None
         format = group["state_formats"].get(key, "fp32" if spec.exact else group["state_format"])
         return None if format == "fp32" else state_encoding(format, spec.signed, group["block_size"])

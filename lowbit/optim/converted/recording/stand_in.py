@@ -1,0 +1,126 @@
+"""The tensor that a class is shown in place of a weight, a gradient or its state."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from lowbit import compat
+from lowbit.optim.converted.recording.tape import Cell, Lease
+
+
+def _on_its_memory(name: str) -> Callable[..., Any]:
+    """For a method that goes around the operators. Its caller may write to that memory at any time in this step."""
+
+    def method(self: StandIn, *args: Any, **kwargs: Any) -> Any:
+        if self.cell.owner:
+            self.cell.owner.pin(self.cell, f"it calls {name}")
+        return getattr(self.values(), name)(*args, **kwargs)
+
+    return method
+
+
+class StandIn(Tensor):
+    """A shape, strides and an offset over a cell."""
+
+    handler_for: ClassVar[Callable[[compat.Op], Callable[..., Any]]]
+    _lease: Lease
+    cell: Cell
+    is_whole: bool  # it is all of its cell, in the same shape
+
+    __torch_function__ = compat.NO_TORCH_FUNCTION
+
+    def __new__(
+        cls,
+        cell: Cell,
+        device: torch.device,
+        shape: Sequence[int] | None = None,
+        strides: Sequence[int] | None = None,
+        offset: int = 0,
+    ) -> StandIn:
+        self = compat.make_wrapper(cls, cell.shape if shape is None else shape, strides, offset, cell.dtype, device)
+        is_whole = shape is None or (shape == cell.shape and self.is_contiguous())
+        vars(self).update(_lease=cell.lease(), cell=cell, is_whole=is_whole)
+        return self
+
+    def __init__(self, *args: Any) -> None:
+        pass
+
+    @classmethod
+    @compat.never_compiled
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        return StandIn.handler_for(op)(op, args, kwargs or {})
+
+    @property
+    def fills_cell(self) -> bool:
+        return self.is_whole or (self.is_contiguous() and self.numel() == torch.Size(self.cell.shape).numel())
+
+    def alias(self) -> StandIn:
+        if self.is_whole:
+            return StandIn(self.cell, self.device)
+        return StandIn(self.cell, self.device, self.shape, self.stride(), int(self.storage_offset()))
+
+    def values(self) -> Tensor:  # type: ignore[override]
+        """A plain tensor that shares this one's memory, for as long as its parameter has FP32 copies."""
+        cell = self.cell
+        real = cell.owner.fetch(cell) if cell.owner else cell.fetch()
+        if self.is_whole:
+            return real
+        return real.as_strided(self.shape, self.stride(), real.storage_offset() + self.storage_offset())
+
+    @property
+    def data(self) -> Tensor:
+        return self.alias()
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        if not isinstance(value, StandIn):
+            real = value.detach().contiguous()
+            value = StandIn(Cell(self.cell.owner, real.shape, real.dtype, real=real), real.device)
+        compat.set_data(self, value)
+        vars(self).update(_lease=value._lease, cell=value.cell, is_whole=value.is_whole)
+
+    data_ptr, untyped_storage, storage, numpy, __dlpack__ = map(
+        _on_its_memory, ["data_ptr", "untyped_storage", "storage", "numpy", "__dlpack__"]
+    )
+
+    def tolist(self) -> Any:
+        return self.values().tolist()
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return repr(self.values())
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:  # type: ignore[override]
+        return self.values().clone()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return copy.deepcopy(self).__reduce_ex__(protocol)
+
+
+class ParameterStandIn(StandIn):
+    """Classes read and set attributes of their parameters, such as `use_muon`. Those are the real one's."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self)["param"], name) if "param" in vars(self) else object.__getattribute__(self, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if hasattr(StandIn, name):
+            super().__setattr__(name, value)
+        else:
+            setattr(vars(self)["param"], name, value)
+
+
+class PlainData(TorchFunctionMode):
+    """PyTorch accepts `plain.data = wrapper`, and crashes on the next use. This hands it the values."""
+
+    _SETTER = compat.DATA_SETTER
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function == self._SETTER and isinstance(args[1], StandIn) and not isinstance(args[0], StandIn):
+            args = args[0], args[1].values().clone()
+        return function(*args, **(kwargs or {}))
