@@ -115,7 +115,7 @@ class Converted(LowBitOptimizer):
                 )
             return losses.pop()
 
-        vars(self)["_lowbit_closure"] = evaluated if takes_closure(self._lowbit_original) else None
+        vars(self)["_lowbit_closure"] = evaluated if takes_closure(self._lowbit_store().original) else None
         return losses[0]
 
     def _lowbit_method(self) -> str:
@@ -166,7 +166,7 @@ def _why_shown(store: ConvertedStore) -> str:
 
 
 def _on_stand_ins(method: Callable[..., Any]) -> Callable[..., Any]:
-    """Schedule-free optimizers move the weights in `train` and `eval`, and need them in their state's FP32 there too."""
+    """Schedule-free optimizers move the weights in `train` and `eval`, and need them in FP32 there too."""
 
     @functools.wraps(method)
     def wrapped(self: Converted, *args: Any, **kwargs: Any) -> Any:

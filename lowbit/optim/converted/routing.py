@@ -79,7 +79,7 @@ def _record_or_give_up(
     multiplier: float | Tensor | None,
     closure: Callable[[], Any] | None,
 ) -> None:
-    """Compiled extensions cannot take stand-ins. Such a class fails in its first step, before it has changed a weight."""
+    """Compiled extensions cannot take stand-ins. They fail in the first step, before any weight has changed."""
     optimizer, session = store.optimizer, Session(store)
     unstepped = [x.param for each in ranges for x in each.refs() if optimizer.state.get(x.param, {}).keys() <= {MASTER}]
     is_first = len(unstepped) == sum(len(each.params) for each in ranges)
@@ -124,15 +124,19 @@ def _counters(optimizer: torch.optim.Optimizer) -> list[dict[Any, Any]]:
             for key, value in each.items()
             if _is_number(value) and key not in compat.BOOKKEEPING
         }
-        for each in (vars(optimizer), optimizer.state, *optimizer.param_groups)
+        for each in _own_dicts(optimizer)
     ]
 
 
 def _restore(optimizer: torch.optim.Optimizer, counters: list[dict[Any, Any]]) -> None:
-    for own, old in zip((vars(optimizer), optimizer.state, *optimizer.param_groups), copy.deepcopy(counters)):
+    for own, old in zip(_own_dicts(optimizer), copy.deepcopy(counters)):
         for key in [key for key, value in own.items() if _is_number(value) and key not in compat.BOOKKEEPING]:
             del own[key]
         own.update(old)
+
+
+def _own_dicts(optimizer: torch.optim.Optimizer) -> list[dict[Any, Any]]:
+    return [vars(optimizer), optimizer.state, *optimizer.param_groups]
 
 
 def _is_number(value: Any) -> bool:

@@ -1,8 +1,8 @@
 """The aten operators that a kernel can run, with aten's own arguments. A bool is 0.0 or 1.0."""
 
-import functools
 import operator
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from lowbit.ir import Expr, constant, fma, is_finite, sign, sqrt, where
@@ -60,7 +60,7 @@ POWERS: dict[float, Callable[[Expr], Expr]] = {
     -1: lambda x: 1.0 / x,
     -2: lambda x: 1.0 / (x * x),
 }
-COMPARISONS = {name: functools.partial(_compare, getattr(operator, name)) for name in ["eq", "ne", "lt", "le", "gt", "ge"]}
+COMPARISONS = {name: partial(_compare, getattr(operator, name)) for name in ("eq", "ne", "lt", "le", "gt", "ge")}
 # Their keywords say only where the result goes, which whoever records them has checked.
 FACTORIES: dict[str, Callable[..., Expr]] = {
     **dict.fromkeys(["clone", "_to_copy"], lambda x: x),

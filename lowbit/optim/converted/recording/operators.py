@@ -19,7 +19,7 @@ from lowbit.tensor.ops.fallback import one_at_a_time
 aten = torch.ops.aten
 Arguments = dict[str, Any]
 
-_USUAL_OPTIONS = {
+_USUAL_OPTIONS: dict[str, list[Any]] = {
     "layout": [torch.strided],
     "pin_memory": [False],
     "non_blocking": [False, True],
@@ -99,7 +99,7 @@ def _run(op: compat.Op, args: Any, kwargs: Arguments) -> Any:
     else:
         for owner in owners:
             owner.stop_recording(f"it uses {op}", beside=owners)
-        reals = {key: each.values() for key, each in stand_ins.items()}
+        reals = {key: each.materialised() for key, each in stand_ins.items()}
     real_args, real_kwargs = compat.map_tensors(lambda each: reals.get(id(each), each), (args, kwargs))
     result = op(*real_args, **real_kwargs)
     for each in compat.tensors_in(compat.written_arguments(op, args, kwargs)) if compat.may_write(op) else ():
@@ -107,7 +107,7 @@ def _run(op: compat.Op, args: Any, kwargs: Arguments) -> Any:
             if reals[id(each)].shape != each.shape:
                 raise ValueError(f"{op} cannot resize a converted optimizer's tensor. Give it one of the right shape.")
             each.cell.is_changed = True
-    originals = {id(real): stand_ins[key] for key, real in reals.items()}
+    originals: dict[int, Tensor] = {id(real): stand_ins[key] for key, real in reals.items()}
     originals |= {id(each): each for each in compat.tensors_in((args, kwargs))}
 
     def shown(tensor: Tensor) -> Tensor:
@@ -130,7 +130,7 @@ def _run(op: compat.Op, args: Any, kwargs: Arguments) -> Any:
 def _each(op: compat.Op, args: Any, kwargs: Arguments) -> list[Tensor] | None:
     """One parameter at a time, so that each has a tape of its own."""
     full_name = op.overloadpacket.__name__.removeprefix("_foreach_")
-    name, results = full_name.removesuffix("_"), []
+    name, results = full_name.removesuffix("_"), list[Tensor]()
     for own_args, own_kwargs in one_at_a_time(op, args, kwargs):
         if name not in FORMULAS or name in FACTORIES or not isinstance(own_args[0], list | tuple):
             results += _run(op, own_args, own_kwargs) or []
@@ -158,13 +158,15 @@ def _view(op: compat.Op, args: Any, kwargs: Arguments) -> Any:
         return compat.map_tensors(shaped_like, models)
     if tensor.cell.owner:
         tensor.cell.owner.pin(tensor.cell, f"it uses {op}")
-    return op(tensor.values(), *args[1:], **kwargs)
+    return op(tensor.materialised(), *args[1:], **kwargs)
 
 
 def _reshape_in_place(op: compat.Op, args: Any, kwargs: Arguments) -> Tensor:
     tensor = args[0]
     if not isinstance(tensor, StandIn):
-        return op(*compat.map_tensors(lambda x: x.values().clone() if isinstance(x, StandIn) else x, args), **kwargs)
+        return op(
+            *compat.map_tensors(lambda x: x.materialised().clone() if isinstance(x, StandIn) else x, args), **kwargs
+        )
     if op.overloadpacket is aten.set_ and len(args) == 2 and isinstance(args[1], Tensor):
         tensor.data = args[1]
     elif op.overloadpacket is aten.set_ or (op.overloadpacket is aten.resize_ and math.prod(args[1]) > tensor.numel()):

@@ -193,7 +193,7 @@ class Owner:
                 elif storage.is_dense_float(value):
                     self.place.store.note_dtype(key, value.dtype)
         is_rebound = self.param is self._shown and homes.get(_WEIGHT) is not self._weight_home
-        weight = self._stand_in.values().clone() if is_rebound else None
+        weight = self._stand_in.materialised().clone() if is_rebound else None
         for key, values in copies.items():
             self._write_state(kept[key], values)
         self._detach_gradient()
@@ -280,7 +280,7 @@ class Owner:
 def without_stand_ins(value: Any) -> Any:
     """Containers are changed in place where they can be, since the class may hold them too."""
     if isinstance(shard := compat.local(value), StandIn):
-        values = shard.values()
+        values = shard.materialised()
         if shard.cell.home:
             return shard_like(value, values.clone())
         shard.cell.owner = None  # its memory is now reachable without it, so nothing on it may be put off

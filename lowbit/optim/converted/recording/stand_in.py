@@ -20,7 +20,7 @@ def _on_its_memory(name: str) -> Callable[..., Any]:
     def method(self: StandIn, *args: Any, **kwargs: Any) -> Any:
         if self.cell.owner:
             self.cell.owner.pin(self.cell, f"it calls {name}")
-        return getattr(self.values(), name)(*args, **kwargs)
+        return getattr(self.materialised(), name)(*args, **kwargs)
 
     return method
 
@@ -65,7 +65,7 @@ class StandIn(Tensor):
             return StandIn(self.cell, self.device)
         return StandIn(self.cell, self.device, self.shape, self.stride(), int(self.storage_offset()))
 
-    def values(self) -> Tensor:  # type: ignore[override]
+    def materialised(self) -> Tensor:
         """A plain tensor that shares this one's memory, for as long as its parameter has FP32 copies."""
         cell = self.cell
         real = cell.owner.fetch(cell) if cell.owner else cell.fetch()
@@ -90,13 +90,13 @@ class StandIn(Tensor):
     )
 
     def tolist(self) -> Any:
-        return self.values().tolist()
+        return self.materialised().tolist()
 
     def __repr__(self) -> str:  # type: ignore[override]
-        return repr(self.values())
+        return repr(self.materialised())
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:  # type: ignore[override]
-        return self.values().clone()
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return self.materialised().clone()
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return copy.deepcopy(self).__reduce_ex__(protocol)
@@ -122,5 +122,5 @@ class PlainData(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function == self._SETTER and isinstance(args[1], StandIn) and not isinstance(args[0], StandIn):
-            args = args[0], args[1].values().clone()
+            args = args[0], args[1].materialised().clone()
         return function(*args, **(kwargs or {}))
