@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 ROOT = Path(__file__).parent.parent
-_PYTEST = ["pytest", "-q", "-rsf", "--tb=short", "-p", "no:cacheprovider"]
+_PYTEST = ["pytest", "-v", "-rsf", "--tb=short", "-p", "no:cacheprovider"]
 
 
 class Part(NamedTuple):

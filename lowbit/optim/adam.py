@@ -118,6 +118,7 @@ class AdamRule(Rule):
 
 
 def _denominator_and_inverse(v: Expr, eps: Expr, slot: Slot) -> tuple[Expr, Expr]:
+    eps = where(eps > 0.0, maximum(eps, 2.0**-126), eps)  # a subnormal may have no finite reciprocal
     denominator = sqrt(v) + eps
     if not isinstance(slot, PackedSlot):
         return denominator, reciprocal(denominator)

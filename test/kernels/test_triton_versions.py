@@ -58,6 +58,10 @@ def test_kernels_compile_to_exact_arithmetic(name, target):
         assert ".amdhsa_float_denorm_mode_32 3" in compiled.asm["amdgcn"]
 
 
+def test_no_thread_repeats_the_whole_tiles_work_where_block_sizes_differ():
+    assert compile_program(PROGRAMS["int12"], SM_90, Rows.RAGGED).asm["ptx"].count("\n") < 20_000
+
+
 @pytest.mark.skipif(VERSION < (3, 6), reason="older releases flush subnormals, and the first-use check sees that")
 def test_the_portable_spelling_is_exact_on_nvidia_too():
     assert_exact_ptx(compile_program(PROGRAMS["adamw"], SM_90, dialect=PORTABLE), is_ptx=False)

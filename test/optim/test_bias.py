@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from helpers import ADAMW, values
+from helpers import ADAMW, FORMATS, make_params, values
 from torch import nn
 
 import lowbit
@@ -95,3 +95,12 @@ def test_the_state_does_not_depend_on_the_weights():
             optimizer.step()
     first, second = (optimizer.state_dict()["state"][0]["exp_avg_sq"] for optimizer in optimizers)
     assert first.equal(second)
+
+
+@pytest.mark.parametrize("eps", [torch.finfo(torch.float32).tiny, 1e-41])
+@pytest.mark.parametrize("format", FORMATS)
+def test_the_tiniest_eps_leaves_weights_without_gradients_alone(format, eps):
+    (param,), (start,) = make_params([(16, 512)]), make_params([(16, 512)])
+    param.grad = torch.randn(16, 512).index_fill(0, torch.tensor(3), 0)
+    ADAMW[format]([param], eps=eps, weight_decay=0).step()
+    assert torch.equal(param[3], start[3])

@@ -155,12 +155,14 @@ class Body:
         return f"tl.{how}({functools.reduce(_COMBINATIONS[how].format, parts)}, 1)"
 
     def _reduce(self, node: Expr) -> str:
-        result = self._over_cell(node.args[0], node.detail)
-        if (per_block := node.span // self._cell) > 1:
-            shape = (self._cells // per_block, per_block)
-            result = f"tl.broadcast_to(tl.{node.detail}(tl.reshape({result}, {shape}), 1)[:, None], {shape})"
-            return f"tl.reshape({result}, {(self._cells, 1)})"
-        return f"{result}[:, None]"
+        how, result = node.detail, f"{self._over_cell(node.args[0], node.detail)}[:, None]"
+        if (per_block := node.span // self._cell) == 1:
+            return result
+        # After a reshape, some releases of Triton give every thread a copy of all the cells, and of all their work.
+        is_own = f"@cell // {per_block} == tl.arange(0, {self._cells // per_block})[None, :]"
+        neutral = f"tl.full((), {NEUTRAL[how]}, tl.int32)"
+        blocks = f"tl.{how}(tl.where({is_own}, {result}, {neutral}), 0)[None, :]"
+        return f"tl.{how}(tl.where({is_own}, {blocks}, {neutral}), 1)[:, None]"
 
     def _place(self, field: Field, part: int) -> tuple[str, str | None]:
         """Pointers and their mask."""
