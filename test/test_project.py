@@ -136,6 +136,7 @@ quantize_optimizer_
 save_checkpoint
 save_safetensors
 step_in_backward
+AdEMAMix8bit
 Adam4bit
 Adam8bit
 AdamFp8
@@ -145,6 +146,9 @@ AdamWFp8
 Lion4bit
 Lion8bit
 LionFp8
+Muon4bit
+Muon8bit
+MuonFp8
 SGD4bit
 SGD8bit
 SGDFp8""",

@@ -97,24 +97,32 @@ class AdamRule(Rule):
             grad = fma(weight, scalars.weight_decay, grad)
         else:
             weight = weight * scalars.shrinkage
+        ratio, _ = adam_ratio(trace, grad, exp_avg, exp_avg_sq, max_exp_avg_sq)
+        return fma(ratio, scalars.step_size, weight)
 
-        m = fma(grad, scalars.one_minus_beta1, times(exp_avg.value, scalars.beta1))
-        v = fma(grad * scalars.one_minus_beta2, grad, exp_avg_sq.value * scalars.beta2)
-        # A step changes v by far less than one level, so rounding to nearest would stall it.
-        exp_avg_sq.store(v, trace.stochastic()._replace(is_under_root=True))
-        if max_exp_avg_sq:
-            v = where(v < max_exp_avg_sq.value, max_exp_avg_sq.value, v)  # either may be NaN
-            max_exp_avg_sq.store(v)
-        if all(slot.is_exact for slot in (exp_avg, exp_avg_sq, max_exp_avg_sq) if slot):
-            exp_avg.store(m)
-            return fma(m / (sqrt(v) + scalars.eps), scalars.step_size, weight)
 
-        denominator, inverse = _denominator_and_inverse(v, scalars.eps, max_exp_avg_sq or exp_avg_sq)
-        length = abs(m) * inverse
-        lost = store_momentum(exp_avg, m, grad, CappedStep(denominator, length, scalars.longest_corrected))
-        # Exact moments never give a ratio above `longest_exact`. A larger one means that v was rounded far down.
-        bound = maximum(minimum(length, scalars.longest_exact), scalars.longest_corrected)
-        return fma(clamp(fma(lost, scalars.later_steps, m) * inverse, -bound, bound), scalars.step_size, weight)
+def adam_ratio(
+    trace: Trace, grad: Expr, exp_avg: Slot, exp_avg_sq: Slot, max_exp_avg_sq: Slot | None = None
+) -> tuple[Expr, Expr]:
+    """Store the new moments. Returns m / (√v + ε), with m's rounding error made good, and 1 / (√v + ε)."""
+    scalars = trace.scalars
+    m = fma(grad, scalars.one_minus_beta1, times(exp_avg.value, scalars.beta1))
+    v = fma(grad * scalars.one_minus_beta2, grad, exp_avg_sq.value * scalars.beta2)
+    # A step changes v by far less than one level, so rounding to nearest would stall it.
+    exp_avg_sq.store(v, trace.stochastic()._replace(is_under_root=True))
+    if max_exp_avg_sq:
+        v = where(v < max_exp_avg_sq.value, max_exp_avg_sq.value, v)  # either may be NaN
+        max_exp_avg_sq.store(v)
+    if all(slot.is_exact for slot in (exp_avg, exp_avg_sq, max_exp_avg_sq) if slot):
+        exp_avg.store(m)
+        return m / (sqrt(v) + scalars.eps), reciprocal(sqrt(v) + scalars.eps)
+
+    denominator, inverse = _denominator_and_inverse(v, scalars.eps, max_exp_avg_sq or exp_avg_sq)
+    length = abs(m) * inverse
+    lost = store_momentum(exp_avg, m, grad, CappedStep(denominator, length, scalars.longest_corrected))
+    # Exact moments never give a ratio above `longest_exact`. A larger one means that v was rounded far down.
+    bound = maximum(minimum(length, scalars.longest_exact), scalars.longest_corrected)
+    return clamp(fma(lost, scalars.later_steps, m) * inverse, -bound, bound), inverse
 
 
 def _denominator_and_inverse(v: Expr, eps: Expr, slot: Slot) -> tuple[Expr, Expr]:

@@ -41,7 +41,9 @@ class AdEMAMixRule(Rule):
         own = {"one_minus_beta3": 1 - beta3, "slow_share": alpha * (1 - beta1**step)}
         return AdamRule(False, False).scalars(group | {"betas": (beta1, beta2)}, lr, step) | own
 
-    def apply(self, trace: Trace, weight: Expr, grad: Expr, exp_avg: Slot, exp_avg_sq: Slot, exp_avg_slow: Slot) -> Expr:
+    def apply(
+        self, trace: Trace, weight: Expr, grad: Expr, exp_avg: Slot, exp_avg_sq: Slot, exp_avg_slow: Slot
+    ) -> Expr:
         scalars = trace.scalars
         ratio, inverse = adam_ratio(trace, grad, exp_avg, exp_avg_sq)
         slow = fma(grad - exp_avg_slow.value, scalars.one_minus_beta3, exp_avg_slow.value)

@@ -112,7 +112,9 @@ class _MatrixStep:
         operands["momentum_buffer"] = access.operand_of(compat.local(state["momentum_buffer"]))
         rest = 1 - group["momentum"]
         scalars = {"one_minus_momentum": rest, "look_ahead": rest * bool(group["nesterov"])}
-        self._run(_advance, ref, operands, scalars | {"multiplier": self._multiplier * (-1 if group["maximize"] else 1)})
+        self._run(
+            _advance, ref, operands, scalars | {"multiplier": self._multiplier * (-1 if group["maximize"] else 1)}
+        )
         return update
 
     def apply(self, ref: ParamRef, update: Tensor) -> None:

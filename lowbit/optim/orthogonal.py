@@ -19,7 +19,9 @@ _SHORTEST_EXPERT_SIDE = 32  # a one-dimensional convolution has three dimensions
 
 def is_stacked(ref: ParamRef) -> bool:
     shape, stacked = ref.param.shape, ref.group["stacked"]
-    return len(shape) > 2 and (len(shape) == 3 and min(shape[1:]) >= _SHORTEST_EXPERT_SIDE if stacked is None else stacked)
+    return len(shape) > 2 and (
+        len(shape) == 3 and min(shape[1:]) >= _SHORTEST_EXPERT_SIDE if stacked is None else stacked
+    )
 
 
 def matrix_shape(ref: ParamRef) -> tuple[int, int]:
@@ -74,7 +76,9 @@ def _group_that_shares(ref: ParamRef) -> Any:
 def _alone(ref: ParamRef, update: Tensor) -> Tensor:
     if not _cuts(ref):
         return _of_whole(ref, update) if update.numel() else update
-    warn_once("lowbit's Muon shares the work only for matrices that are sharded by rows. Every rank repeats the others'.")
+    warn_once(
+        "lowbit's Muon shares the work only for matrices that are sharded by rows. Every rank repeats the others'."
+    )
     sharded: Any = shard_like(ref.param, update)
     return compat.local(compat.placed_like(ref.param, _of_whole(ref, sharded.full_tensor()))).contiguous()
 

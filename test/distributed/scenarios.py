@@ -36,7 +36,7 @@ from torch.nn.parallel import DistributedDataParallel
 import lowbit
 from lowbit import notices
 from lowbit.checkpoint import folder
-from lowbit.optim import AdamW4bit, AdamW8bit, Lion8bit, SGD4bit
+from lowbit.optim import AdamW4bit, AdamW8bit, Lion8bit, Muon8bit, SGD4bit, orthogonal
 
 SCENARIOS = {}
 SKIPPED = "a package is missing"
@@ -321,6 +321,20 @@ def hooks_wait_for_offloaded_gradients(_, hook):
     with late_copies("foreach_reduce"):
         offloaded = advance(*start(offload_policy=CPUOffloadPolicy(pin_memory=False)), 2)
     assert_same(exact(offloaded), exact(advance(*start(), 2)))
+
+
+@scenario(["fp32", "fp8+32"])
+def muon_orthogonalises_each_matrix_whole_and_once(path, recipe):
+    def start(mesh=None):
+        return build(recipe, mesh, optimizer=lambda params: Muon8bit(params, master_weight_bits=RECIPES[recipe][2]))
+
+    sharded, resumed = start(line()), start(line())
+    with mock.patch.object(orthogonal, "newton_schulz", wraps=orthogonal.newton_schulz) as iteration:
+        push(*sharded, 2)
+    dist.all_reduce(calls := torch.tensor(iteration.call_count))
+    assert calls == 2 * 3
+    through_lowbit(path, sharded, resumed)
+    assert_same(exact(push(*resumed, 2, 2)), exact(push(*start(), 4)))
 
 
 @scenario()

@@ -77,7 +77,7 @@ def fused_step(store: LowBitStore, ranges: Sequence[FusedRange], control: Gradie
     unplanned = [_drop_stale_batches(store, plan, each.range) for plan, each in zip(plans, ranges)]
     for plan, refs in zip(plans, unplanned):
         for ref in refs:
-            _check(store, ref, plan.settings)
+            check_fused(store, ref, plan.settings.fused)
     states = store.optimizer.state
     unstepped = {ref.param for refs in unplanned for ref in refs if states.get(ref.param, {}).keys() <= {MASTER}}
     try:
@@ -132,11 +132,11 @@ def _drop_stale_batches(store: LowBitStore, plan: _RangePlan, chosen: ParamRange
     return refs
 
 
-def _check(store: LowBitStore, ref: ParamRef, settings: _Settings) -> None:
+def check_fused(store: LowBitStore, ref: ParamRef, fused: bool | None) -> None:
     store.check_param(ref)
     if store.takes_sparse:
         check_parameter(ref, takes_sparse=False)
-    if settings.fused and not backend_for(ref.param.device).is_fused:
+    if fused and not backend_for(ref.param.device).is_fused:
         raise RuntimeError(f"There is no fused kernel for {ref} on {ref.param.device}. Leave out fused=True.")
 
 

@@ -73,7 +73,8 @@ class Loader:
 
     def checked(self, live: ParamRef, group: Group, state: dict[str, Any]) -> dict[str, Any]:
         """One parameter's saved state, under this optimizer's names. `group` is its group after loading."""
-        store, declared, ref = self._store, self._store.declared(group), live._replace(group=group)
+        store, ref = self._store, live._replace(group=group)
+        declared = store.declared_for(ref)
         try:
             if foreign.is_foreign(state):  # rounded at once, so that only one parameter's state is ever in FP32
                 state = foreign.decode_state(state)

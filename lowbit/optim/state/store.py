@@ -36,6 +36,10 @@ class StateStore(ABC):
         """The state that each stepped parameter must have, as far as lowbit knows."""
         return {}
 
+    def declared_for(self, ref: ParamRef) -> Mapping[str, StateSpec]:
+        """The part of that which this parameter has."""
+        return self.declared(ref.group)
+
     def full_size_keys(self, state: Mapping[str, Any]) -> list[str]:
         """Other keys of one parameter's state that are known to have its shape."""
         return []
