@@ -65,7 +65,10 @@ def can_step_alone(optimizer: torch.optim.Optimizer) -> bool:
     """Whether it is known to treat each parameter on its own."""
     cls: type = type(optimizer)
     is_low_bit = isinstance(optimizer, LowBitOptimizer)
-    return (optimizer.defaults.get("granularity") if is_low_bit else traits_of(cls).granularity) not in (None, "all")
+    return (optimizer.defaults.get("granularity", "parameter") if is_low_bit else traits_of(cls).granularity) not in (
+        None,
+        "all",
+    )
 
 
 class StepInBackward:

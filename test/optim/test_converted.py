@@ -1,9 +1,11 @@
+import math
+
 import pytest
 import torch
 from helpers import FORMATS, assert_same, drift, flat, gradient, make_params, params_of, relative_error, train
 from torch import nn
 
-from lowbit import QuantizedState, quantize_optimizer_
+from lowbit import QuantizedState, quantize_optimizer_, step_in_backward
 from lowbit.optim import AdamW8bit
 from lowbit.optim.converted import eager
 
@@ -48,24 +50,27 @@ def test_unknown_state_is_safe_to_divide_by_and_weights_are_left_exact(format):
 
 
 @pytest.mark.parametrize(
-    ("granularity", "shown"),
-    [(None, [[8192, 5000]]), ("parameter", [[8192], [5000]]), ("chunk", [[4096], [4096], [4096], [904]])],
+    ("granularity", "shown"), [("parameter", [[8192], [5000]]), ("chunk", [[4096], [4096], [4096], [904]])]
 )
-def test_granularity_decides_what_a_step_is_shown(granularity, shown, monkeypatch):
+def test_granularity_decides_what_a_step_in_backward_is_shown(granularity, shown, monkeypatch):
     monkeypatch.setattr(eager, "CPU_CHUNK_SIZE", 4096)
 
-    def run(**options):
+    def run(granularity):
         params = make_params([(64, 128), (5000,)])
-        optimizer = quantize_optimizer_(Homemade(params), "8bit", **options)
+        optimizer = quantize_optimizer_(Homemade(params), "8bit", granularity=granularity)
+        if granularity != "all":
+            step_in_backward(optimizer, max_norm=math.inf)
         for step in range(3):
             for param in params:
-                param.grad = gradient(param.shape, step) + 1e-4
-            optimizer.step()
+                param.backward(gradient(param.shape, step) + 1e-4)
+            if granularity == "all":
+                optimizer.step()
+                optimizer.zero_grad()
         return optimizer
 
-    optimizer = run(granularity=granularity)
-    assert optimizer.shown == shown * 3
-    assert_same(params_of(optimizer), params_of(run()))
+    optimizer, together = run(granularity), run("all")
+    assert (optimizer.shown, together.shown) == (shown * 3, [[8192, 5000]] * 3)
+    assert_same(params_of(optimizer), params_of(together))
 
 
 def test_a_subclass_with_its_own_step_is_shown_everything():
