@@ -1,7 +1,7 @@
 """Converts every optimizer of pytorch_optimizer and timm, and checks each against its unconverted self.
 
 With FP32 state it has to take the same steps. With 8-bit state it has to end within 5% of the same loss, and to resume
-as well as the class itself does. Install the two packages first.
+as well as the class itself does. Install both packages, einops and opt_einsum first.
 """
 
 import argparse

@@ -93,9 +93,9 @@ def _record_or_give_up(
         _restore(optimizer, before)
         try:
             eager_step(store, refs, multiplier)
-        except BaseException as own_error:  # so the fault is not the stand-ins'
+        except Exception:  # so the fault is not the stand-ins'
             _restore(optimizer, before)
-            raise own_error from None
+            raise error from None
         for options in (optimizer.defaults, *optimizer.param_groups):
             options["granularity"] = "all"
         warn_once(
