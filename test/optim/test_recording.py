@@ -129,6 +129,8 @@ def views_and_products(self, group, params, states):
         state["m"].view(-1)[::2].lerp_(p.grad.flatten()[::2], 0.1)
         update = state["m"].clone().unsqueeze_(0).flatten(0, -2)
         state["gram"] = 0.9 * state.get("gram", 0) + update[:, :9].t() @ update[:, :9]
+        state["v"] = (state["v"].view(1, -1) * 0.5).view_as(p)
+        assert torch.zeros_like(update.t()).stride() == update.t().clone().stride()
         p.sub_(update.view_as(p) / (1 + state["gram"].trace()))
 
 
@@ -264,7 +266,9 @@ def test_a_class_that_cannot_take_stand_ins_is_shown_plain_tensors_and_told_so()
     with pytest.warns(UserWarning, match="cannot record Extension"):
         train(optimizer, 3)
     assert optimizer.param_groups[0]["tries"] == 3
-    assert_same(params_of(optimizer), params_of(train(start("lists"), 3)))
+    resumed = quantize_optimizer_(Extension(params_of(optimizer), "lists"), "fp32")
+    resumed.load_state_dict(optimizer.state_dict())
+    assert_same(params_of(train(resumed, 2, 3)), params_of(train(start("lists"), 5)))
 
 
 @pytest.mark.parametrize("granularity", ["parameter", "chunk"])

@@ -29,7 +29,7 @@ def eager_step(store: ConvertedStore, refs: list[ParamRef], multiplier: float | 
     try:
         for ref in refs:
             store.prepare(ref, {}).setdefault(ROUNDING_STEP, torch.tensor(0, device="cpu")).add_(1)
-        if store.optimizer.defaults["granularity"] in (None, "all") and not store.replacement:
+        if store.granularity in (None, "all") and not store.replacement:
             _step_together(store, refs, multiplier)
         else:
             for ref in refs:
@@ -73,7 +73,7 @@ def _step_alone(store: ConvertedStore, ref: ParamRef, multiplier: float | Tensor
 def _regions(store: ConvertedStore, ref: ParamRef, stored: dict[str, Any]) -> list[Region | None]:
     shard = compat.local(ref.param)
     is_all_fp32 = ref.group["state_format"] == "fp32" and is_plain_fp32(shard) and not is_offloaded(ref.group)
-    if store.optimizer.defaults["granularity"] != "chunk" or is_all_fp32 or not can_be_chunked(ref.param, stored):
+    if store.granularity != "chunk" or is_all_fp32 or not can_be_chunked(ref.param, stored):
         return [None]
     return list(Layout.of(shard.shape).regions(CPU_CHUNK_SIZE if shard.is_cpu else ACCELERATOR_CHUNK_SIZE))
 

@@ -59,6 +59,8 @@ def quantize_optimizer_(
     original: type = type(optimizer)
     if not compat.is_initialised_optimizer(optimizer):
         raise TypeError(f"Expected a torch.optim.Optimizer, not {original.__name__}. Convert before you wrap it.")
+    if "state" not in vars(optimizer):
+        raise TypeError(f"{original.__name__} only wraps another optimizer. Convert that one, before you wrap it.")
     if isinstance(optimizer, LowBitOptimizer):
         raise TypeError("This optimizer is low-bit already. To change its format, set 'state_format' in its groups.")
     if granularity not in (None, *GRANULARITIES):
@@ -122,7 +124,7 @@ class Converted(LowBitOptimizer):
         store, owners = self._lowbit_store(), owners_of(self).values()
         if self._lowbit_is_fused():
             return super()._lowbit_method()
-        large = [owner for owner in owners if owner.shape.numel() >= MIN_QUANTIZED_SIZE]
+        large = [x for x in owners if x.shape.numel() >= MIN_QUANTIZED_SIZE and store.granularity != "all"]
         if reasons := [owner.why_eager for owner in large if owner.why_eager]:
             return f"on FP32 copies of a few parameters at a time, for {len(reasons)} of {len(large)}, as {reasons[-1]}"
         if large:
@@ -132,7 +134,7 @@ class Converted(LowBitOptimizer):
             "parameter": "one parameter at a time",
             "chunk": "one chunk at a time",
         }
-        granularity = self.defaults["granularity"]
+        granularity = store.granularity
         if granularity != "all" and (store.traits.granularity is None or not self.state):
             return "in a way that its next step will show"
         return f"on FP32 copies of {shown[granularity]}, as {_why_shown(store)}"
@@ -158,7 +160,7 @@ class Converted(LowBitOptimizer):
 
 
 def _why_shown(store: ConvertedStore) -> str:
-    if store.optimizer.defaults["granularity"] != store.traits.granularity:
+    if store.granularity != store.traits.granularity:
         return "granularity says so"
     if not store.traits.is_recordable:
         return "its step is not elementwise"

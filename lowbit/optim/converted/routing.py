@@ -27,7 +27,7 @@ def own_step(
     multiplier: float | Tensor | None,
     closure: Callable[[], Any] | None,
 ) -> None:
-    optimizer, granularity = store.optimizer, store.optimizer.defaults["granularity"]
+    optimizer, granularity = store.optimizer, store.granularity
     refs = [ref for each in ranges for ref in each.refs() if ref.param.grad is not None]
     is_whole = sum(len(each.params) for each in ranges) == sum(len(x["params"]) for x in optimizer.param_groups)
     if granularity == "all" or store.replacement:
@@ -49,7 +49,7 @@ def _is_known_to_fuse(store: ConvertedStore, ref: ParamRef) -> bool:
     param, group = ref.param, ref.group
     return (
         store.traits.is_recordable
-        and store.optimizer.defaults["granularity"] == "chunk"
+        and store.granularity == "chunk"
         and param.grad is not None
         and param.grad.layout == torch.strided
         and compat.local(param).numel() >= MIN_QUANTIZED_SIZE
@@ -83,14 +83,15 @@ def _record_or_give_up(
     optimizer, session = store.optimizer, Session(store)
     unstepped = [x.param for each in ranges for x in each.refs() if optimizer.state.get(x.param, {}).keys() <= {MASTER}]
     is_first = len(unstepped) == sum(len(each.params) for each in ranges)
-    before = _counters(optimizer) if is_first else None
+    before, random_state = (_counters(optimizer), torch.get_rng_state()) if is_first else (None, None)
     try:
         _record(session, store, optimizer.param_groups, [each.refs() for each in ranges], multiplier, closure)
     except BaseException as error:
         store.discard(unstepped)
-        if before is None or session.has_changed_weights or not isinstance(error, Exception):
+        if before is None or random_state is None or session.has_changed_weights or not isinstance(error, Exception):
             raise
         _restore(optimizer, before)
+        torch.set_rng_state(random_state)
         try:
             eager_step(store, refs, multiplier)
         except Exception:  # so the fault is not the stand-ins'

@@ -35,6 +35,11 @@ class ConvertedStore(LowBitStore):
     def family(self) -> str:
         return family_of(self.original)
 
+    @property
+    def granularity(self) -> str | None:
+        is_all = any(group.get("granularity") == "all" for group in self.optimizer.param_groups)
+        return "all" if is_all else self.optimizer.defaults["granularity"]
+
     def fused_rule(self, group: Group) -> Rule | None:
         """The rule that steps this group. With FP32 state the class's own step runs, and gives its own bits."""
         return self.replacement.rule(group) if self.replacement and group["state_format"] != "fp32" else None
@@ -75,6 +80,8 @@ class ConvertedStore(LowBitStore):
         is_unexamined &= storage.is_dense_float(value) and value.dtype != torch.float64
         if is_unexamined and key not in (*OWN_KEYS, STEP):
             # It may be a copy of the weights. Those may not be loaded yet, so the next step has to find out.
+            if value.dim() == 2 and not ref.group.get("fused"):  # a transposed matrix decides the order of sums
+                return pinned(ref, storage.copy_of(value.float(), self.device_for(ref, value)))
             return pinned(ref, storage.copy_as(value, None, self.device_for(ref, value)))
         return self._adopt_examined(ref, key, value)
 

@@ -104,6 +104,8 @@ def _merge(live: Group, saved: Group) -> Group:
         merged["lr"] = live["lr"].new_tensor(float(merged["lr"]))
     elif isinstance(merged.get("lr"), Tensor):  # torchao saves a tensor
         merged["lr"] = float(merged["lr"])
+    if saved.get("granularity") == "all" and live.get("granularity", "") is None:
+        merged["granularity"] = "all"  # the class may need plain tensors, and only a first step can find that out
     merged["state_formats"] = saved.get("state_formats", {}) | live["state_formats"]
     return merged
 

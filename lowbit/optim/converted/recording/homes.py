@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from lowbit import compat
+from lowbit.formats.codec import Encoding
 from lowbit.formats.layout import Layout
 from lowbit.kernels.convert import convert
 from lowbit.kernels.dispatch import run
@@ -30,6 +31,7 @@ class Place:
         self.store, self.ref, self.stored = store, ref, store.optimizer.state[ref.param]
         self.weight, self._roundings = compat.local(ref.param), 0
         self.layout, self.device = Layout.of(self.weight.shape), self.weight.device
+        self._encodings: dict[Any, Encoding | None] = {}
         grad = compat.local(ref.param.grad)
         self.grad = access.gradient_operand(grad) if grad is not None and grad.layout == torch.strided else None
 
@@ -40,6 +42,12 @@ class Place:
     @property
     def is_stochastic(self) -> bool:
         return self.ref.group["bf16_stochastic_round"] or isinstance(self.weight, QuantizedTensor)
+
+    def encoding_for(self, key: Any, numel: int) -> Encoding | None:
+        known = key, numel, self.ref.group["state_formats"].get(key)
+        if known not in self._encodings:
+            self._encodings[known] = self.store.encoding_for(self.ref, key, numel)
+        return self._encodings[known]
 
     def next_noise(self) -> Noise:
         self._roundings += 1
@@ -67,7 +75,7 @@ class WeightHome:
         return exact_values(place.layout, access.operand_of(place.weight), place.master).view(place.weight.shape)
 
     def write(self, values: Tensor) -> None:
-        place = self.place
+        place, values = self.place, values.float().reshape(self.place.weight.shape)
         if is_plain_fp32(place.weight):
             place.weight.data.copy_(values)  # if it is the same memory, PyTorch copies nothing
         else:
@@ -107,7 +115,7 @@ class StateHome:
     @property
     def is_ready(self) -> bool:
         """Whether a kernel can store it as it is held now."""
-        encoding = self.place.store.encoding_for(self.place.ref, self.key, self.numel)
+        encoding = self.place.encoding_for(self.key, self.numel)
         return storage.is_held_as(compat.local(self.tensor), encoding, self._device)
 
     @property
@@ -118,11 +126,11 @@ class StateHome:
         return self.place.read(compat.local(self.tensor))
 
     def write(self, values: Tensor, weight: Tensor | None = None) -> None:
-        place, values = self.place, values.float()
+        place, values = self.place, values.float().reshape(self.shape)
         if weight is not None:
             place.store.exempt_copies_of_weights(place.ref, {self.key: values}, weight)
         if not self.is_ready:
-            encoding = place.store.encoding_for(place.ref, self.key, self.numel)
+            encoding = place.encoding_for(self.key, self.numel)
             self.tensor = pinned(place.ref, self._wrap(storage.full(encoding, self.shape, self._device)))
         place.stored[self.key] = self.tensor
         if isinstance(target := self.operand, Packed):

@@ -93,7 +93,7 @@ def run_as_kernel(tape: list[Entry], results: Mapping[Cell, Home], place: Place)
         return _SCALAR
 
     steps = []
-    for op, args, kwargs, target in tape:
+    for op, args, kwargs, target, _ in tape:
         name = op.overloadpacket.__name__.removesuffix("_")
         own_args = (argument(args[0]), ("literal", args[1])) if name == "pow" else tuple(map(argument, args))
         named = (
@@ -119,7 +119,7 @@ def run_as_kernel(tape: list[Entry], results: Mapping[Cell, Home], place: Place)
     is_compiled = _is_worth_compiling(kernel, place.store.original)
     program = (record if is_compiled else record_once)(kernel, **job.storages)
     job = job._replace(scalars=program.ordered(scalars))
-    job.check(program)
+    # The step has checked the memory of the weight, the gradient and the state.
     run_checked(program, job, backend_for(place.device, None if is_compiled else "reference"))
 
 

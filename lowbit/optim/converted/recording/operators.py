@@ -48,18 +48,20 @@ def handler_for(op: compat.Op) -> Callable[[compat.Op, Any, Arguments], Any]:
 
 def _record(name: str, is_in_place: bool, op: compat.Op, args: Any, kwargs: Arguments) -> Any:
     """Only whole tensors of one parameter, and numbers. Any other tensor could change before the tape runs."""
-    written = kwargs.get("out", args[0] if is_in_place else None)
-    operands = (*args, *(() if name in FACTORIES else kwargs.values()))
-    cells = [each.cell for each in operands if isinstance(each, StandIn) and each.is_whole]
+    written, cells = kwargs.get("out", args[0] if is_in_place else None), []
+    for each in args if name in FACTORIES else (*args, *kwargs.values()):
+        if isinstance(each, StandIn) and each.is_whole:
+            cells.append(each.cell)
+        elif not _is_number(each):
+            return _run(op, args, kwargs)
     owner = cells[0].owner if cells else None
-    if owner is None or not (written is None or (isinstance(written, StandIn) and written.dtype == torch.float32)):
+    is_writable = written is None or (isinstance(written, StandIn) and written.cell.dtype is torch.float32)
+    dtype = owner and is_writable and owner.can_record(cells) and _result_dtype(name, cells, args, kwargs, owner.device)
+    if not (owner and dtype):
         return _run(op, args, kwargs)
-    others = [each for each in operands if not (isinstance(each, StandIn) and each.is_whole)]
-    dtype = _result_dtype(name, cells, args, kwargs, owner.device)
-    if dtype is None or not owner.can_record(cells) or not all(map(_is_number, others)):
-        return _run(op, args, kwargs)
-    target = Cell(owner, cells[0].shape, dtype) if written is None else written.cell
-    owner.tape.append(Entry(op, list(map(_noted, args)), {key: _noted(x) for key, x in kwargs.items()}, target))
+    target = Cell(owner, owner.shape, dtype) if written is None else written.cell
+    noted = {key: _noted(each) for key, each in kwargs.items()}
+    owner.tape.append(Entry(op, list(map(_noted, args)), noted, target, [*cells, target]))
     return StandIn(target, owner.device) if written is None else written
 
 
@@ -95,7 +97,7 @@ def _run(op: compat.Op, args: Any, kwargs: Arguments) -> Any:
     stand_ins = {id(each): each for each in compat.tensors_in((args, kwargs)) if isinstance(each, StandIn)}
     owners = [each.cell.owner for each in stand_ins.values() if each.cell.owner]
     if needs_no_values(op):
-        reals = {key: blank(each.shape, each.dtype, each.device) for key, each in stand_ins.items()}
+        reals = {key: _blank_like(each) for key, each in stand_ins.items()}
     else:
         for owner in owners:
             owner.stop_recording(f"it uses {op}", beside=owners)
@@ -127,12 +129,19 @@ def _run(op: compat.Op, args: Any, kwargs: Arguments) -> Any:
     return compat.map_tensors(shown, result)
 
 
+def _blank_like(tensor: StandIn) -> Tensor:
+    if tensor.is_contiguous():
+        return blank(tensor.shape, tensor.dtype, tensor.device)
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device)
+
+
 def _each(op: compat.Op, args: Any, kwargs: Arguments) -> list[Tensor] | None:
     """One parameter at a time, so that each has a tape of its own."""
     full_name = op.overloadpacket.__name__.removeprefix("_foreach_")
     name, results = full_name.removesuffix("_"), list[Tensor]()
     for own_args, own_kwargs in one_at_a_time(op, args, kwargs):
-        if name not in FORMULAS or name in FACTORIES or not isinstance(own_args[0], list | tuple):
+        is_fp32 = isinstance(own_args[0], list | tuple) and own_args[0][0].dtype == torch.float32
+        if name not in FORMULAS or name in FACTORIES or not is_fp32:  # in 16 bits the two forms round differently
             results += _run(op, own_args, own_kwargs) or []
             continue
         items = [each[0] if isinstance(each, list | tuple) else each for each in own_args]

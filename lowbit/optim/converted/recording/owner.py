@@ -18,6 +18,7 @@ from lowbit.optim.converted.recording.stand_in import ParameterStandIn, StandIn
 from lowbit.optim.converted.recording.tape import Cell, Entry, replay
 from lowbit.optim.params import shard_like
 from lowbit.optim.state import storage
+from lowbit.optim.state.placement import is_offloaded
 from lowbit.optim.state.spec import OWN_KEYS
 
 if TYPE_CHECKING:
@@ -57,8 +58,10 @@ class Owner:
         self.state = {key: self._shown_state(key, x) for key, x in place.stored.items() if key not in OWN_KEYS}
 
     def can_record(self, cells: list[Cell]) -> bool:
-        is_own = all(cell.owner is self and cell.shape == self.shape for cell in cells)
-        return is_own and self.session is not None and self not in self.session.with_copies
+        for cell in cells:
+            if cell.owner is not self or cell.shape != self.shape:
+                return False
+        return self.session is not None and self not in self.session.with_copies
 
     def stop_recording(self, reason: str, beside: Collection[Owner] = ()) -> None:
         if self.session:
@@ -122,7 +125,10 @@ class Owner:
         if not storage.is_dense_float(value) or not value.dim() or value.dtype == torch.float64:
             return False
         ref, numel = self.place.ref, value.numel()
-        return numel == ref.param.numel() or self.place.store.encoding_for(ref, key, numel) is not None
+        if self.place.encoding_for(key, numel):
+            return True
+        shard = compat.local(value)  # other strides would change the order of the class's sums
+        return numel == ref.param.numel() and (shard.is_contiguous() or is_offloaded(ref.group))
 
     def _cells_in_use(self) -> Iterator[tuple[Any, Cell]]:
         state = [(key, value) for key, value in self.state.items() if self._is_managed(key, value)]
@@ -164,10 +170,10 @@ class Owner:
             cell.real, cell.is_changed = None, False
 
     def _write_state(self, home: StateHome, values: Tensor) -> None:
-        store, ref = self.place.store, self.place.ref
+        store = self.place.store
         store.note_dtype(home.key, values.dtype)
         needs_look = (
-            home.is_unexamined and store.traits.exact_keys is None and store.encoding_for(ref, home.key, home.numel)
+            home.is_unexamined and store.traits.exact_keys is None and self.place.encoding_for(home.key, home.numel)
         )
         weight = self._weight.real if self._weight.real is not None or not needs_look else self._weight_home.read()
         home.write(values, weight if needs_look else None)
@@ -199,7 +205,7 @@ class Owner:
         self._detach_gradient()
         self._write_back(is_final=True)
         if weight is not None:
-            self._weight_home.write(weight.float().contiguous().view(self.shape))
+            self._weight_home.write(weight)
         self._keep({key: each.tensor if isinstance(each, StateHome) else each for key, each in kept.items()})
 
     def _detach_gradient(self) -> None:

@@ -67,10 +67,7 @@ class Entry(NamedTuple):
     args: Sequence[Any]  # with a cell for each stand-in, here and in the next
     kwargs: dict[str, Any]
     target: Cell
-
-    @property
-    def cells(self) -> list[Cell]:
-        return [each for each in (*self.args, *self.kwargs.values(), self.target) if type(each) is Cell]
+    cells: list[Cell]  # all of those
 
 
 def replay(tape: list[Entry], device: torch.device) -> None:
@@ -78,7 +75,7 @@ def replay(tape: list[Entry], device: torch.device) -> None:
     last_use = {cell: number for number, entry in enumerate(tape) for cell in entry.cells}
     entries, tape[:] = list(tape), []
     for number, entry in enumerate(entries):
-        op, args, kwargs, target = entry
+        op, args, kwargs, target, _ = entry
         if needs_no_values(op):
             args = [blank(args[0].shape, args[0].dtype, device), *args[1:]]
         args = [each.fetch() if type(each) is Cell else each for each in args]
