@@ -1,11 +1,16 @@
 """Programs that between them use every codec, rule and kind of master."""
 
-import torch
+from unittest import mock
 
+import torch
+from helpers import make_params, train
+
+from lowbit import quantize_optimizer_
 from lowbit.formats.catalog import gradient_encoding, state_encoding, weight_encoding
 from lowbit.kernels import convert
 from lowbit.kernels.program import record
 from lowbit.optim.adam import AdamRule
+from lowbit.optim.converted.recording import kernel
 from lowbit.optim.fused.kernel import StepKernel
 from lowbit.optim.lion import LionRule
 from lowbit.optim.sgd import SGDRule
@@ -20,7 +25,21 @@ def adamw(format, weight, grad, master=None, amsgrad=False, **options):
     return record(StepKernel(AdamRule(amsgrad, False), **options), weight=weight, grad=grad, **state, **masters)
 
 
+def recorded(cls):
+    """The kernel that a class's second step becomes."""
+    optimizer = train(quantize_optimizer_(cls(make_params([(16, 256)])), "8bit"), 1)
+    with mock.patch.object(kernel, "run_checked") as run:
+        train(optimizer, 1)
+    return run.call_args.args[0]
+
+
+class _Unknown(torch.optim.NAdam):
+    def step(self, closure=None):
+        super().step()
+
+
 PROGRAMS = {
+    "recorded": recorded(_Unknown),
     "adamw": adamw("fp8", FP32, FP32),
     "split masters": adamw("8bit", BF16, BF16, torch.int16),
     "masters": adamw("4bit", weight_encoding("nf4"), FP16, FP32),

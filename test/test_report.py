@@ -25,7 +25,8 @@ Total              330,276         394,264                13.40
 Not quantized, as quantize_ did not choose it: 0.weight
 Not quantized, as it has under two dimensions: 1.bias
 Not quantized, as it holds weights or learning rates, or state_formats says so: 0.weight:step_size, 1.weight:step_size
-Not quantized, as it has under 4096 elements: 1.bias:prev, 1.bias:step_size""",
+Not quantized, as it has under 4096 elements: 1.bias:prev, 1.bias:step_size
+Rprop steps on FP32 copies of one chunk at a time, as its step is not elementwise""",
     )
 
 

@@ -33,11 +33,12 @@ def losses_in(output):
 
 
 def test_any_optimizer():
-    muon, low_bit_muon, schedule_free, low_bit_schedule_free = losses_in(
-        run_tutorial("any_optimizer.py", "--steps", 10)
-    )
-    assert max(muon, schedule_free) < 5
-    assert [low_bit_muon, low_bit_schedule_free] == pytest.approx([muon, schedule_free], rel=0.01)
+    output = run_tutorial("any_optimizer.py", "--steps", 10)
+    losses, peaks = losses_in(output), [float(each) for each in re.findall(r"peak of ([\d.]+)", output)]
+    assert len(losses) == len(peaks) == 6
+    assert max(losses) < 5
+    assert losses[1::2] == pytest.approx(losses[0::2], rel=0.01)
+    assert all(low_bit < fp32 for low_bit, fp32 in zip(peaks[1::2], peaks[0::2]))
 
 
 def test_change_precision():

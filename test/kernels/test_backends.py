@@ -8,6 +8,7 @@ import math
 import os
 import random
 from operator import add, and_, eq, le, lshift, lt, mul, ne, or_, rshift, sub, truediv, xor
+from unittest import mock
 
 import pytest
 import torch
@@ -22,7 +23,8 @@ from lowbit.formats.layout import Layout
 from lowbit.kernels import dispatch
 from lowbit.kernels.backends import backend_for, use_backend
 from lowbit.kernels.job import Job, Noise
-from lowbit.optim import Adam8bit, AdamW4bit, AdamW8bit, Lion4bit, SGDFp8
+from lowbit.optim import Adam8bit, AdamW4bit, AdamW8bit, AdEMAMix8bit, Lion4bit, SGDFp8
+from lowbit.optim.converted import routing
 from lowbit.tensor import access
 
 IS_INTERPRETED = os.environ.get("LOWBIT_BACKEND") == "triton" and not torch.cuda.is_available()
@@ -60,6 +62,7 @@ def awkward_run(build, device, dtype, weights=None):
         (AdamW4bit, {"block_size": 2048, "bf16_stochastic_round": False}, torch.bfloat16, None),
         (SGDFp8, {"momentum": 0.9, "nesterov": True}, torch.float32, None),
         (Lion4bit, {}, torch.float32, None),
+        (AdEMAMix8bit, {}, torch.float32, None),
         *((AdamW8bit, {"master_weight_bits": bits}, torch.bfloat16, None) for bits in (24, 32)),
         (AdamW8bit, {"master_weight_bits": 32}, torch.float16, None),
         *((AdamW4bit, {}, torch.bfloat16, weights) for weights in WEIGHT_FORMATS),
@@ -121,6 +124,18 @@ def test_quantized_gradients_and_tensors_of_very_different_sizes(weights, device
         return snapshot(optimizer)
 
     with use_backend("reference"):
+        expected = run("cpu")
+    assert_same(run(device), expected)
+
+
+def test_recorded_kernels(device):
+    def run(device):
+        optimizer = lowbit.quantize_optimizer_(torch.optim.RMSprop(make_params([(9, 512)]), momentum=0.9), "8bit")
+        (param,) = params_of(train(optimizer, 1))  # a first step is PyTorch's own arithmetic, so it stays on the CPU
+        param.grad, param.data = None, param.data.to(device)
+        return snapshot(train(optimizer, 2, 1))
+
+    with use_backend("reference"), mock.patch.object(routing, "backend_for", lambda _: mock.Mock(is_fused=True)):
         expected = run("cpu")
     assert_same(run(device), expected)
 

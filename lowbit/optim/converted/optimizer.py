@@ -137,7 +137,7 @@ class Converted(LowBitOptimizer):
         granularity = store.granularity
         if granularity != "all" and (store.traits.granularity is None or not self.state):
             return "in a way that its next step will show"
-        return f"on FP32 copies of {shown[granularity]}, as {_why_shown(store)}"
+        return f"on FP32 copies of {shown[str(granularity)]}, as {_why_shown(store)}"
 
     def _lowbit_is_fused(self) -> bool:
         return all(map(self._lowbit_store().fused_rule, self.param_groups))
@@ -177,7 +177,9 @@ def _on_stand_ins(method: Callable[..., Any]) -> Callable[..., Any]:
         if is_in_step or not self.state or all(is_plain_fp32(compat.local(x)) for each in ranges for x in each.params):
             return call()
         with torch.no_grad():
-            result = Session(self._lowbit_store()).call(call, self.param_groups, [each.refs() for each in ranges])
+            result = Session(self._lowbit_store(), is_step=False).call(
+                call, self.param_groups, [each.refs() for each in ranges]
+            )
         wait_for_offloaded_state(self)
         return result
 

@@ -27,7 +27,8 @@ from lowbit.tensor import QuantizedTensor, access
 class Place:
     """One parameter during one step."""
 
-    def __init__(self, store: ConvertedStore, ref: ParamRef) -> None:
+    def __init__(self, store: ConvertedStore, ref: ParamRef, purpose: str) -> None:
+        self._purpose = purpose
         self.store, self.ref, self.stored = store, ref, store.optimizer.state[ref.param]
         self.weight, self._roundings = compat.local(ref.param), 0
         self.layout, self.device = Layout.of(self.weight.shape), self.weight.device
@@ -51,7 +52,7 @@ class Place:
 
     def next_noise(self) -> Noise:
         self._roundings += 1
-        return noise_for(self.ref, int(self.stored.get(ROUNDING_STEP, 0)), "recorded", str(self._roundings))
+        return noise_for(self.ref, int(self.stored.get(ROUNDING_STEP, 0)), self._purpose, str(self._roundings))
 
     def read(self, shard: Tensor) -> Tensor:
         """The tensor itself if that is plain, contiguous FP32 on the parameter's device, and otherwise such a copy."""

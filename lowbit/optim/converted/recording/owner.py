@@ -40,6 +40,7 @@ class Owner:
         self._cells: weakref.WeakValueDictionary[int, Cell] = weakref.WeakValueDictionary()  # by their homes' ids
         self._fetched: list[Cell] = []  # those with a home and a real
         self._weight = Cell(self, self.shape, torch.float32)
+        self._gradient: Cell | None = None
         self._stand_in = ParameterStandIn(self._weight, self.device)
         vars(self._stand_in)["param"] = param
         self._shown = shard_like(param, self._stand_in)
@@ -51,7 +52,7 @@ class Owner:
         self._weight.home = self._weight_home = WeightHome(place)
         self.param: Any = param if shows_weight else self._shown.requires_grad_(param.requires_grad)
         if not shows_weight and place.grad is not None:
-            cell = Cell(self, self.shape, torch.float32, GradientHome(place, multiplier))
+            cell = self._gradient = Cell(self, self.shape, torch.float32, GradientHome(place, multiplier))
             self.param.grad = shard_like(param, StandIn(cell, self.device))
         elif not shows_weight:
             self.param.grad = grad if grad is None else grad.float() * (1 if multiplier is None else multiplier)
@@ -106,7 +107,7 @@ class Owner:
             cell.real, cell.is_changed = None if cell.home else cell.real, False
         if self._stand_in.cell is not self._weight:
             self._stand_in.data = StandIn(self._weight, self.device)
-        self._shown.grad = self._weight.home = self.session = None
+        self._shown.grad = self._gradient = self._weight.home = self.session = None
         self.tape, self._fetched, self.is_pinned = [], [], False
         del self.state, self.param, self.place, self._weight_home
 
@@ -154,7 +155,10 @@ class Owner:
     def _write_back(self, is_final: bool = False) -> None:
         assert self.session is not None
         cells, self._fetched = [x for x in dict.fromkeys(self._fetched) if x.home and x.real is not None], []
-        for cell in sorted(cells, key=lambda cell: not isinstance(cell.home, StateHome)):  # they read the gradient
+        stored_gradient = self.place.grad
+        if self._gradient and self._gradient.real is not None:  # it keys the noise, which must not depend on its dtype
+            self.place.grad = self._gradient.real
+        for cell in cells:
             home, real = cell.home, cell.fetch()
             if isinstance(home, StateHome) and (cell.is_changed or not home.is_ready):
                 self._write_state(home, real)
@@ -166,6 +170,7 @@ class Owner:
             ):
                 home.write(real)
                 self.session.has_changed_weights = True
+        self.place.grad = stored_gradient
         for cell in cells:
             cell.real, cell.is_changed = None, False
 

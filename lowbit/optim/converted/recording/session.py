@@ -42,7 +42,8 @@ def owners_of(optimizer: torch.optim.Optimizer) -> Owners:
 
 
 class Session:
-    def __init__(self, store: ConvertedStore) -> None:
+    def __init__(self, store: ConvertedStore, is_step: bool = True) -> None:
+        self._is_step = is_step
         self._store, self._owners = store, owners_of(store.optimizer)
         self.with_copies: dict[Owner, None] = {}  # the least recently used first
         self.has_changed_weights = False
@@ -75,7 +76,9 @@ class Session:
                 shows_weight = needs_real and multiplier is None and is_plain_fp32(compat.local(ref.param))
                 self.has_changed_weights |= shows_weight
                 owner = self._owner_for(ref)
-                owner.open(self, Place(self._store, ref), multiplier, shows_weight)
+                owner.open(
+                    self, Place(self._store, ref, "step" if self._is_step else "method"), multiplier, shows_weight
+                )
                 owners[ref.param] = owner
             shown = [[owners[x.param].param if x.param in owners else x.param for x in own] for own in refs]
             others = {key: value for key, value in stored.items() if not isinstance(key, Tensor)}
@@ -117,7 +120,7 @@ class Session:
         if owner is None or (owner.shape, owner.device) != (weight.shape, weight.device):
             owner = self._owners[ref.param] = Owner(ref.param)
         if ref.param.grad is not None or ROUNDING_STEP in self._store.optimizer.state.get(ref.param, ()):
-            self._store.prepare(ref, {}).setdefault(ROUNDING_STEP, torch.tensor(0, device="cpu")).add_(1)
+            self._store.prepare(ref, {}).setdefault(ROUNDING_STEP, torch.tensor(0, device="cpu")).add_(self._is_step)
         return owner
 
     def _guard(self) -> contextlib.AbstractContextManager[Any]:
