@@ -135,7 +135,7 @@ def test_recorded_kernels(device):
         param.grad, param.data = None, param.data.to(device)
         return snapshot(train(optimizer, 2, 1))
 
-    with use_backend("reference"), mock.patch.object(routing, "backend_for", lambda _: mock.Mock(is_fused=True)):
+    with use_backend("reference"), mock.patch.object(routing, "backend_for", return_value=mock.Mock(is_fused=True)):
         expected = run("cpu")
     assert_same(run(device), expected)
 

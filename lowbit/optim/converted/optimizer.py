@@ -9,7 +9,6 @@ from typing import Any, ClassVar, TypeVar
 import torch
 
 from lowbit import compat
-from lowbit.formats.catalog import MIN_QUANTIZED_SIZE
 from lowbit.notices import warn_once
 from lowbit.optim.base import GradientControl, LowBitOptimizer
 from lowbit.optim.converted.chunk import is_plain_fp32
@@ -124,7 +123,7 @@ class Converted(LowBitOptimizer):
         store, owners = self._lowbit_store(), owners_of(self).values()
         if self._lowbit_is_fused():
             return super()._lowbit_method()
-        large = [x for x in owners if x.shape.numel() >= MIN_QUANTIZED_SIZE and store.granularity != "all"]
+        large = [x for x in owners if not x.is_small and store.granularity != "all"]
         if reasons := [owner.why_eager for owner in large if owner.why_eager]:
             return f"on FP32 copies of a few parameters at a time, for {len(reasons)} of {len(large)}, as {reasons[-1]}"
         if large:

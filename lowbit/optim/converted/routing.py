@@ -52,7 +52,7 @@ def _is_known_to_fuse(store: ConvertedStore, ref: ParamRef) -> bool:
         and store.granularity == "chunk"
         and param.grad is not None
         and param.grad.layout == torch.strided
-        and compat.local(param).numel() >= MIN_QUANTIZED_SIZE
+        and param.numel() >= MIN_QUANTIZED_SIZE
         and group["state_format"] != "fp32"
         and not group.get("fused")
         and bool(store.optimizer.state.get(param, {}).keys() - {MASTER})

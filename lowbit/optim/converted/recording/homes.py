@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from typing import Any
 
 import torch
@@ -30,7 +31,7 @@ class Place:
     def __init__(self, store: ConvertedStore, ref: ParamRef, purpose: str) -> None:
         self._purpose = purpose
         self.store, self.ref, self.stored = store, ref, store.optimizer.state[ref.param]
-        self.weight, self._roundings = compat.local(ref.param), 0
+        self.weight, self._roundings = compat.local(ref.param), Counter[str]()
         self.layout, self.device = Layout.of(self.weight.shape), self.weight.device
         self._encodings: dict[Any, Encoding | None] = {}
         grad = compat.local(ref.param.grad)
@@ -50,9 +51,11 @@ class Place:
             self._encodings[known] = self.store.encoding_for(self.ref, key, numel)
         return self._encodings[known]
 
-    def next_noise(self) -> Noise:
-        self._roundings += 1
-        return noise_for(self.ref, int(self.stored.get(ROUNDING_STEP, 0)), self._purpose, str(self._roundings))
+    def next_noise(self, use: str) -> Noise:
+        self._roundings[use] += 1
+        return noise_for(
+            self.ref, int(self.stored.get(ROUNDING_STEP, 0)), self._purpose, use, str(self._roundings[use])
+        )
 
     def read(self, shard: Tensor) -> Tensor:
         """The tensor itself if that is plain, contiguous FP32 on the parameter's device, and otherwise such a copy."""
@@ -80,7 +83,7 @@ class WeightHome:
         if is_plain_fp32(place.weight):
             place.weight.data.copy_(values)  # if it is the same memory, PyTorch copies nothing
         else:
-            noise = place.next_noise() if place.is_stochastic else None
+            noise = place.next_noise("weight") if place.is_stochastic else None
             set_exact_values(place.layout, access.operand_of(place.weight), place.master, values, noise, place.grad)
 
 
@@ -138,7 +141,12 @@ class StateHome:
             grad = place.grad if place.grad is not None and place.layout == target.layout else values
             run(
                 round_state,
-                Job(target.layout, {"source": values, "target": target, "grad": grad}, (), place.next_noise()),
+                Job(
+                    target.layout,
+                    {"source": values, "target": target, "grad": grad},
+                    (),
+                    place.next_noise(f"state {self.key}"),
+                ),
             )
         else:
             put_back(target, values)

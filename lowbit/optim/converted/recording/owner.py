@@ -33,6 +33,7 @@ class Owner:
     def __init__(self, param: Tensor) -> None:
         weight = compat.local(param)
         self.shape, self.device = weight.shape, weight.device
+        self.is_small = param.numel() < MIN_QUANTIZED_SIZE  # over all ranks, so that sharding changes no bit
         self.tape: list[Entry] = []
         self.why_eager: str | None = None
         self.is_pinned = False
@@ -184,7 +185,7 @@ class Owner:
         home.write(values, weight if needs_look else None)
 
     def _close_eagerly(self) -> None:
-        self.stop_recording("it is small" if self.shape.numel() < MIN_QUANTIZED_SIZE else "its state is new or in FP32")
+        self.stop_recording("it is small" if self.is_small else "its state is new or in FP32")
         for key, cell in self._cells_in_use():
             if cell.home is None and key is not _GRADIENT:
                 self._give_home(key, cell)
@@ -235,7 +236,7 @@ class Owner:
         """Possible if the tape is all that has happened, and nothing that it computes is needed as a plain tensor."""
         place, in_use = self.place, dict(self._cells_in_use())
         is_untouched = self.session and self not in self.session.with_copies and self._stand_in.cell is self._weight
-        if not is_untouched or self.shape.numel() < MIN_QUANTIZED_SIZE or place.ref.group["state_format"] == "fp32":
+        if not is_untouched or self.is_small or place.ref.group["state_format"] == "fp32":
             return False
         homes: dict[Cell, Home] = {}
         for key, cell in in_use.items():
