@@ -12,6 +12,7 @@ from corpus import Corpus
 from gpt import GPT, held_out_loss, warmup_cosine
 from torch import nn
 
+from benchmarks import bf16_products
 from benchmarks.common import print_table
 from benchmarks.drift import word_corpus
 from lowbit.optim import AdEMAMix8bit, Muon8bit
@@ -61,5 +62,6 @@ def rows() -> Iterator[list[str]]:
 
 
 if __name__ == "__main__":
+    bf16_products.install()
     header = ["Optimizer", "State", "Drift", "Held-out loss over FP32 state"]
     print_table(f"{STEPS} steps, {SEEDS} paired seeds", header, rows())
