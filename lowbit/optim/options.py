@@ -36,7 +36,7 @@ def storage_options(
 
 
 STORAGE_OPTIONS = tuple(storage_options("fp32"))
-OWN_OPTIONS = (*STORAGE_OPTIONS, "granularity", "state_dtypes")  # those that a stock optimizer does not know
+OWN_OPTIONS = (*STORAGE_OPTIONS, "granularity")  # those that a stock optimizer does not know
 
 
 def check_storage_options(group: Group) -> None:

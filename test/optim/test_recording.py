@@ -2,6 +2,7 @@
 
 import copy
 import math
+import weakref
 from collections import deque
 
 import pytest
@@ -149,6 +150,24 @@ def goes_through_numpy(self, group, params, states):
         p.sub_(state["m"])
 
 
+@style(is_fused=False)
+def copies_the_weights_in_its_second_pass(self, group, params, states):
+    for p, state in zip(params[:3], states):
+        state["m"].lerp_(p.grad / p.grad.norm() + state.setdefault("z", torch.zeros_like(p)).sum() * 0, 0.1)
+    params[3].grad.norm()
+    for p, state in zip(params[:3], states):
+        p.copy_((state["z"].copy_(p) if group["calls"] == 1 else state["z"]).sub_(state["m"], alpha=0.01))
+
+
+@style(is_fused=False)
+def keeps_one_key_in_two_dtypes(self, group, params, states):
+    for p, state in zip(params, states):
+        dtype = torch.bfloat16 if p.dim() == 1 else torch.float32
+        assert state.setdefault("own", torch.zeros_like(p, dtype=dtype)).dtype == dtype
+        p.grad = p.grad.clamp(-0.01, 0.01)
+        p.sub_(state["m"].lerp_(p.grad, 0.1))
+
+
 every_style = pytest.mark.parametrize("name", STYLES)
 
 
@@ -258,7 +277,8 @@ def test_a_class_that_cannot_take_stand_ins_is_shown_plain_tensors_and_told_so()
     class Extension(Styled):
         def step(self, closure=None):
             self.param_groups[0]["tries"] = self.param_groups[0].get("tries", 0) + 1
-            if type(params_of(self)[0]) is not nn.Parameter:
+            if type(param := params_of(self)[0]) is not nn.Parameter:
+                param.sub_(param.grad.div_(param.grad.norm()))  # this must not stay
                 raise RuntimeError("Cannot access data pointer")
             Styled.step(self)
 
@@ -329,3 +349,61 @@ def test_projected_moments_are_quantized_and_load_in_any_shape():
     params_of(resumed)[0].data.copy_(params_of(saved)[0])
     resumed.load_state_dict(through_file(saved.state_dict()))
     assert_same(params_of(train(resumed, 3, 3)), params_of(train(saved, 3, 3)))
+
+
+NO_DECAY = set()
+
+
+def test_a_class_finds_its_parameters_through_a_model_or_a_global():
+    class ByName(torch.optim.Optimizer):
+        def step(self, closure=None):
+            for param in self.model.parameters() if self.model else params_of(self):
+                momentum = self.state[param].setdefault("m", torch.zeros_like(param)).lerp_(param.grad, 0.1)
+                param.data.mul_(1 if param in NO_DECAY else 0.9).sub_(momentum)
+
+    def run(format, holds_model):
+        model = nn.Sequential(nn.Sequential(nn.ParameterList(make_params(SHAPES))))
+        optimizer = ByName(model.parameters(), {})
+        optimizer.model = model if holds_model else None
+        NO_DECAY.add(params_of(optimizer)[0])
+        return params_of(train(quantize_optimizer_(optimizer, format) if format else optimizer, 5))
+
+    for holds_model in (False, True):
+        assert_same(run("fp32", holds_model), run(None, holds_model))
+
+
+def test_a_kept_gradient_follows_one_that_is_refilled_in_place():
+    class Caching(torch.optim.Optimizer):
+        def step(self, closure=None):
+            for param, grad in zip(params_of(self), vars(self).setdefault("grads", [x.grad for x in params_of(self)])):
+                param.data.sub_(grad)
+
+    optimizer = quantize_optimizer_(Caching([param := nn.Parameter(torch.zeros(64, 64))], {}), "8bit")
+    param.grad = torch.empty(64, 64)
+    for value in (1.0, 2.0, 4.0):
+        param.grad.fill_(value)
+        optimizer.step()
+    assert param.unique().tolist() == [-7.0]
+
+
+def test_what_a_step_did_before_it_raised_stays_as_without_lowbit():
+    def run(format):
+        optimizer = train(start("rebinds_its_state", format), 2)
+        style = optimizer.style
+        optimizer.style = lambda self, group, params, states: (style(self, group, params[:1], states), 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            train(optimizer, 1, 2)
+        return params_of(optimizer)
+
+    assert_same(run("fp32"), run(None))
+
+
+def test_neither_gradients_nor_parameters_are_kept_alive():
+    optimizer = train(start("keeps_its_first_tensors", "8bit"), 2)
+    gradient = weakref.ref(params_of(optimizer)[0].grad)
+    optimizer.zero_grad()
+    assert gradient() is None
+    optimizer = train(start("lists", "8bit"), 2)
+    param = weakref.ref(params_of(optimizer)[0])
+    del optimizer
+    assert param() is None

@@ -80,9 +80,10 @@ def _record_or_give_up(
     closure: Callable[[], Any] | None,
 ) -> None:
     """Compiled extensions cannot take stand-ins. They fail in the first step, before any weight has changed."""
-    optimizer, session = store.optimizer, Session(store)
+    optimizer = store.optimizer
     unstepped = [x.param for each in ranges for x in each.refs() if optimizer.state.get(x.param, {}).keys() <= {MASTER}]
     is_first = len(unstepped) == sum(len(each.params) for each in ranges)
+    session = Session(store, is_trial=is_first)
     before, random_state = (_counters(optimizer), torch.get_rng_state()) if is_first else (None, None)
     try:
         _record(session, store, optimizer.param_groups, [each.refs() for each in ranges], multiplier, closure)

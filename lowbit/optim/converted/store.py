@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from lowbit import compat
-from lowbit.formats.dtypes import dtype_name, dtype_named
 from lowbit.optim.converted.traits import check_supported, resembles, traits_of
 from lowbit.optim.fused.registry import replacement_for
 from lowbit.optim.fused.rule import Rule
@@ -20,7 +19,6 @@ from lowbit.optim.state.spec import MASTER, OWN_KEYS, STEP, StateSpec
 from lowbit.optim.state.store import LowBitStore, family_of
 from lowbit.tensor import QuantizedTensor
 
-STATE_DTYPES = "state_dtypes"
 _MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer", "moment1", "moment2")
 
 
@@ -67,14 +65,6 @@ class ConvertedStore(LowBitStore):
         is_moment = self.traits.exact_keys is None and (key in _MOMENTS or key in ref.group["state_formats"])
         return super().holds_in_low_bit(ref, key, numel) or (is_moment and not compat.is_dtensor(ref.param))
 
-    def shown_dtype(self, group: Group, key: Any) -> torch.dtype:
-        return dtype_named(group.get(STATE_DTYPES, {}).get(key, "float32"))
-
-    def note_dtype(self, key: Any, dtype: torch.dtype) -> None:
-        """A class that keeps 16-bit state gets it back in that dtype, however lowbit holds it."""
-        for group in self.optimizer.param_groups if dtype in (torch.bfloat16, torch.float16) else ():
-            group[STATE_DTYPES] = group.get(STATE_DTYPES, {}) | {key: dtype_name(dtype)}
-
     def adopt(self, ref: ParamRef, key: str, value: Any) -> Any:
         is_unexamined = self.traits.exact_keys is None and not isinstance(compat.local(value), QuantizedTensor)
         is_unexamined &= storage.is_dense_float(value) and value.dtype != torch.float64
@@ -109,9 +99,11 @@ class ConvertedStore(LowBitStore):
         """Rounding such state would round the weights. So look at each tensor before it is first quantized."""
         stored = self.optimizer.state[ref.param]
         for key, value in state.items():
-            is_new = storage.is_dense_float(value) and not isinstance(compat.local(stored.get(key)), QuantizedTensor)
-            if not is_new or compat.local(value).numel() != weight.numel() or key in ref.group["state_formats"]:
-                continue
-            if self.encoding_for(ref, key, ref.param.numel()) and resembles(compat.local(value).float(), weight):
-                for options in (self.optimizer.defaults, *self.optimizer.param_groups):
-                    options["state_formats"] = {key: "fp32"} | options["state_formats"]
+            if storage.is_dense_float(value) and not isinstance(compat.local(stored.get(key)), QuantizedTensor):
+                self.exempt_if_copy(ref, key, compat.local(value), weight)
+
+    def exempt_if_copy(self, ref: ParamRef, key: str, shard: Tensor, weight: Tensor) -> None:
+        is_open = shard.numel() == weight.numel() and key not in ref.group["state_formats"]
+        if is_open and self.encoding_for(ref, key, ref.param.numel()) and resembles(shard.float(), weight):
+            for options in (self.optimizer.defaults, *self.optimizer.param_groups):
+                options["state_formats"] = {key: "fp32"} | options["state_formats"]

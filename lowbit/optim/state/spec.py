@@ -5,7 +5,8 @@ from typing import NamedTuple
 STEP = "step"
 MASTER = "master_weight"
 ROUNDING_STEP = "rounding_step"  # keys the noise of a converted optimizer, since not every class counts its steps
-OWN_KEYS = (ROUNDING_STEP, MASTER)  # those that a stock optimizer does not know
+STATE_DTYPES = "state_dtypes"  # by key, for a converted class that keeps 16-bit state
+OWN_KEYS = (ROUNDING_STEP, MASTER, STATE_DTYPES)  # those that a stock optimizer does not know
 
 
 class StateSpec(NamedTuple):

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from lowbit import compat
 from lowbit.formats.codec import Encoding
+from lowbit.formats.dtypes import dtype_name, dtype_named
 from lowbit.formats.layout import Layout
 from lowbit.kernels.convert import convert
 from lowbit.kernels.dispatch import run
@@ -21,15 +22,16 @@ from lowbit.optim.converted.store import ConvertedStore
 from lowbit.optim.params import ParamRef, noise_for
 from lowbit.optim.state import masters, storage
 from lowbit.optim.state.placement import pinned, put_back, state_device
-from lowbit.optim.state.spec import MASTER, ROUNDING_STEP
+from lowbit.optim.state.spec import MASTER, ROUNDING_STEP, STATE_DTYPES
 from lowbit.tensor import QuantizedTensor, access
 
 
 class Place:
     """One parameter during one step."""
 
-    def __init__(self, store: ConvertedStore, ref: ParamRef, purpose: str) -> None:
-        self._purpose = purpose
+    def __init__(self, store: ConvertedStore, ref: ParamRef, purpose: str, is_trial: bool) -> None:
+        """In a trial, nothing is changed in place, so that the step can still be given up."""
+        self._purpose, self._is_trial = purpose, is_trial
         self.store, self.ref, self.stored = store, ref, store.optimizer.state[ref.param]
         self.weight, self._roundings = compat.local(ref.param), Counter[str]()
         self.layout, self.device = Layout.of(self.weight.shape), self.weight.device
@@ -51,6 +53,15 @@ class Place:
             self._encodings[known] = self.store.encoding_for(self.ref, key, numel)
         return self._encodings[known]
 
+    def dtype_of(self, key: Any) -> torch.dtype:
+        return dtype_named(self.stored.get(STATE_DTYPES, {}).get(key, "float32"))
+
+    def note_dtype(self, key: Any, dtype: torch.dtype) -> None:
+        """A class that keeps 16-bit state gets it back in that dtype, however lowbit holds it."""
+        dtype = dtype if dtype.itemsize == 2 else torch.float32
+        if dtype != self.dtype_of(key):
+            self.stored[STATE_DTYPES] = self.stored.get(STATE_DTYPES, {}) | {key: dtype_name(dtype)}
+
     def next_noise(self, use: str) -> Noise:
         self._roundings[use] += 1
         return noise_for(
@@ -60,7 +71,7 @@ class Place:
     def read(self, shard: Tensor) -> Tensor:
         """The tensor itself if that is plain, contiguous FP32 on the parameter's device, and otherwise such a copy."""
         if is_plain_fp32(shard) and shard.device == self.device and compat.is_plain_memory(shard):
-            return shard.data
+            return shard.data.clone() if self._is_trial else shard.data
         values = torch.empty(shard.shape, dtype=torch.float32, device=self.device)
         if isinstance(operand := access.gradient_operand(shard), Packed):
             convert(values, operand)
@@ -132,7 +143,7 @@ class StateHome:
     def write(self, values: Tensor, weight: Tensor | None = None) -> None:
         place, values = self.place, values.float().reshape(self.shape)
         if weight is not None:
-            place.store.exempt_copies_of_weights(place.ref, {self.key: values}, weight)
+            place.store.exempt_if_copy(place.ref, self.key, values, weight)
         if not self.is_ready:
             encoding = place.encoding_for(self.key, self.numel)
             self.tensor = pinned(place.ref, self._wrap(storage.full(encoding, self.shape, self._device)))

@@ -15,7 +15,7 @@ from lowbit.formats.catalog import MIN_QUANTIZED_SIZE
 from lowbit.optim.converted.recording.homes import GradientHome, Home, Place, StateHome, WeightHome
 from lowbit.optim.converted.recording.kernel import run_as_kernel
 from lowbit.optim.converted.recording.stand_in import ParameterStandIn, StandIn
-from lowbit.optim.converted.recording.tape import Cell, Entry, replay
+from lowbit.optim.converted.recording.tape import OUTSIDE_A_STEP, Cell, Entry, replay
 from lowbit.optim.params import shard_like
 from lowbit.optim.state import storage
 from lowbit.optim.state.placement import is_offloaded
@@ -50,6 +50,7 @@ class Owner:
         """Sets `param` and `state`, which are for the class."""
         self.session, self.place, self.why_eager = session, place, None
         param, grad = place.ref.param, place.ref.param.grad
+        self._weight.owner = self
         self._weight.home = self._weight_home = WeightHome(place)
         self.param: Any = param if shows_weight else self._shown.requires_grad_(param.requires_grad)
         if not shows_weight and place.grad is not None:
@@ -73,10 +74,7 @@ class Owner:
 
     def fetch(self, cell: Cell) -> Tensor:
         if self.session is None and cell.real is None:
-            raise RuntimeError(
-                "This optimizer uses a tensor outside step() that it kept from an earlier step. "
-                "Pass granularity='all' to quantize_optimizer_."
-            )
+            raise RuntimeError(OUTSIDE_A_STEP)
         if self.session and self not in self.session.with_copies:
             self.stop_recording("it reads values")
         if cell.real is None:
@@ -108,12 +106,14 @@ class Owner:
             cell.real, cell.is_changed = None if cell.home else cell.real, False
         if self._stand_in.cell is not self._weight:
             self._stand_in.data = StandIn(self._weight, self.device)
-        self._shown.grad = self._gradient = self._weight.home = self.session = None
+        # Neither a cycle nor a stand-in that the class has kept may keep the weight or the gradient alive.
+        self._weight.owner = self._weight.home = self._gradient = self.place.grad = None
+        self._shown.grad = self.session = None
         self.tape, self._fetched, self.is_pinned = [], [], False
         del self.state, self.param, self.place, self._weight_home
 
     def _shown_state(self, key: Any, value: Any) -> Any:
-        dtype = self.place.store.shown_dtype(self.place.ref.group, key)
+        dtype = self.place.dtype_of(key)
         if not self._is_managed(key, value):
             return value.to(dtype) if storage.is_dense_float(value) and dtype != torch.float32 else value
         cell = self._cells.get(id(value))
@@ -177,7 +177,7 @@ class Owner:
 
     def _write_state(self, home: StateHome, values: Tensor) -> None:
         store = self.place.store
-        store.note_dtype(home.key, values.dtype)
+        self.place.note_dtype(home.key, values.dtype)
         needs_look = (
             home.is_unexamined and store.traits.exact_keys is None and self.place.encoding_for(home.key, home.numel)
         )
@@ -203,7 +203,7 @@ class Owner:
                 if self._is_managed(key, value):
                     kept[key], copies[key] = StateHome(self.place, key, value, is_stored=False), compat.local(value)
                 elif storage.is_dense_float(value):
-                    self.place.store.note_dtype(key, value.dtype)
+                    self.place.note_dtype(key, value.dtype)
         is_rebound = self.param is self._shown and homes.get(_WEIGHT) is not self._weight_home
         weight = self._stand_in.materialised().clone() if is_rebound else None
         for key, values in copies.items():
@@ -215,16 +215,20 @@ class Owner:
         self._keep({key: each.tensor if isinstance(each, StateHome) else each for key, each in kept.items()})
 
     def _detach_gradient(self) -> None:
-        """A class may free the gradient, or keep it. What it keeps must outlive the real one."""
-        shard = compat.local(self.param.grad)
-        if self.param.grad is None:
-            self.place.ref.param.grad = None
-        elif isinstance(shard, StandIn):
-            cell, shard, self.param.grad = shard.cell, None, None
-            if cell.is_live and isinstance(home := cell.home, GradientHome):
-                cell.real, cell.home = self.fetch(cell).clone(), None
-                if cell.is_changed and home.shows_changes:
-                    home.write(cell.real)
+        """A class may free the gradient, replace it or keep it."""
+        cell, param, shown = self._gradient, self.place.ref.param, self.param.grad
+        if shown is None:
+            param.grad = None
+        if cell is None or not isinstance(home := cell.home, GradientHome):
+            return
+        if shown is not None and getattr(compat.local(shown), "cell", None) is not cell and home.shows_changes:
+            param.grad = without_stand_ins(shown)
+        self.param.grad = shown = None
+        if cell.is_live:  # what it keeps has to follow a gradient that is refilled in place
+            values = self.fetch(cell)
+            if home.shows_changes and home.shard.is_contiguous():
+                values = home.shard.data.copy_(values)
+            cell.real, cell.home, cell.owner = values, None, None
 
     def _keep(self, state: dict[Any, Any]) -> None:
         stored = self.place.stored

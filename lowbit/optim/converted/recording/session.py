@@ -23,13 +23,11 @@ from lowbit.optim.params import Group, ParamRef, restrict_params
 from lowbit.optim.state.spec import ROUNDING_STEP
 
 MOST_ELEMENTS = 1 << 22  # of the parameters that have FP32 copies at one time, unless one operator needs more
-_OPAQUE = (Tensor, type, types.ModuleType, types.FunctionType, types.MethodType, str)
+_OPAQUE = (Tensor, type, types.ModuleType, str)
 
 
 class Owners(dict[Tensor, Owner]):
     """By their parameters. They hold nothing between steps that a copy or a pickle would need."""
-
-    holds_parameters: bool | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return dict, ()
@@ -42,8 +40,9 @@ def owners_of(optimizer: torch.optim.Optimizer) -> Owners:
 
 
 class Session:
-    def __init__(self, store: ConvertedStore, is_step: bool = True) -> None:
-        self._is_step = is_step
+    def __init__(self, store: ConvertedStore, is_step: bool = True, is_trial: bool = False) -> None:
+        """If the class raises in a trial, what is pending is dropped. Otherwise it is applied, as without lowbit."""
+        self._is_step, self._is_trial = is_step, is_trial
         self._store, self._owners = store, owners_of(store.optimizer)
         self.with_copies: dict[Owner, None] = {}  # the least recently used first
         self.has_changed_weights = False
@@ -77,7 +76,10 @@ class Session:
                 self.has_changed_weights |= shows_weight
                 owner = self._owner_for(ref)
                 owner.open(
-                    self, Place(self._store, ref, "step" if self._is_step else "method"), multiplier, shows_weight
+                    self,
+                    Place(self._store, ref, "step" if self._is_step else "method", self._is_trial),
+                    multiplier,
+                    shows_weight,
                 )
                 owners[ref.param] = owner
             shown = [[owners[x.param].param if x.param in owners else x.param for x in own] for own in refs]
@@ -87,6 +89,11 @@ class Session:
                 with restrict_params(optimizer, groups, shown), self._guard():
                     self._repair(owners.values())
                     result = method()
+            except Exception:
+                if not self._is_trial:
+                    optimizer.state = stored
+                    self._close(owners.values())
+                raise
             finally:
                 optimizer.state = stored
             for ref in managed:
@@ -101,11 +108,7 @@ class Session:
             for group in groups:
                 group.update({key: without_stand_ins(value) for key, value in group.items() if key != "params"})
             self.has_changed_weights = True
-            # Those with copies first, or closing another would round them once more than they need.
-            for owner in [*self.with_copies, *owners.values()]:
-                if owner.session:
-                    owner.close()
-                    self.with_copies.pop(owner, None)
+            self._close(owners.values())
         finally:
             for param, owner in owners.items():
                 if owner.session:
@@ -114,6 +117,13 @@ class Session:
                     del stored[param]
         compat.bump_versions(list(owners))
         return result
+
+    def _close(self, owners: Collection[Owner]) -> None:
+        """Those with copies first, or closing another would round them once more than they need."""
+        for owner in [*self.with_copies, *owners]:
+            if owner.session:
+                owner.close()
+                self.with_copies.pop(owner, None)
 
     def _owner_for(self, ref: ParamRef) -> Owner:
         owner, weight = self._owners.get(ref.param), compat.local(ref.param)
@@ -133,15 +143,14 @@ class Session:
 
     def _needs_real_parameters(self, refs: list[ParamRef]) -> bool:
         """A class that finds things by a parameter, or differentiates its gradient, would not know a stand-in."""
-        if self._owners.holds_parameters is None:
-            is_unknown = self._store.traits.exact_keys is None
-            self._owners.holds_parameters = is_unknown and _holds_parameters(self._store.optimizer)
         grads: Any = (ref.param.grad for ref in refs)
-        return self._owners.holds_parameters or any(grad is not None and grad.requires_grad for grad in grads)
+        if any(grad is not None and grad.requires_grad for grad in grads):
+            return True
+        return self._store.traits.exact_keys is None and _holds_parameters(self._store.optimizer)
 
 
 def _holds_parameters(optimizer: torch.optim.Optimizer) -> bool:
-    """Whether anything but the groups' lists and the state's keys leads to a parameter, or to its id."""
+    """Whether anything but the groups' lists and the state's keys leads to a parameter, its id or a model."""
     groups, own = optimizer.param_groups, vars(optimizer)
     ids = {id(param) for group in groups for param in group["params"]}
     skipped = ("state", "param_groups", "_optimizer_", "_lowbit_")
@@ -150,9 +159,14 @@ def _holds_parameters(optimizer: torch.optim.Optimizer) -> bool:
     level += optimizer.state.values()
     seen = {id(optimizer)}
     for _ in range(6):
-        if any(id(each) in ids or (type(each) is int and each in ids) for each in level):
+        if any(id(x) in ids or (type(x) is int and x in ids) or isinstance(x, torch.nn.Module) for x in level):
             return True
         inner = {id(each): each for each in level if id(each) not in seen and not isinstance(each, _OPAQUE)}
         seen |= inner.keys()
-        level = gc.get_referents(*inner.values())
+        level = [referent for each in inner.values() for referent in _referents(each)]
     return False
+
+
+def _referents(value: Any) -> list[Any]:
+    is_function = isinstance(value, types.FunctionType)  # its globals would lead everywhere
+    return [value.__closure__, value.__defaults__] if is_function else gc.get_referents(value)

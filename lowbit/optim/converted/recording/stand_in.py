@@ -103,7 +103,16 @@ class StandIn(Tensor):
 
 
 class ParameterStandIn(StandIn):
-    """Classes read and set attributes of their parameters, such as `use_muon`. Those are the real one's."""
+    """Classes read and set attributes of their parameters, such as `use_muon`. Those are the real one's.
+
+    In a set or a dict it counts as the real one too.
+    """
+
+    def __hash__(self) -> int:
+        return hash(vars(self)["param"])
+
+    def __eq__(self, other: Any) -> Any:
+        return other is vars(self)["param"] or super().__eq__(other)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(vars(self)["param"], name) if "param" in vars(self) else object.__getattribute__(self, name)

@@ -15,6 +15,11 @@ from lowbit.optim.converted.recording.homes import Home
 if TYPE_CHECKING:
     from lowbit.optim.converted.recording.owner import Owner
 
+OUTSIDE_A_STEP = (
+    "This optimizer uses a tensor outside step() that it kept from an earlier step. "
+    "Pass granularity='all' to quantize_optimizer_."
+)
+
 
 class Cell:
     """What a stand-in and its views share, as ordinary tensors share a storage.
@@ -48,7 +53,8 @@ class Cell:
 
     def fetch(self) -> Tensor:
         if self.real is None:
-            assert self.home is not None
+            if self.home is None:
+                raise RuntimeError(OUTSIDE_A_STEP)
             self.real = self.home.read().to(self.dtype).view(self.shape)
         return self.real
 
