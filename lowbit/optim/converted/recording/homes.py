@@ -134,6 +134,11 @@ class StateHome:
         return storage.is_held_as(compat.local(self.tensor), encoding, self._device)
 
     @property
+    def is_settled(self) -> bool:
+        """State that was first rounded earlier in this step may yet turn out to be a copy of the weights."""
+        return self.is_ready and not (self.is_unexamined and isinstance(compat.local(self.tensor), QuantizedTensor))
+
+    @property
     def operand(self) -> Operand:
         return access.operand_of(compat.local(self.tensor))
 

@@ -248,7 +248,7 @@ class Owner:
             if (
                 home is None
                 or cell in homes
-                or (isinstance(home, StateHome) and not (home.key == key and home.is_ready))
+                or (isinstance(home, StateHome) and not (home.key == key and home.is_settled))
             ):
                 return False
             homes[cell] = home

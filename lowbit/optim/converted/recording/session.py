@@ -17,7 +17,7 @@ from lowbit.optim.converted.chunk import is_plain_fp32
 from lowbit.optim.converted.recording import operators  # noqa: F401  (it gives stand-ins their operators)
 from lowbit.optim.converted.recording.homes import Place
 from lowbit.optim.converted.recording.owner import Owner, without_stand_ins
-from lowbit.optim.converted.recording.stand_in import PlainData
+from lowbit.optim.converted.recording.stand_in import PlainTensors
 from lowbit.optim.converted.store import ConvertedStore
 from lowbit.optim.params import Group, ParamRef, restrict_params
 from lowbit.optim.state.spec import ROUNDING_STEP
@@ -134,7 +134,7 @@ class Session:
         return owner
 
     def _guard(self) -> contextlib.AbstractContextManager[Any]:
-        return PlainData() if self._store.traits.exact_keys is None else contextlib.nullcontext()
+        return PlainTensors() if self._store.traits.exact_keys is None else contextlib.nullcontext()
 
     def _repair(self, owners: Collection[Owner]) -> None:
         for owner in owners if (repair := self._store.traits.repair) else ():

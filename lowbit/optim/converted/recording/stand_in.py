@@ -124,12 +124,15 @@ class ParameterStandIn(StandIn):
             setattr(vars(self)["param"], name, value)
 
 
-class PlainData(TorchFunctionMode):
-    """PyTorch accepts `plain.data = wrapper`, and crashes on the next use. This hands it the values."""
+class PlainTensors(TorchFunctionMode):
+    """For calls that a plain tensor answers alone, though they are given a stand-in."""
 
     _SETTER = compat.DATA_SETTER
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is Tensor.__eq__ and isinstance(args[1], ParameterStandIn) and vars(args[1])["param"] is args[0]:
+            return True
+        # PyTorch accepts `plain.data = wrapper`, and crashes on the next use.
         if function == self._SETTER and isinstance(args[1], StandIn) and not isinstance(args[0], StandIn):
             args = args[0], args[1].materialised().clone()
         return function(*args, **(kwargs or {}))
