@@ -1,4 +1,4 @@
-"""Draws the plots in docs/ from what the `step`, `quality` and `finetune` benchmarks last measured."""
+"""Draws the plots in docs/ from what the `step` and `finetune` benchmarks last measured."""
 
 import json
 from pathlib import Path
@@ -24,18 +24,6 @@ def time_against_memory() -> None:
     figure.savefig(DOCS / "time-and-memory.png", dpi=110)
 
 
-def loss_curves() -> None:
-    figure, axes = plt.subplots(figsize=(8, 3.8), layout="constrained")
-    for number, (name, curves) in enumerate(json.loads((CACHE / "from-scratch.json").read_text()).items()):
-        losses = np.mean(curves, axis=0)[:-1]
-        window = len(losses) // 10
-        smoothed = np.convolve(losses, np.ones(window) / window, "valid")
-        axes.plot(range(window, len(losses) + 1), smoothed, label=name, linewidth=1, color=plt.cm.tab20(number))
-    axes.set(xlabel="Step", ylabel="Training loss, smoothed")
-    figure.legend(loc="outside right center", frameon=False, fontsize=8)
-    figure.savefig(DOCS / "loss-curves.png", dpi=100)
-
-
 def finetune_curves() -> None:
     figure, panels = plt.subplots(1, 2, figsize=(11, 4), layout="constrained", sharey=True)
     for axes, (title, results) in zip(panels, json.loads((CACHE / "finetune.json").read_text()).items()):
@@ -52,5 +40,4 @@ def finetune_curves() -> None:
 
 if __name__ == "__main__":
     time_against_memory()
-    loss_curves()
     finetune_curves()
