@@ -12,7 +12,7 @@ from gpt import GPT, held_out_loss, warmup_cosine
 from torch import nn
 
 import lowbit
-from benchmarks.common import FP32, OURS, Factory, fused_adamw, keep_for_plots, peers, print_table
+from benchmarks.common import FP32, OURS, Factory, fused_adamw, peers, print_table
 from lowbit.optim import AdamW4bit
 
 
@@ -119,7 +119,6 @@ def main() -> None:
 
     title = f"From scratch: {task.steps} steps at {best}, mean ± standard deviation of {len(seeds)} seeds"
     print_table(title, ["Recipe", "Held-out loss", "Over FP32, paired"], map(row, recipes))
-    keep_for_plots("from-scratch", curves)
 
 
 if __name__ == "__main__":

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -79,7 +80,7 @@ class RecordedKernel:
         return {name: cells[number] for name, number in self.outputs}, held.get("grad")
 
 
-def run_as_kernel(tape: list[Entry], results: Mapping[Cell, Home], place: Place) -> None:
+def as_kernel(tape: list[Entry], results: Mapping[Cell, Home], place: Place) -> Callable[[], object]:
     """Every cell that the tape reads has a home. `results` says where the changed ones go."""
     numbers: dict[Cell, int] = {}
     scalars: dict[str, float] = {}
@@ -120,7 +121,7 @@ def run_as_kernel(tape: list[Entry], results: Mapping[Cell, Home], place: Place)
     program = (record if is_compiled else record_once)(kernel, **job.storages)
     job = job._replace(scalars=program.ordered(scalars))
     # The step has checked the memory of the weight, the gradient and the state.
-    run_checked(program, job, backend_for(place.device, None if is_compiled else "reference"))
+    return partial(run_checked, program, job, backend_for(place.device, None if is_compiled else "reference"))
 
 
 def _is_worth_compiling(kernel: RecordedKernel, cls: type) -> bool:

@@ -13,7 +13,7 @@ from torch import Tensor
 from lowbit import compat
 from lowbit.formats.catalog import MIN_QUANTIZED_SIZE
 from lowbit.optim.converted.recording.homes import GradientHome, Home, Place, StateHome, WeightHome
-from lowbit.optim.converted.recording.kernel import run_as_kernel
+from lowbit.optim.converted.recording.kernel import as_kernel
 from lowbit.optim.converted.recording.stand_in import ParameterStandIn, StandIn
 from lowbit.optim.converted.recording.tape import OUTSIDE_A_STEP, Cell, Entry, replay
 from lowbit.optim.params import shard_like
@@ -267,8 +267,8 @@ class Owner:
             return False
         results = {cell: homes[cell] for cell in written if cell in homes}
         results = {cell: x for cell, x in results.items() if not isinstance(x, GradientHome) or x.shows_changes}
-        if results:
-            run_as_kernel(self.tape, results, place)
+        if results and self.session:
+            self.session.launches.append(as_kernel(self.tape, results, place))
         for cell, home in homes.items():
             cell.home = home
         self._keep({key: homes[in_use[key]].tensor if key in in_use else x for key, x in self.state.items()})  # type: ignore[union-attr]

@@ -45,6 +45,7 @@ class Session:
         self._is_step, self._is_trial = is_step, is_trial
         self._store, self._owners = store, owners_of(store.optimizer)
         self.with_copies: dict[Owner, None] = {}  # the least recently used first
+        self.launches: list[Callable[[], object]] = []
         self.has_changed_weights = False
 
     def make_room_for(self, owner: Owner, beside: Collection[Owner]) -> None:
@@ -120,10 +121,15 @@ class Session:
 
     def _close(self, owners: Collection[Owner]) -> None:
         """Those with copies first, or closing another would round them once more than they need."""
-        for owner in [*self.with_copies, *owners]:
-            if owner.session:
-                owner.close()
-                self.with_copies.pop(owner, None)
+        try:
+            for owner in [*self.with_copies, *owners]:
+                if owner.session:
+                    owner.close()
+                    self.with_copies.pop(owner, None)
+        finally:  # together, because each kernel pushes the interpreter's own data out of the cache
+            launches, self.launches = self.launches, []
+            for launch in launches:
+                launch()
 
     def _owner_for(self, ref: ParamRef) -> Owner:
         owner, weight = self._owners.get(ref.param), compat.local(ref.param)
