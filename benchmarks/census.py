@@ -32,6 +32,8 @@ def pytorch_optimizers() -> dict[str, Build]:
         if "Muon" in cls.__name__ or cls.__name__ == "AdaGO":
             groups = [[x for x in model.parameters() if (x.dim() > 1) == is_matrix] for is_matrix in (True, False)]
             return cls([{"params": own, "use_muon": own is groups[0]} for own in groups])
+        if cls.__name__ == "SpectralSphere":
+            return cls([x for x in model.parameters() if x.dim() == 2])
         return cls(model if names[1] == "model" else model.parameters(), **options)
 
     classes = {
@@ -75,7 +77,7 @@ class Run:
             torch.manual_seed(step)  # some classes draw random numbers
             self.model.zero_grad()
             loss = self.loss(step)
-            loss.backward()
+            loss.backward(create_graph=type(self.optimizer).__name__.lower() in ("adahessian", "sophiah"))
             self.optimizer.step(lambda loss=loss: loss.detach()) if self.needs_loss else self.optimizer.step()
         return self
 
