@@ -27,7 +27,7 @@ def _sqrt(x: Tensor) -> Tensor:
 def _fma(x: Tensor, y: Tensor, z: Tensor) -> Tensor:
     # The product is exact in FP64. Apple GPUs have no FP64, and may differ in the last bit.
     wide = torch.float32 if x.is_mps else torch.float64
-    return (x.to(wide) * y.to(wide) + z.to(wide)).float()
+    return torch.addcmul(z.to(wide), x, y).float()
 
 
 _OPERATIONS: dict[Op, Callable[..., Tensor]] = {

@@ -8,7 +8,6 @@ import math
 import os
 import random
 from operator import add, and_, eq, le, lshift, lt, mul, ne, or_, rshift, sub, truediv, xor
-from unittest import mock
 
 import pytest
 import torch
@@ -24,7 +23,6 @@ from lowbit.kernels import dispatch
 from lowbit.kernels.backends import backend_for, use_backend
 from lowbit.kernels.job import Job, Noise
 from lowbit.optim import Adam8bit, AdamW4bit, AdamW8bit, AdEMAMix8bit, Lion4bit, SGDFp8
-from lowbit.optim.converted import routing
 from lowbit.tensor import access
 
 IS_INTERPRETED = os.environ.get("LOWBIT_BACKEND") == "triton" and not torch.cuda.is_available()
@@ -135,7 +133,7 @@ def test_recorded_kernels(device):
         param.grad, param.data = None, param.data.to(device)
         return snapshot(train(optimizer, 2, 1))
 
-    with use_backend("reference"), mock.patch.object(routing, "backend_for", return_value=mock.Mock(is_fused=True)):
+    with use_backend("reference"):
         expected = run("cpu")
     assert_same(run(device), expected)
 

@@ -53,9 +53,11 @@ class Body:
 
     def compute(self, roots: Iterable[Expr], parts: Iterable[int] | None = None) -> list[str]:
         """What `roots` need and is not known yet."""
-        lines, nodes = [], in_order(roots)
+        lines, nodes = list[str](), in_order(roots, lambda node: node.op is Op.REDUCE)
         self._numbers |= {node: number for number, node in enumerate(dict.fromkeys([*self._numbers, *nodes]))}
         for node in nodes:
+            for part in self._parts if node.op is Op.REDUCE else ():  # one after the other, so that few values are live
+                lines += self.compute(node.args, [part])
             for part in (parts or self._parts) if node.span == 1 else [0]:
                 if (name := self.name(node, part)) not in self._known:
                     self._known.add(name)
@@ -67,16 +69,18 @@ class Body:
     def check(self, graph: Graph, result: str) -> list[str]:
         """Whether the guards hold in the whole tile. What lies outside the tensor does not count."""
         bounds, others = split_guards(graph.guards)
-        lines, terms = self.compute([*(bound.value for bound in bounds), *others]), ["(@cell >= 0)"]
-        for value, how, limit in bounds:
-            terms.append(f"({self._over_cell(value, how)}[:, None] {'<' if how == 'max' else '>'} {limit})")
+        lines, terms = self.compute(bound.value for bound in bounds), ["@holds"]
+        lines.append("@holds = @cell >= 0")
+        for value, how, limit in bounds:  # these come first, so that the codes need not stay live
+            lines.append(f"@holds &= {self._over_cell(value, how)}[:, None] {'<' if how == 'max' else '>'} {limit}")
+        lines += self.compute(others)
         for guard in others:
             if guard.span == 1:
                 terms.append(f"({self._over_cell(guard, 'min', 'tl.where({}, 1, 0)')}[:, None] != 0)")
             else:
                 terms.append(self.name(guard))
         holds = " & ".join(terms) if self._rows is Rows.WHOLE else f"({' & '.join(terms)}) | (@length == 0)"
-        return lines + self._own([f"{result} = tl.min(tl.min(tl.where({holds}, 1, 0), 1), 0) != 0"])
+        return self._own([*lines, f"{result} = tl.min(tl.min(tl.where({holds}, 1, 0), 1), 0) != 0"])
 
     def finish(self, graph: Graph) -> list[str]:
         """The work on blocks has branches. After it, each part is done before the next, so that few values are live."""

@@ -163,7 +163,7 @@ def _why_shown(store: ConvertedStore) -> str:
         return "granularity says so"
     if not store.traits.is_recordable:
         return "its step is not elementwise"
-    return "this is its first step, its state is small or in FP32, or it has fused=True, sparse gradients or no kernels"
+    return "this is its first step, its state is small or in FP32, or it has fused=True or sparse gradients"
 
 
 def _on_stand_ins(method: Callable[..., Any]) -> Callable[..., Any]:

@@ -12,7 +12,6 @@ from torch import Tensor
 
 from lowbit import compat
 from lowbit.formats.catalog import MIN_QUANTIZED_SIZE
-from lowbit.kernels.backends import backend_for
 from lowbit.notices import warn_once
 from lowbit.optim.converted.eager import eager_step
 from lowbit.optim.converted.recording.session import Session
@@ -56,7 +55,6 @@ def _is_known_to_fuse(store: ConvertedStore, ref: ParamRef) -> bool:
         and group["state_format"] != "fp32"
         and not group.get("fused")
         and bool(store.optimizer.state.get(param, {}).keys() - {MASTER})
-        and backend_for(param.device).is_fused
     )
 
 
