@@ -93,7 +93,7 @@ def test_the_disk_cache_is_used_and_never_stale(tmp_path):
     assert "data saved" in cold
     assert "data saved" not in warm
     assert fingerprint(cold) == fingerprint(warm)
-    edit("optim/adam.py", "sqrt(v) + scalars.eps", "sqrt(v) + scalars.eps + 1.0")
+    edit("optim/adam.py", "grad * scalars.one_minus_beta2", "grad * scalars.one_minus_beta2 * 2.0")
     edited = run()
     assert fingerprint(edited) != fingerprint(cold)
     edit("kernels/cpu/lanes.py", 'Op.LESS: "<"', 'Op.LESS: ">"')
