@@ -51,10 +51,12 @@ def version_of(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
-def parse_to(*args: Any, **kwargs: Any) -> tuple[torch.device | None, torch.dtype | None]:
-    """The device and dtype that these arguments of `Tensor.to` ask for."""
-    device, dtype, *_ = torch._C._nn._parse_to(*args[:3], **{k: v for k, v in kwargs.items() if k != "copy"})
-    return device, dtype
+def parse_to(*args: Any, **kwargs: Any) -> tuple[torch.device | None, torch.dtype | None, bool]:
+    """The device, dtype and `non_blocking` that these arguments of `Tensor.to` ask for."""
+    device, dtype, non_blocking, _ = torch._C._nn._parse_to(
+        *args[:3], **{k: v for k, v in kwargs.items() if k != "copy"}
+    )
+    return device, dtype, non_blocking
 
 
 def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:

@@ -206,10 +206,10 @@ class QuantizedTensor(Tensor):
     if compat.TO_SKIPS_DISPATCH:
 
         def to(self, *args: Any, **kwargs: Any) -> Tensor:
-            device, dtype = compat.parse_to(*args, **kwargs)
+            device, dtype, non_blocking = compat.parse_to(*args, **kwargs)
             if device is None or torch.empty(0, device=device).device == self.device:
                 return super().to(*args, **kwargs)
-            return torch.ops.aten._to_copy(self, device=device, dtype=dtype or self.dtype)
+            return torch.ops.aten._to_copy(self, device=device, dtype=dtype or self.dtype, non_blocking=non_blocking)
 
     def untyped_storage(self) -> Any:
         if compat.is_called_by(compat.Need.STORAGE_ERROR):

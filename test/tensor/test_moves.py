@@ -44,7 +44,7 @@ def test_non_blocking_reaches_every_buffer(format):
     with Calls() as calls:
         weight.to("meta", non_blocking=True)
         target.copy_(weight, non_blocking=True)
-    assert [call.get("non_blocking") for call in calls.seen] == [True] * 2 * count
+    assert [call.get("non_blocking") for call in calls.seen if "self" in call] == [True] * 2 * count
 
 
 def test_record_stream_reaches_every_buffer_and_does_nothing_else():

@@ -130,7 +130,11 @@ class PlainTensors(TorchFunctionMode):
     _SETTER = compat.DATA_SETTER
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function is Tensor.__eq__ and isinstance(args[1], ParameterStandIn) and vars(args[1])["param"] is args[0]:
+        if (
+            function in (Tensor.__eq__, Tensor.eq)
+            and isinstance(args[1], ParameterStandIn)
+            and vars(args[1])["param"] is args[0]
+        ):
             return True
         # PyTorch accepts `plain.data = wrapper`, and crashes on the next use.
         if function == self._SETTER and isinstance(args[1], StandIn) and not isinstance(args[0], StandIn):
