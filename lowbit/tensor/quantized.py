@@ -38,7 +38,7 @@ def _as_parameter(data: Tensor, requires_grad: bool) -> Tensor:
 class _NoMemory(torch.UntypedStorage):
     """A wrapper's storage has a size and no address."""
 
-    copy_ = _refuse_raw_memory
+    copy_ = fill_ = _refuse_raw_memory
 
 
 class QuantizedTensor(Tensor):

@@ -79,7 +79,8 @@ def faults_in(op, sample, number):
     if all(written) and not holds(ours, plain):
         yield "its in-place form"
 
-    if op.supports_out and is_candidate(expected[0]):
+    crashes = op.name == "nanmean" and torch.__version__ < "2.4"  # it writes to `out` without asking any subclass
+    if op.supports_out and not crashes and is_candidate(expected[0]):
         plain = torch.ones(expected[0].shape)
         ours = quantized(plain, number)
         written = [outcome(op.op, first.clone(), *rest, **options, out=tensor) for tensor in (plain, ours)]
