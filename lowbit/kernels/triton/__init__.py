@@ -14,7 +14,7 @@ from lowbit.kernels.job import Job
 from lowbit.kernels.program import Program
 from lowbit.kernels.triton import compiler
 from lowbit.kernels.triton.dialects import Dialect
-from lowbit.kernels.triton.tiling import Rows, Tiling, Variant, rows_of, tiling_of
+from lowbit.kernels.triton.tiling import ALIGNMENT, Rows, Tiling, Variant, rows_of, tiling_of
 from lowbit.notices import warn_once
 
 _MOST_GRID_ROWS = 65535
@@ -150,7 +150,9 @@ def _tried(program: Program, variant: Variant, device: torch.device, dialect: Di
             each(scalars)
 
     tiling = tiling_of(program, dialect)
-    layouts = trial.layouts_for({Rows.WHOLE: tiling.block, Rows.ALIGNED: 16, Rows.RAGGED: 1}[variant.rows], tiling.size)
+    layouts = trial.layouts_for(
+        {Rows.WHOLE: tiling.block, Rows.ALIGNED: ALIGNMENT, Rows.RAGGED: 1}[variant.rows], tiling.size
+    )
     try:
         source, options = (
             compiler.kernel_for(program, variant, dialect),

@@ -66,11 +66,8 @@ class Fp32Chunk:
 
     def commit(self, stored: dict[str, Any], encoding_of: Callable[[str, int], Encoding | None]) -> dict[str, Any]:
         """Write the weight and the per-element state, and return the rest of the state."""
-        if not self._is_in_place and compat.version_of(self.ref.param) != self._version:
-            raise RuntimeError(
-                f"The optimizer changed {self.ref} through a reference of its own, not through param_groups, "
-                "so it cannot be converted. If it wraps another optimizer, convert that one."
-            )
+        if not self._is_in_place:
+            check_untouched(self.ref, self._version)
         rest = {}
         for key, value in self.state.items():
             if not self._is_per_element(value):
@@ -142,6 +139,15 @@ class Fp32Chunk:
     def _noise(self, purpose: str) -> Noise:
         noise = noise_for(self.ref, self._step, purpose)
         return noise.within(self._shard_layout, self._region) if self._region else noise
+
+
+def check_untouched(ref: ParamRef, version: int) -> None:
+    """For a parameter in whose place the class was shown another tensor."""
+    if compat.version_of(ref.param) != version:
+        raise RuntimeError(
+            f"The optimizer changed {ref} through a reference of its own, not through param_groups, "
+            "so it cannot be converted. If it wraps another optimizer, convert that one."
+        )
 
 
 def round_state(trace: Trace, target: Slot, source: Slot, grad: Slot) -> None:

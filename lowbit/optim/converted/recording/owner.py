@@ -88,9 +88,7 @@ class Owner:
     def put_away(self) -> None:
         """Round what has changed into its home, and free the FP32 copies. Stand-ins stay valid."""
         self._replay()
-        for key, cell in self._cells_in_use():
-            if cell.home is None and key is not _GRADIENT:
-                self._give_home(key, cell)
+        self._give_homes()
         self._write_back()
 
     def close(self) -> None:
@@ -139,6 +137,11 @@ class Owner:
             if isinstance(shard, StandIn) and shard.fills_cell and shard.cell.owner is self:
                 yield key, shard.cell
 
+    def _give_homes(self) -> None:
+        for key, cell in self._cells_in_use():
+            if cell.home is None and key is not _GRADIENT:
+                self._give_home(key, cell)
+
     def _give_home(self, key: Any, cell: Cell) -> None:
         if key is _WEIGHT:  # after `param.data = ...`. An alias from before that keeps the old values
             old, self._weight = self._weight, cell
@@ -186,9 +189,7 @@ class Owner:
 
     def _close_eagerly(self) -> None:
         self.stop_recording("it is small" if self.is_small else "its state is new or in FP32")
-        for key, cell in self._cells_in_use():
-            if cell.home is None and key is not _GRADIENT:
-                self._give_home(key, cell)
+        self._give_homes()
         homes = {key: cell.home for key, cell in self._cells_in_use()}
         kept, copies = {}, {}
         for key, value in self.state.items():

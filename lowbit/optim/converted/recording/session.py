@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from lowbit import compat
-from lowbit.optim.converted.chunk import is_plain_fp32
+from lowbit.optim.converted.chunk import check_untouched, is_plain_fp32
 from lowbit.optim.converted.recording import operators  # noqa: F401  (it gives stand-ins their operators)
 from lowbit.optim.converted.recording.homes import Place
 from lowbit.optim.converted.recording.owner import Owner, without_stand_ins
@@ -100,11 +100,8 @@ class Session:
             for ref in managed:
                 owner = owners[ref.param]
                 owner.state = state.pop(owner.param, {})
-                if owner.param is not ref.param and compat.version_of(ref.param) != versions[ref.param]:
-                    raise RuntimeError(
-                        f"The optimizer changed {ref} through a reference of its own, not through param_groups, "
-                        "so it cannot be converted. If it wraps another optimizer, convert that one."
-                    )
+                if owner.param is not ref.param:
+                    check_untouched(ref, versions[ref.param])
             stored.update({key: without_stand_ins(x) for key, x in state.items() if not isinstance(x, dict) or x})
             for group in groups:
                 group.update({key: without_stand_ins(value) for key, value in group.items() if key != "params"})
@@ -143,9 +140,10 @@ class Session:
         return PlainTensors() if self._store.traits.exact_keys is None else contextlib.nullcontext()
 
     def _repair(self, owners: Collection[Owner]) -> None:
-        for owner in owners if (repair := self._store.traits.repair) else ():
-            if repair and self._store.encoding_for(owner.place.ref, "", owner.place.ref.param.numel()):
-                repair(owner.state)
+        if repair := self._store.traits.repair:
+            for owner in owners:
+                if owner.place.encoding_for("", owner.place.ref.param.numel()):
+                    repair(owner.state)
 
     def _needs_real_parameters(self, refs: list[ParamRef]) -> bool:
         """A class that finds things by a parameter, or differentiates its gradient, would not know a stand-in."""
