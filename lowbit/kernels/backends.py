@@ -70,7 +70,7 @@ def _choose(device: torch.device, requested: str | None) -> Backend:
         module = importlib.import_module(f"lowbit.kernels.{_FUSED_BACKENDS[device_type]}")
         obstacle = getattr(module, "obstacle", lambda _: None)(device)
     except (ImportError, AttributeError) as error:  # it is missing, or too old
-        obstacle = f"{error}; the README says what each device needs"
+        obstacle = f"{error}; docs/devices.md says what each device needs"
     if obstacle:
         return _fall_back(f"lowbit cannot load its fused kernels for {device_type} tensors ({obstacle})")
     return _load(_FUSED_BACKENDS[device_type])
