@@ -6,6 +6,7 @@ torchrun --nproc-per-node 3 tutorials/sharded.py run --steps 100
 
 import argparse
 import os
+import sys
 from pathlib import Path
 
 import torch
@@ -58,3 +59,7 @@ if __name__ == "__main__":
     parser.add_argument("folder", type=Path)
     parser.add_argument("--steps", type=int, default=50)
     main(**vars(parser.parse_args()))
+    # gloo's threads live as long as FSDP2 holds their group, and one that frees a tensor while Python shuts down
+    # aborts the process. So leave without shutting down.
+    sys.stdout.flush()
+    os._exit(0)
