@@ -14,6 +14,7 @@ from lowbit.compat.dtensor import (
     shards_of,
     wait_for_offloaded,
 )
+from lowbit.compat.fsdp1 import is_flattened_by_fsdp1, on_fsdp1_inspection
 from lowbit.compat.modules import (
     can_swap,
     is_compiled,

@@ -28,6 +28,8 @@ def reducing_wrapper(param_ids: Collection[int]) -> str | None:
     classes: list[type] = [torch.nn.parallel.DistributedDataParallel]
     if fsdp := sys.modules.get("torch.distributed.fsdp"):
         classes.append(fsdp.FullyShardedDataParallel)
+    if engine := getattr(sys.modules.get("deepspeed"), "DeepSpeedEngine", None):
+        classes.append(engine)
     for wrapper in live_instances(tuple(classes)):
         if any(id(param) in param_ids for param in wrapper.parameters()):
             return type(wrapper).__name__

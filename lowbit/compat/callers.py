@@ -23,6 +23,8 @@ class Need(enum.Enum):
     RAW_VALUES = "view(-1), view(dtype) and numpy() give decoded values, whose memory the caller reads"
     DISTINCT_ADDRESS = "data_ptr() is the address of the codes, where it is usually 0"
     STORAGE_ERROR = "untyped_storage() raises an error that names the remedy"
+    REFUSAL = "a quantized weight raises an error when the caller inspects it, before it can be flattened"
+    MUON_ERROR = "Muon raises an error if it finds no matrix, where it usually takes AdamW for vectors"
 
 
 class Caller(NamedTuple):
@@ -36,6 +38,7 @@ class Caller(NamedTuple):
 
 
 _FSDP = "torch.distributed.fsdp._fully_shard._fsdp_param"
+_FSDP1 = "torch.distributed.fsdp._init_utils"
 _FULL_STATE_DICTS = "torch.distributed._state_dict_utils"
 _DCP = "torch.distributed.checkpoint"
 _DDP = "torch.distributed.utils"
@@ -56,6 +59,9 @@ CALLERS = [
     Caller(Need.NEAREST, _DDP, "DDP copies rank 0's weights in", "_sync_params_and_buffers"),
     Caller(Need.EXACT_TRANSFER, _DDP, "DDP makes replicas equal when it starts", "_sync_params_and_buffers"),
     Caller(Need.EXACT_TRANSFER, _ZERO, "ZeRO makes replicas equal after each step", "_broadcast_params_from_rank"),
+    Caller(Need.REFUSAL, _FSDP1, "FSDP1 joins weights into one plain tensor", "_get_orig_params"),
+    Caller(Need.MUON_ERROR, "deepspeed.runtime.zero", "DeepSpeed's ZeRO steps flat copies of the parameters"),
+    Caller(Need.MUON_ERROR, "deepspeed.runtime.bf16_optimizer", "so does its stage 1 with FP32 gradients"),
 ]
 
 

@@ -24,7 +24,8 @@ def master_dtype(ref: ParamRef) -> torch.dtype | None:
     if bits is None or (is_plain and weight.dtype == torch.float32):
         return None
     if is_plain and weight.dtype == torch.bfloat16:
-        return _LOW_BITS[bits]
+        # FSDP1 can gather only state that has one dtype throughout, and its parameter's shape.
+        return torch.float32 if compat.is_flattened_by_fsdp1(ref.param) else _LOW_BITS[bits]
     if bits != 32:
         raise ValueError(f"master_weight_bits={bits} is for plain BF16 weights, and {ref} is not one. Use 32.")
     return torch.float32
@@ -82,7 +83,10 @@ def start_from(ref: ParamRef, state: dict[str, Any], values: Tensor) -> None:
 def adopt(ref: ParamRef, saved: Tensor) -> Tensor | None:
     """A copy of a saved master in the form that the group asks for, if it can be made from the saved one."""
     dtype = master_dtype(ref)
-    if dtype is None or (dtype == torch.float32 and saved.dtype != dtype):
+    if dtype == torch.float32 and saved.dtype != dtype:
+        # Low bits need their weight, which may not be loaded yet. The next step joins the two.
+        dtype = shard_of(saved).dtype if _has_low_bits(compat.local(ref.param)) else None
+    if dtype is None:
         return None
     return pinned(ref, for_state(ref.param, converted(shard_of(saved).detach(), dtype, state_device(ref))))
 
@@ -91,6 +95,8 @@ def prepare_master(ref: ParamRef, state: dict[str, Any]) -> None:
     """Create, convert or drop the master to suit the group."""
     dtype, weight, master = master_dtype(ref), compat.local(ref.param), shard_of(state.get(MASTER))
     device = state_device(ref)
+    if dtype == torch.float32 and ref.group["master_weight_bits"] == 24:
+        warn_once("Under FSDP1, lowbit keeps whole FP32 masters, so master_weight_bits=24 saves nothing. Use FSDP2.")
     if dtype is None:
         state.pop(MASTER, None)
     elif master is None or master.dtype != dtype:

@@ -45,4 +45,14 @@ def _exact(tensor: Tensor) -> Tensor:
     return tensor._most_exact().float() if isinstance(tensor, QuantizedTensor) else tensor
 
 
+def _refuse_flattening() -> None:
+    if compat.is_within(compat.Need.REFUSAL):
+        raise TypeError(
+            "FullyShardedDataParallel (FSDP1) would flatten lowbit's quantized weights into plain ones. Shard with "
+            "torch.distributed.fsdp.fully_shard (FSDP2), or call lowbit.dequantize_(model) first."
+        )
+
+
+compat.on_fsdp1_inspection(QuantizedTensor, _refuse_flattening)
+
 HANDLERS: dict[compat.Op, Callable[..., Any]] = {torch.ops.aten.cat.default: concatenate}
