@@ -1,6 +1,6 @@
 """Behaviour that depends on the caller: each row of the table against its real caller, and nobody else.
 
-The rows for distributed training are in `distributed/scenarios.py`.
+The rows for distributed training are in `distributed/scenarios.py` and `distributed/test_fsdp1.py`.
 """
 
 import contextlib
@@ -137,3 +137,16 @@ def test_each_saver_works_with_its_row_and_fails_without(row, tmp_path, monkeypa
     monkeypatch.setattr(compat.callers, "CALLERS", [other for other in CALLERS if other is not row])
     with pytest.raises((TypeError, RuntimeError), match="quantized|storage"):
         SAVERS[row.module](tmp_path)
+
+
+@pytest.mark.parametrize("module", ["deepspeed.runtime.zero.stage3", "deepspeed.runtime.bf16_optimizer"])
+def test_muon_refuses_the_flat_copies_that_deepspeed_steps(module):
+    """DeepSpeed is no test dependency, so this stands in for it."""
+    flat = nn.Parameter(torch.ones(8192))
+    flat.grad = torch.ones(8192)
+    optimizer = lowbit.optim.Muon8bit([flat])
+    with pytest.raises(TypeError, match="Muon needs whole matrices"):
+        eval("optimizer.step()", {"__name__": module, "optimizer": optimizer})
+    assert_same(flat, torch.ones(8192))
+    optimizer.step()
+    assert flat.max() < 1

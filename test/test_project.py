@@ -100,7 +100,8 @@ def test_public_names_spell_out_their_arguments_and_their_examples_run(name, tmp
     public, text = PUBLIC[name], inspect.getdoc(PUBLIC[name])
     if not (inspect.isclass(public) and issubclass(public, torch.Tensor)):
         parameters = inspect.signature(public).parameters.values()
-        assert [each.name for each in parameters if each.kind is each.VAR_KEYWORD] == []
+        passed_on = ["kwargs"] if name == "CPUOffloadOptimizer" else []  # to a class of the caller's choice
+        assert [each.name for each in parameters if each.kind is each.VAR_KEYWORD] == passed_on
         assert [each.name for each in parameters if not re.search(rf"^ +(\w+, )*{each.name}[:,]", text, re.M)] == []
     monkeypatch.chdir(tmp_path)
     model = torch.nn.Sequential(torch.nn.Linear(256, 256), torch.nn.Linear(256, 8))
@@ -143,15 +144,21 @@ AdamFp8
 AdamW4bit
 AdamW8bit
 AdamWFp8
+CPUOffloadOptimizer
 Lion4bit
 Lion8bit
 LionFp8
 Muon4bit
 Muon8bit
 MuonFp8
+PagedAdEMAMix8bit
+PagedAdam8bit
+PagedAdamW8bit
+PagedLion8bit
 SGD4bit
 SGD8bit
-SGDFp8""",
+SGDFp8
+_AdamW""",
     )
 
 

@@ -40,6 +40,7 @@ from lowbit.optim.fused import (
     store_momentum,
 )
 from lowbit.optim.options import require_betas, require_non_negative
+from lowbit.optim.peer_options import has_l2_decay, warn_of_l2_decay
 
 # Feeding back a rounding error never makes a step longer than this many learning rates.
 _LONGEST_CORRECTED_STEP = 3.0
@@ -175,6 +176,9 @@ class _Adam(FusedOptimizer):
         foreach: bool | None = None,
         capturable: bool = False,
         differentiable: bool = False,
+        is_paged: bool = False,
+        min_8bit_size: int | None = None,
+        optim_bits: int | None = None,
     ) -> None:
         """Step t updates the weight w with the gradient g:
 
@@ -193,6 +197,9 @@ class _Adam(FusedOptimizer):
             decoupled_weight_decay: Decay the weight itself, as AdamW does.
         """
         super().__init__(params, arguments_in(locals()))
+        is_from_bitsandbytes = is_paged or min_8bit_size is not None or optim_bits is not None
+        if is_from_bitsandbytes and any(map(has_l2_decay, self.param_groups)):
+            warn_of_l2_decay()
 
 
 class _AdamW(_Adam):
@@ -217,6 +224,9 @@ class _AdamW(_Adam):
         foreach: bool | None = None,
         capturable: bool = False,
         differentiable: bool = False,
+        is_paged: bool = False,
+        min_8bit_size: int | None = None,
+        optim_bits: int | None = None,
     ) -> None:
         """Step t updates the weight w with the gradient g:
 

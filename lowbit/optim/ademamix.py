@@ -88,6 +88,9 @@ class AdEMAMix8bit(FusedOptimizer):
         foreach: bool | None = None,
         capturable: bool = False,
         differentiable: bool = False,
+        is_paged: bool = False,
+        min_8bit_size: int | None = None,
+        optim_bits: int | None = None,
     ) -> None:
         """Each step updates the weight w with the gradient g, where m and v are Adam's corrected moments:
 

@@ -18,6 +18,7 @@ from lowbit.notices import warn_once
 from lowbit.optim.base import GradientControl, LowBitOptimizer, step_params, unwrapped
 from lowbit.optim.clipping import RunningClip
 from lowbit.optim.converted.traits import check_supported, traits_of
+from lowbit.optim.host_gradients import host_gradients_of
 from lowbit.optim.params import ParamRange, ParamRef, param_refs, restrict_params
 
 
@@ -47,6 +48,8 @@ def step_in_backward(optimizer: torch.optim.Optimizer, *, max_norm: float | None
         raise RuntimeError("GradScaler cannot work with step_in_backward. Train in BF16, or use quantize_gradients_.")
     if any(getattr(hook, "__self__", None).__class__ is _Stepper for hook in compat.step_pre_hooks(optimizer)):
         raise RuntimeError("This optimizer already steps in backward. Call remove() on the earlier handle.")
+    if host_gradients_of(optimizer):
+        raise RuntimeError("step_in_backward leaves no gradients to offload. Leave out offload_gradients=True.")
     check_supported(type(optimizer), {})
     if not can_step_alone(optimizer):
         raise TypeError(

@@ -11,8 +11,10 @@ from torch import Tensor
 
 from lowbit import compat
 from lowbit.kernels.backends import backend_for
+from lowbit.optim.host_gradients import host_gradients_of
 from lowbit.optim.interrupts import deferring_interrupts
 from lowbit.optim.params import Group, ParamRange, param_ranges
+from lowbit.optim.peer_options import REMEMBERED_OVERRIDES, registered_for
 from lowbit.optim.state import masters
 from lowbit.optim.state.loading import Loader
 from lowbit.optim.state.placement import wait_for_offloaded_state
@@ -67,6 +69,12 @@ class LowBitOptimizer(torch.optim.Optimizer):
         gradients = (param.grad for group in self.param_groups for param in group["params"])
         return any(gradient is not None and gradient.dtype == torch.float16 for gradient in gradients)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """bitsandbytes' overrides are tied to live objects, so a copy has to take them along."""
+        params = (param for group in self.param_groups for param in group["params"])
+        overrides = {param: found for param in params if (found := registered_for(self, param))}
+        return super().__getstate__() | ({REMEMBERED_OVERRIDES: overrides} if overrides else {})
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         for param, own in self.state.items():
@@ -91,9 +99,20 @@ class LowBitOptimizer(torch.optim.Optimizer):
         """Update each parameter that has a gradient. Call `closure` first, if there is one, and return its result."""
         loss = None if closure is None else self._lowbit_evaluate(closure)
         with _asked_by_grad_scaler(self) as control:
-            step_params(self, param_ranges(self), control)
+            if held := host_gradients_of(self):
+                with deferring_interrupts():
+                    for ranges in held.in_turn(self):
+                        step_params(self, ranges, control)
+            else:
+                step_params(self, param_ranges(self), control)
         wait_for_offloaded_state(self)
         return loss
+
+    def zero_grad(self, *args: Any, **kwargs: Any) -> None:
+        """As in PyTorch. Gradients that wait on the host are dropped too."""
+        if held := host_gradients_of(self):
+            held.clear()
+        super().zero_grad(*args, **kwargs)
 
     def state_dict(self) -> dict[str, Any]:
         """As in PyTorch. Quantized state stays quantized, and offloaded state stays on the host."""

@@ -65,6 +65,9 @@ class _Lion(FusedOptimizer):
         foreach: bool | None = None,
         capturable: bool = False,
         differentiable: bool = False,
+        is_paged: bool = False,
+        min_8bit_size: int | None = None,
+        optim_bits: int | None = None,
     ) -> None:
         """Each step updates the weight w with the gradient g:
 

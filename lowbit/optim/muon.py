@@ -88,7 +88,21 @@ def _takes_muon(ref: ParamRef) -> bool:
     return bool(ref.group["use_muon"]) and ref.param.dim() > 1 and ref.param.numel() > 0
 
 
+def _refuse_flattened(ref: ParamRef) -> None:
+    """A flattened matrix looks like a vector, and would silently take AdamW."""
+    if ref.group["use_muon"] and (compat.is_flattened_by_fsdp1(ref.param) or compat.is_within(compat.Need.MUON_ERROR)):
+        raise TypeError(
+            "Muon needs whole matrices, and FSDP1 and DeepSpeed's ZeRO flatten them. "
+            "Shard with torch.distributed.fsdp.fully_shard (FSDP2), or use AdamW8bit."
+        )
+
+
 class _MuonStore(RuleStore):
+    def check_param(self, ref: ParamRef) -> None:
+        super().check_param(ref)
+        if ref.param.dim() == 1:
+            _refuse_flattened(ref)
+
     def declared(self, group: Group) -> Mapping[str, StateSpec]:
         return {**super().declared(group), **_STATE}
 
@@ -164,6 +178,9 @@ class _Muon(FusedOptimizer):
         foreach: bool | None = None,
         capturable: bool = False,
         differentiable: bool = False,
+        is_paged: bool = False,
+        min_8bit_size: int | None = None,
+        optim_bits: int | None = None,
     ) -> None:
         """Each step updates the matrix w with the gradient g, as `torch.optim.Muon` does:
 

@@ -10,6 +10,7 @@ from lowbit.formats.catalog import STATE_FORMATS, check_format
 from lowbit.formats.layout import check_block_size
 from lowbit.notices import warn_once
 from lowbit.optim.params import Group
+from lowbit.optim.peer_options import PEER_OPTIONS, without_unsupported
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -36,7 +37,9 @@ def storage_options(
 
 
 STORAGE_OPTIONS = tuple(storage_options("fp32"))
-OWN_OPTIONS = (*STORAGE_OPTIONS, "granularity")  # those that a stock optimizer does not know
+MINIMAL_OFFLOADED_SIZE = "minimal_offloaded_size"  # only the groups of a `CPUOffloadOptimizer` have this key
+OPTIONAL_KEYS = (*PEER_OPTIONS, MINIMAL_OFFLOADED_SIZE)
+OWN_OPTIONS = (*STORAGE_OPTIONS, *OPTIONAL_KEYS, "granularity")  # those that a stock optimizer does not know
 
 
 def check_storage_options(group: Group) -> None:
@@ -67,6 +70,7 @@ def refusing_unknown_keywords(function: _Function) -> _Function:
 
     @functools.wraps(function)
     def checked(*args: Any, **kwargs: Any) -> Any:
+        kwargs = without_unsupported(kwargs)
         check_keywords(type(args[0]).__name__ if function.__name__ == "__init__" else function.__name__, kwargs, known)
         return function(*args, **kwargs)
 

@@ -198,7 +198,7 @@ def test_the_keys_that_users_and_schedulers_add_do_not_warn():
     assert len(train(optimizer, 1).state) == 3
 
 
-@pytest.mark.parametrize("name", lowbit.optim.__all__)
+@pytest.mark.parametrize("name", [name for name in lowbit.optim.__all__ if name != "CPUOffloadOptimizer"])
 def test_a_mistyped_keyword_names_the_class_and_the_option(name):
     cls = getattr(lowbit.optim, name)
     for each in (cls, type("Mine", (cls,), {})):

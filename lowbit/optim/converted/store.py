@@ -47,6 +47,10 @@ class ConvertedStore(LowBitStore):
         check_supported(self.original, group)
         self.declared(group)
 
+    def peer_options_in(self, group: Group) -> Group:
+        """A class may have options of its own by these names."""
+        return {name: x for name, x in super().peer_options_in(group).items() if name not in self.optimizer.defaults}
+
     def declared(self, group: Group) -> Mapping[str, StateSpec]:
         return self.replacement.rule(group).state if self.replacement else {}
 

@@ -13,6 +13,7 @@ from lowbit.optim.fused.plan import FusedRange, fused_step
 from lowbit.optim.fused.rule import Rule
 from lowbit.optim.options import STORAGE_OPTIONS, check_keywords, refusing_unknown_keywords, storage_options
 from lowbit.optim.params import Group, ParamRange
+from lowbit.optim.peer_options import PEER_KEYWORDS, is_paged, translated, without_unsupported
 from lowbit.optim.state.spec import STEP, StateSpec
 from lowbit.optim.state.store import LowBitStore
 
@@ -38,9 +39,13 @@ class FusedOptimizer(LowBitOptimizer):
         fused: True raises if the device has no fused kernel. False uses plain PyTorch.
         capturable: Keep the step count on the device, for CUDA graphs.
         foreach, differentiable: Accepted as in PyTorch, and refused if true.
+        is_paged: bitsandbytes' name for `offload`. The `Paged` classes take only this one.
+        min_8bit_size: Tensors with fewer elements stay in FP32. None stands for 4096.
+        optim_bits: In a group, 32 or 8 sets its state's width. As a keyword it changes nothing, as in bitsandbytes.
         """
-        check_keywords(type(self).__name__, options, (*defaults, *_STOCK_OPTIONS, *STORAGE_OPTIONS))
+        check_keywords(type(self).__name__, options, (*defaults, *_STOCK_OPTIONS, *STORAGE_OPTIONS, *PEER_KEYWORDS))
         given = defaults | options
+        given = translated(given, given.get("state_format") or self.default_format)
         storage = {name: given.pop(name) for name in STORAGE_OPTIONS if name in given}
         storage["state_format"] = storage.get("state_format") or self.default_format
         own = {name: value for name, value in given.items() if name not in _STOCK_OPTIONS}
@@ -56,7 +61,17 @@ class FusedOptimizer(LowBitOptimizer):
         if cls.__doc__:
             summary, _, example = inspect.cleandoc(cls.__doc__).partition("\n\n")
             shared = (inspect.getdoc(FusedOptimizer.__init__) or "").replace("\n", "\n    ")
-            cls.__doc__ = "\n\n".join(filter(None, [summary, inspect.getdoc(cls.__init__), shared, example]))
+            own = next(text for base in cls.__mro__ if (text := vars(base).get("__init__", cls.__init__).__doc__))
+            cls.__doc__ = "\n\n".join(filter(None, [summary, inspect.cleandoc(own), shared, example]))
+
+    def add_param_group(self, param_group: Group) -> None:
+        """As in PyTorch. A group that lowbit cannot step is refused, and is not added."""
+        if isinstance(param_group, dict):
+            others = param_group.keys() - self.defaults.keys() - {"args"}  # a script may use that key itself
+            without_unsupported({name: param_group[name] for name in others})
+            if "is_paged" in param_group:
+                param_group.setdefault("offload", is_paged(param_group))
+        super().add_param_group(param_group)
 
     def _lowbit_store(self) -> RuleStore:
         return RuleStore(self)

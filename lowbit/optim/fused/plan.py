@@ -24,8 +24,9 @@ from lowbit.optim.fused.batch import Batch, BatchKind, job_for
 from lowbit.optim.fused.counters import place_counter
 from lowbit.optim.fused.kernel import StepKernel
 from lowbit.optim.fused.rule import Rule
-from lowbit.optim.options import STORAGE_OPTIONS
+from lowbit.optim.options import OWN_OPTIONS
 from lowbit.optim.params import ParamRange, ParamRef, check_parameter
+from lowbit.optim.peer_options import count_of_overrides
 from lowbit.optim.state.spec import MASTER
 from lowbit.optim.state.store import LowBitStore
 
@@ -46,6 +47,7 @@ class _Settings(NamedTuple):
     fused: bool | None
     backend: str | None
     storage_options: list[Any]
+    overrides: int
 
 
 @dataclass
@@ -100,9 +102,9 @@ def _plan_for(store: LowBitStore, chosen: FusedRange, control: GradientControl) 
     kernel = StepKernel(chosen.rule, multiplies, bool(group["bf16_stochastic_round"]), control.skip is not None)
     # The host cannot count a step without knowing whether it was skipped, and asking would wait for the device.
     counts_on_device = bool(group.get("capturable")) or any(not getattr(each, "is_cpu", True) for each in control)
-    options = [dict(value) if isinstance(value, dict) else value for value in map(group.get, STORAGE_OPTIONS)]
+    options = [dict(value) if isinstance(value, dict) else value for value in map(group.get, OWN_OPTIONS)]
     backend = "reference" if chosen.fused is False else requested_backend()
-    settings = _Settings(kernel, counts_on_device, chosen.fused, backend, options)
+    settings = _Settings(kernel, counts_on_device, chosen.fused, backend, options, count_of_overrides())
 
     plans = plans_of(store.optimizer)
     plan = plans.get((start, len(params)))
@@ -141,7 +143,7 @@ def check_fused(store: LowBitStore, ref: ParamRef, fused: bool | None) -> None:
 
 
 def _new_batches(store: LowBitStore, plan: _RangePlan, refs: list[ParamRef]) -> list[Batch]:
-    kernel, counts_on_device, _, backend_name, _ = plan.settings
+    kernel, counts_on_device, _, backend_name, *_ = plan.settings
     states, declared = store.optimizer.state, kernel.rule.state
     sorted_out: dict[tuple[BatchKind, bool], list[tuple[ParamRef, Job]]] = {}
     for ref in refs:

@@ -19,7 +19,11 @@ _BITSANDBYTES_KEYS = {"1": "exp_avg", "2": "exp_avg_sq"}
 
 
 def is_foreign(state: dict[str, Any]) -> bool:
-    return _BITSANDBYTES_NEST in state or "state1" in state or any(map(is_torchao, state.values()))
+    return is_from_bitsandbytes(state) or any(map(is_torchao, state.values()))
+
+
+def is_from_bitsandbytes(state: dict[str, Any]) -> bool:
+    return _BITSANDBYTES_NEST in state or "state1" in state
 
 
 def decode_state(state: dict[str, Any]) -> dict[str, Any]:

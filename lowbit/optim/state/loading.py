@@ -11,8 +11,10 @@ from torch import Tensor
 
 from lowbit import compat
 from lowbit.formats.catalog import FORMAT_VERSION, check_version
+from lowbit.optim.options import OPTIONAL_KEYS
 from lowbit.optim.params import Group, ParamRef, param_refs
-from lowbit.optim.state import foreign, masters, storage
+from lowbit.optim.peer_options import has_l2_decay, overrides_of, warn_of_l2_decay
+from lowbit.optim.state import foreign, masters, storage, torchao_offload
 from lowbit.optim.state.spec import MASTER, ROUNDING_STEP, STEP, StateSpec
 from lowbit.optim.state.store import LowBitStore
 from lowbit.tensor import QuantizedTensor, access
@@ -29,6 +31,7 @@ KEPT_OPTIONS = (
     "capturable",
     "differentiable",
     "format_version",
+    *OPTIONAL_KEYS,
 )
 
 
@@ -41,6 +44,8 @@ class Loader:
     def check(self, saved: Mapping[str, Any]) -> dict[str, Any]:
         """Raise if `saved` cannot be loaded. Otherwise keep its state, and return the rest."""
         optimizer = self._store.optimizer
+        if torchao_offload.is_split(saved):
+            saved = torchao_offload.joined(saved, optimizer)
         if not isinstance(saved.get("state"), Mapping) or "param_groups" not in saved:
             raise ValueError(
                 f"This is no optimizer state dict: its keys are {list(saved)}. Pass optimizer.state_dict()."
@@ -75,6 +80,9 @@ class Loader:
         """One parameter's saved state, under this optimizer's names. `group` is its group after loading."""
         store, ref = self._store, live._replace(group=group)
         declared = store.declared_for(ref)
+        overrides_of(store.optimizer, ref)  # a bad one must raise before the old state is dropped
+        if foreign.is_from_bitsandbytes(state) and has_l2_decay(group):
+            warn_of_l2_decay()
         try:
             if foreign.is_foreign(state):  # rounded at once, so that only one parameter's state is ever in FP32
                 state = foreign.decode_state(state)

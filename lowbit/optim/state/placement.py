@@ -12,6 +12,7 @@ from torch import Tensor
 from lowbit import compat
 from lowbit.kernels.job import Operand, buffers_of
 from lowbit.kernels.packed import Packed
+from lowbit.optim.options import MINIMAL_OFFLOADED_SIZE
 from lowbit.optim.params import Group, ParamRef, shard_like
 
 _CPU = torch.device("cpu")
@@ -24,7 +25,8 @@ def is_offloaded(group: Group) -> bool:
 def state_device(ref: ParamRef) -> torch.device:
     """For tensors that have an element for each of the parameter's."""
     weight = compat.local(ref.param)
-    return _CPU if is_offloaded(ref.group) and weight.dim() and not weight.is_meta else weight.device
+    is_large = weight.dim() and ref.param.numel() >= ref.group.get(MINIMAL_OFFLOADED_SIZE, 0)
+    return _CPU if is_offloaded(ref.group) and is_large and not weight.is_meta else weight.device
 
 
 def pinned(ref: ParamRef, value: Any) -> Any:

@@ -13,7 +13,7 @@ from lowbit import compat
 from lowbit.formats.catalog import MIN_QUANTIZED_SIZE, state_encoding
 from lowbit.formats.codec import Encoding
 from lowbit.notices import warn_once
-from lowbit.optim import options
+from lowbit.optim import options, peer_options
 from lowbit.optim.params import Group, ParamRef, check_parameter, shard_like
 from lowbit.optim.state import masters, storage
 from lowbit.optim.state.placement import is_offloaded, pinned, state_device, wait_for_offloaded_state
@@ -85,14 +85,19 @@ class LowBitStore(StateStore):
 
     def check_group(self, group: Group) -> None:
         options.check_storage_options(group)
+        peer_options.check_peer_options(self.peer_options_in(group))
         options.warn_of_misspelt_keys(group, self.optimizer.defaults)
 
     def check_param(self, ref: ParamRef) -> None:
         check_parameter(ref, self.takes_sparse)
         masters.master_dtype(ref)
+        peer_options.overrides_of(self.optimizer, ref)
         for key, value in self.optimizer.state.get(ref.param, {}).items():
             if isinstance(value, Tensor) and not access.has_memory(compat.local(value)):
                 raise RuntimeError(f"The memory of {key!r} of {ref} has been freed or shrunk. Load the state again.")
+
+    def peer_options_in(self, group: Group) -> Group:
+        return {name: group[name] for name in peer_options.PEER_OPTIONS if group.get(name) is not None}
 
     def spec(self, group: Group, key: str) -> StateSpec | None:
         """None for state that is never quantized."""
@@ -104,13 +109,16 @@ class LowBitStore(StateStore):
     def encoding_for(self, ref: ParamRef, key: str, numel: int) -> Encoding | None:
         """How a tensor with `numel` elements over all ranks is held."""
         group = ref.group
+        asked = self.peer_options_in(group) | peer_options.overrides_of(self.optimizer, ref)
         if (
-            numel < MIN_QUANTIZED_SIZE
+            numel < max(asked.get("min_8bit_size", MIN_QUANTIZED_SIZE), 2)  # a single number may be a counter
+            or asked.get("optim_bits") == 32
             or not self.holds_in_low_bit(ref, key, numel)
             or (spec := self.spec(group, key)) is None
         ):
             return None
-        format = group["state_formats"].get(key, "fp32" if spec.exact else group["state_format"])
+        usual = "8bit" if asked.get("optim_bits") == 8 else group["state_format"]
+        format = group["state_formats"].get(key, "fp32" if spec.exact else usual)
         return None if format == "fp32" else state_encoding(format, spec.signed, group["block_size"])
 
     def device_for(self, ref: ParamRef, value: Tensor) -> torch.device:
@@ -122,7 +130,10 @@ class LowBitStore(StateStore):
         """Create what is missing, and bring the rest in line with a parameter that has moved or a changed format."""
         state, weight = self.optimizer.state[ref.param], compat.local(ref.param)
         if is_offloaded(ref.group) and weight.is_cpu:
-            warn_once("lowbit's offload=True saves nothing for parameters on the CPU. Leave it out, or move the model.")
+            warn_once(
+                "lowbit's offloading (offload=True, a paged optimizer or CPUOffloadOptimizer) saves nothing for "
+                "parameters on the CPU. Leave it out, or move the model."
+            )
         masters.prepare_master(ref, state)
         device = state_device(ref)
         for key, value in state.items():
