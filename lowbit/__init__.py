@@ -5,6 +5,7 @@ from lowbit.checkpoint import load_checkpoint, save_checkpoint
 from lowbit.checkpoint.packed_file import load_safetensors, save_safetensors
 from lowbit.checkpoint.plain import dequantize_state_dict, full_precision_state_dict
 from lowbit.checkpoint.torchao_file import load_torchao_file
+from lowbit.integrations.export import export_pretrained
 from lowbit.nn import filters
 from lowbit.nn.convert import dequantize_, quantize_
 from lowbit.nn.gradients import quantize_gradients_
@@ -23,6 +24,7 @@ __all__ = [
     "QuantizedWeight",
     "dequantize_",
     "dequantize_state_dict",
+    "export_pretrained",
     "filters",
     "full_precision_state_dict",
     "linear_cross_entropy",

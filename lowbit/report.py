@@ -12,6 +12,7 @@ from lowbit import compat
 from lowbit.formats.catalog import MIN_QUANTIZED_SIZE
 from lowbit.optim.base import LowBitOptimizer, method_of, unwrapped
 from lowbit.optim.params import ParamRef, param_refs
+from lowbit.optim.peer_options import overrides_of
 from lowbit.optim.state import storage
 from lowbit.optim.state.spec import MASTER
 from lowbit.tensor import QuantizedTensor, access
@@ -102,8 +103,11 @@ def _why_unquantized(optimizer: torch.optim.Optimizer, ref: ParamRef, key: str, 
         return "as the optimizer is not low-bit"
     if value.numel() != ref.param.numel() or not storage.is_dense_float(value):
         return "as it is not one float for each weight"
-    if value.numel() < MIN_QUANTIZED_SIZE:
-        return f"as it has under {MIN_QUANTIZED_SIZE} elements"
+    asked = ref.group | overrides_of(optimizer, ref)
+    if value.numel() < (size := asked.get("min_8bit_size") or MIN_QUANTIZED_SIZE):
+        return f"as it has under {size} elements"
+    if asked.get("optim_bits") == 32:
+        return "as its optim_bits is 32"
     if ref.group["state_format"] == "fp32":
         return "as its group's format is fp32"
     return "as it holds weights or learning rates, or state_formats says so"

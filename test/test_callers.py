@@ -1,6 +1,6 @@
 """Behaviour that depends on the caller: each row of the table against its real caller, and nobody else.
 
-The rows for distributed training are in `distributed/scenarios.py` and `distributed/test_fsdp1.py`.
+The rows for distributed training are in `distributed/`, and those for deferred decoding and merging in `integrations/`.
 """
 
 import contextlib
@@ -119,7 +119,14 @@ def save_with_transformers(path):
     lowbit.quantize_(transformers.GPT2Model(config), "fp8").save_pretrained(path)
 
 
+def save_with_diffusers(path):
+    sizes = {"num_attention_heads": 1, "attention_head_dim": 16, "num_layers": 1, "sample_size": 8}
+    model = pytest.importorskip("diffusers").DiTTransformer2DModel(**sizes)
+    lowbit.quantize_(model, "fp8", lowbit.filters.matrices).save_pretrained(path)
+
+
 SAVERS = {
+    "diffusers": save_with_diffusers,
     "transformers": save_with_transformers,
     "peft": save_with_peft,
     "accelerate": save_with_accelerate,

@@ -11,6 +11,7 @@ from expecttest import assert_expected_inline
 from golden.write import WEIGHT_FORMATS, build, build_converted, contents, decoded
 from helpers import ROOT, assert_same, drift, train
 from safetensors import safe_open
+from safetensors.torch import load_file
 
 import lowbit
 from lowbit import compat
@@ -20,7 +21,7 @@ from lowbit.formats.layout import Layout
 from lowbit.formats.mixed import MixedCodec
 from lowbit.kernels.convert import decode
 from lowbit.kernels.packed import Packed
-from lowbit.tensor import access
+from lowbit.tensor import access, serial
 
 
 @pytest.fixture(params=range(1, FORMAT_VERSION + 1))
@@ -144,7 +145,7 @@ def test_a_file_has_the_oldest_version_that_can_hold_it(tmp_path, format, versio
     model = lowbit.quantize_(torch.nn.Linear(128, 128), format)
     lowbit.save_checkpoint(tmp_path, model)
     lowbit.save_safetensors(model.state_dict(), tmp_path / "packed")
-    assert access.fields_of(model.weight)["format_version"] == version
+    assert model.weight.__reduce_ex__(2)[1][0]["format_version"] == version
     assert json.loads((tmp_path / "manifest.json").read_text())["format_version"] == version
     with safe_open(tmp_path / "packed", "pt") as file:
         assert json.loads(file.metadata()["lowbit"])["format_version"] == version
@@ -167,3 +168,12 @@ lowbit.optim.lion Lion8bit
 lowbit.optim.sgd SGD8bit
 lowbit.tensor rebuild""",
     )
+
+
+def test_weights_of_a_packed_folder_open():
+    folder = ROOT / "test/golden/v2"
+    expected = torch.load(folder / "expected.pt", weights_only=True)["weights"]
+    stored = load_file(folder / "pretrained.safetensors")
+    assert stored.keys() == set(WEIGHT_FORMATS[2])
+    for format, data in stored.items():
+        assert_same(serial.deserialize(data, torch.float32).dequantize(), expected[format])

@@ -122,6 +122,7 @@ QuantizedTensor
 QuantizedWeight
 dequantize_
 dequantize_state_dict
+export_pretrained
 filters
 full_precision_state_dict
 linear_cross_entropy

@@ -38,3 +38,11 @@ def test_it_takes_several_optimizers_and_shows_the_host_apart(stepping_device):
     assert report.host_bytes == {"weights": 0, "gradients": 0, "state": 64 * 260 + counters, "masters": 0}
     assert report.device_bytes["state"] == 32 * 260
     assert str(report).split()[:6] == ["On", "the", "device", "On", "the", "host"]
+
+
+def test_it_names_bitsandbytes_options_as_the_reason():
+    model = torch.nn.Sequential(*(torch.nn.Linear(128, 128, bias=False) for _ in range(2)))
+    groups = [{"params": [model[0].weight], "optim_bits": 32}, {"params": [model[1].weight], "min_8bit_size": 20000}]
+    reasons = lowbit.memory_report(model, train(lowbit.optim.AdamW8bit(groups), 1)).unquantized
+    assert reasons["as its optim_bits is 32"][0] == "0.weight:exp_avg"
+    assert reasons["as it has under 20000 elements"][0] == "1.weight:exp_avg"

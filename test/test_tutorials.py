@@ -65,6 +65,15 @@ def test_sft_trainer():
     assert 0 < low_bit[1] < fp32[1]
 
 
+def test_qlora(tmp_path):
+    pytest.importorskip("bitsandbytes")
+    output = run_tutorial("qlora.py", tmp_path, "--steps", 6, "--tokens", 32, "--model", "EleutherAI/pythia-14m")
+    before, trained, resumed = losses_in(output)
+    assert resumed == trained < before
+    assert re.search(r"(\d+) of \1 quantized weights are written exactly", output)
+    assert re.search(r"without lowbit:\ndef .{10}", output, re.DOTALL)
+
+
 def test_sharded(tmp_path):
     def run(ranks, steps):
         # A fixed address, since the machine's own name may not resolve.

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from lowbit import compat
@@ -40,6 +41,9 @@ def save_safetensors(state_dict: Mapping[str, Tensor], path: str | os.PathLike[s
             if taken := parts.keys() & state_dict.keys():
                 raise ValueError(f"{name!r} is stored under {min(taken)!r}, which is another tensor's. Rename one.")
         buffers |= parts if description else {name: parts["values"]}
+    # A loader that finds nothing under a weight's name may leave it random. One that finds the wrong shape fails.
+    packed_names = [name for name in state_dict if ties.get(name, name) in quantized]
+    buffers |= {name: torch.zeros(1, 0, dtype=torch.uint8) for name in packed_names}
     version = version_for(description["codec"] for description in quantized.values())
     header = {"format_version": version, "quantized": quantized, "ties": ties}
     _write(_unshared(buffers), Path(path), {"format": "pt", "lowbit": json.dumps(header)})

@@ -60,13 +60,17 @@ def full_precision_state_dict(model: nn.Module, optimizer: Optimizers = None) ->
     """
     run = Run(model, optimizer)
     unique = {id(value): value for value in run.entries.values() if isinstance(value, Tensor)}
-    copies = {key: _full_precision(tensor, run.state_of(tensor)) for key, tensor in unique.items()}
+    copies = {key: full_precision(tensor, run.state_of(tensor)) for key, tensor in unique.items()}
     return {name: copies.get(id(value), value) for name, value in run.entries.items()}
 
 
 @torch.no_grad()
-def _full_precision(tensor: Any, state: dict[str, Any]) -> Tensor:
+def full_precision(tensor: Any, state: dict[str, Any]) -> Tensor:
+    """A whole copy on the CPU, from the master in the optimizer's `state` if there is one."""
     if tensor.dtype in FLOAT_DTYPES and tensor.layout == torch.strided:
-        tensor = shard_like(tensor, exact_shard(tensor, state))
-        return (tensor.full_tensor() if compat.is_dtensor(tensor) else tensor).cpu()
-    return (tensor.full_tensor() if compat.is_dtensor(tensor) else tensor).detach().to("cpu", copy=True)
+        return gathered(shard_like(tensor, exact_shard(tensor, state))).cpu()
+    return gathered(tensor).detach().to("cpu", copy=True)
+
+
+def gathered(tensor: Any) -> Tensor:
+    return tensor.full_tensor() if compat.is_dtensor(tensor) else tensor

@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 
 from lowbit import compat
-from lowbit.formats.catalog import FORMAT_VERSION
-from lowbit.tensor import QuantizedGradient, QuantizedTensor, access, rebuild
+from lowbit.tensor import QuantizedGradient, QuantizedTensor, access, serial
 
 
 def check_savable(tensor: Tensor, name: str) -> None:
@@ -32,17 +31,12 @@ def take_apart(tensor: Tensor) -> tuple[dict[str, Tensor], dict[str, Any] | None
     tensor = tensor.detach()
     if not isinstance(tensor, QuantizedTensor) or isinstance(tensor, QuantizedGradient):
         return {"values": _as_bytes_say(tensor)}, None
-    fields = access.fields_of(tensor)
     buffers = {name: _as_bytes_say(buffer) for name, buffer in access.stored_blocks(tensor).named_buffers.items()}
-    kept = ("kind", "codec", "block_size", "layout", "noise", "shape", "strides", "offset", "dtype")
-    return buffers, {name: fields[name] for name in kept}
+    return buffers, serial.describe(tensor)
 
 
 def put_together(buffers: dict[str, Tensor], description: dict[str, Any] | None) -> Tensor:
-    if description is None:
-        return buffers["values"]
-    constant = {"format_version": FORMAT_VERSION, "requires_grad": False, "is_parameter": False}
-    return rebuild(description | buffers | constant)
+    return buffers["values"] if description is None else serial.from_description(description, buffers)
 
 
 def _as_bytes_say(tensor: Tensor) -> Tensor:

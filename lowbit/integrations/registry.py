@@ -1,14 +1,25 @@
 """Tells the layers below what they have to know about other libraries, by name."""
 
+from torch import nn
+
 from lowbit.compat import CALLERS, Caller, Need
+from lowbit.nn.convert import OBSERVERS
 from lowbit.nn.filters import LINEAR_CLASSES
 
 CALLERS += [
     Caller(Need.PLAIN_STATE_DICT, "transformers", "save_pretrained and the Trainer write safetensors"),
     Caller(Need.PLAIN_STATE_DICT, "peft", "save_pretrained writes modules_to_save as safetensors"),
+    Caller(Need.PLAIN_STATE_DICT, "diffusers", "save_pretrained writes safetensors"),
     Caller(Need.PLAIN_STATE_DICT, "accelerate", "save_state writes safetensors"),
     Caller(Need.PLAIN_STATE_DICT, "safetensors", "save_model can write only plain tensors"),
     Caller(Need.PLAIN_STATE_DICT, "huggingface_hub", "save_torch_model writes safetensors"),
+    Caller(Need.DEFERRED_STATE_DICT, "transformers", "it often reads only the keys, and writes shard by shard"),
+    Caller(Need.DEFERRED_STATE_DICT, "peft", "it writes only the adapter"),
+    Caller(Need.DEFERRED_STATE_DICT, "diffusers", "it often reads only the keys"),
+    Caller(Need.STORAGE_NAME, "safetensors.torch", "transformers finds ties by address", "storage_ptr"),
+    Caller(Need.STORAGE_NAME, "safetensors.torch", "transformers finds ties by size too", "storage_size"),
+    Caller(Need.STORAGE_NAME, "huggingface_hub.serialization._torch", "it plans the shards by address and size"),
+    Caller(Need.ROUNDING_NOTICE, "peft.tuners", "merging, unmerging and PiSSA rewrite the base weights"),
     Caller(Need.APPARENT_STATE_DICT, "accelerate.utils.fsdp_utils", "the other ranks receive into the apparent dtype"),
     Caller(Need.QUANTIZED_STATE_DICT, "accelerate.big_modeling", "cpu_offload and dispatch_model keep it for later"),
     Caller(Need.QUANTIZED_STATE_DICT, "accelerate.hooks", "the hooks only count its entries"),
@@ -19,3 +30,17 @@ CALLERS += [
 ]
 
 LINEAR_CLASSES.add(("transformers", "Conv1D"))  # GPT-2's linear layer, whose weight is transposed
+
+
+def _tell_peft(model: nn.Module, is_quantized: bool) -> None:
+    """`prepare_model_for_kbit_training` casts a model to FP32 and skips checkpointing, unless it knows its quantizer.
+
+    It has no way to register one. This flag, which it reads for HQQ, has that effect and no other.
+    """
+    if is_quantized and hasattr(model, "gradient_checkpointing_enable"):
+        vars(model)["hqq_quantized"] = True
+    elif vars(model).get("hqq_quantized") and not is_quantized:
+        del vars(model)["hqq_quantized"]
+
+
+OBSERVERS.append(_tell_peft)

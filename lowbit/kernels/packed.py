@@ -24,7 +24,7 @@ class Packed:
 
     def __init__(self, encoding: Encoding, layout: Layout, *buffers: Tensor) -> None:
         # Kernels work on raw addresses, so nothing else may ever reach them.
-        for (name, dtype, shape), found in zip(_outline(encoding, layout), buffers, strict=True):
+        for (name, dtype, shape), found in zip(outline(encoding, layout), buffers, strict=True):
             if found.dtype != dtype or found.shape != shape:
                 raise ValueError(f"its {name} are {found.dtype} {tuple(found.shape)}, and should be {dtype} {shape}")
             if found.device != buffers[0].device:
@@ -35,7 +35,7 @@ class Packed:
 
     @staticmethod
     def zeros(encoding: Encoding, layout: Layout, device: torch.device | str) -> Packed:
-        buffers = (torch.zeros(shape, dtype=dtype, device=device) for _, dtype, shape in _outline(encoding, layout))
+        buffers = (torch.zeros(shape, dtype=dtype, device=device) for _, dtype, shape in outline(encoding, layout))
         return Packed(encoding, layout, *buffers)
 
     @property
@@ -69,7 +69,7 @@ class Packed:
         """A view of some blocks."""
         if region.layout == self.layout:
             return self
-        before, sizes = (_outline(self.encoding, each) for each in (Layout(region.row, region.column), region.layout))
+        before, sizes = (outline(self.encoding, each) for each in (Layout(region.row, region.column), region.layout))
         parts = (
             buffer[start[0] : start[0] + size[0], start[1] : start[1] + size[1]]
             for buffer, (*_, start), (*_, size) in zip(self.buffers, before, sizes)
@@ -83,7 +83,7 @@ def _interned(form: tuple[Encoding, Layout]) -> tuple[Encoding, Layout]:
 
 
 @functools.lru_cache(maxsize=4096)
-def _outline(encoding: Encoding, layout: Layout) -> list[tuple[str, torch.dtype, tuple[int, ...]]]:
+def outline(encoding: Encoding, layout: Layout) -> list[tuple[str, torch.dtype, tuple[int, ...]]]:
     """The name, dtype and shape of each buffer."""
     rows, columns = layout
     blocks = ceil_div(columns, encoding.block_size)

@@ -18,6 +18,11 @@ from lowbit.tensor.weight import QuantizedWeight, check_finite, check_weight, pl
 
 Model = TypeVar("Model", bound=nn.Module)
 
+_FORMATS_BY_TORCHAO_NAME = {"nf4": "nf4", "fp4": "fp4", "int4": "nf4", "float8": "fp8", "fp8": "fp8"}
+
+# Each is called with a module, and whether there are quantized weights in it, after they have changed.
+OBSERVERS: list[Callable[[nn.Module, bool], None]] = []
+
 
 def quantize_(
     model: Model,
@@ -27,6 +32,7 @@ def quantize_(
     block_size: int | None = None,
     preserve_init: bool = False,
     seed: int = 0,
+    device: torch.device | str | int | None = None,
 ) -> Model:
     """Store a model's weights in low bit, in place, and return the model.
 
@@ -40,13 +46,16 @@ def quantize_(
         block_size: How many weights share a scale: a power of two from 16 to 4096.
         preserve_init: Keep the unrounded values on the CPU, until an optimizer takes them as its master weights.
         seed: Selects the noise with which stock optimizers' updates are rounded.
+        device: Move the model there. Each chosen weight goes alone, so the device never holds them all in full.
 
     Example:
         >>> lowbit.quantize_(model, "int8")[0].weight.format
         'int8'
     """
+    _refuse_torchao_config(format)
     encoding = weight_encoding(format, block_size)
-    weights = _choose(model, filter_fn or filters.is_linear)
+    target = None if device is None else torch.empty(0, device=device).device
+    weights = choose_weights(model, filter_fn or filters.is_linear)
     if not weights:
         raise ValueError(
             "No weight was chosen. By default these are the weights of linear layers. Pass lowbit.filters.matrices, "
@@ -57,9 +66,14 @@ def quantize_(
         check_finite(weight, f"Weight {name!r}")
 
     def quantized(name: str, weight: nn.Parameter) -> Tensor:
-        return access.new_weight(weight, encoding, noise_key(seed, name), preserve_init and weight.requires_grad)
+        values = weight.detach().to(target)
+        return access.new_weight(values, encoding, noise_key(seed, name), preserve_init and weight.requires_grad)
 
+    if target is not None:
+        _check_movable(model, target)
     _replace(model, weights, quantized)
+    if target is not None:
+        model.to(target)
     if filter_fn is None:
         _warn_if_most_is_left_out(model)
     return model
@@ -91,18 +105,24 @@ def _replace(model: Model, weights: dict[str, nn.Parameter], convert: Callable[[
             for name, weight in weights.items():
                 with torch.inference_mode(weight.is_inference()):
                     values = convert(name, weight)
-                if weight.is_cpu and weight.is_shared():
+                if values.is_cpu and weight.is_cpu and weight.is_shared():
                     values.share_memory_()
-                elif weight.is_cpu and torch.cuda.is_initialized() and weight.is_pinned():
+                elif values.is_cpu and weight.is_cpu and torch.cuda.is_initialized() and weight.is_pinned():
                     values = values.pin_memory()
                 compat.swap_in(weight, values, access.CONTENT_ATTRIBUTES)
         finally:  # after an interrupt, the weights that were converted must still save and load
-            for module in model.modules():
-                update_hooks(module)
+            note_new_weights(model)
     return model
 
 
-def _choose(model: nn.Module, filter_fn: Callable[[nn.Module, str], bool]) -> dict[str, nn.Parameter]:
+def note_new_weights(model: nn.Module) -> None:
+    for module in model.modules():
+        update_hooks(module)
+    for observer in OBSERVERS:
+        observer(model, any(isinstance(param, QuantizedWeight) for param in model.parameters()))
+
+
+def choose_weights(model: nn.Module, filter_fn: Callable[[nn.Module, str], bool]) -> dict[str, nn.Parameter]:
     with filters.looking_at(model):
         chosen = {
             param
@@ -114,13 +134,32 @@ def _choose(model: nn.Module, filter_fn: Callable[[nn.Module, str], bool]) -> di
     return {name: param for name, param in model.named_parameters() if param in chosen}
 
 
+def _refuse_torchao_config(format: object) -> None:
+    """torchao's `quantize_` takes a config where lowbit's takes a format."""
+    if type(format).__module__.partition(".")[0] == "torchao":
+        name = type(format).__name__
+        hints = [word for hint, word in _FORMATS_BY_TORCHAO_NAME.items() if hint in name.lower()]
+        raise TypeError(f"{name} is torchao's config. Pass lowbit's format in its place: {[*hints, 'int8'][0]!r}.")
+
+
+def _check_movable(model: nn.Module, target: torch.device) -> None:
+    for name, param in model.named_parameters():
+        if param.device != target and (param.is_meta or param.grad is not None):
+            raise ValueError(
+                f"{name!r} is on the meta device or has a gradient, so it cannot move to {target}. "
+                "Leave out device, or call zero_grad() first."
+            )
+
+
 def _warn_if_most_is_left_out(model: nn.Module) -> None:
     params = {name: param for name, param in model.named_parameters() if not nn.parameter.is_lazy(param)}
     left_out = {name: param.numel() for name, param in params.items() if not isinstance(param, QuantizedWeight)}
     share = sum(left_out.values()) / max(sum(param.numel() for param in params.values()), 1)
     if share > 0.5:
         largest = max(left_out, key=left_out.__getitem__)
-        remedy = "lowbit.filters.matrices" if largest in _choose(model, filters.matrices) else "a filter of your own"
+        remedy = (
+            "lowbit.filters.matrices" if largest in choose_weights(model, filters.matrices) else "a filter of your own"
+        )
         warn_once(
             f"lowbit.quantize_ converts only linear layers by default, which leaves out {share:.0%} of this model, "
             f"such as {largest!r}. Pass {remedy} as filter_fn."

@@ -1,12 +1,19 @@
 """The hooks through which a module that owns a quantized weight saves and loads it."""
 
-from typing import Any
+import weakref
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
 from lowbit import compat
-from lowbit.tensor import QuantizedWeight, access
+from lowbit.tensor import QuantizedWeight, access, serial
+from lowbit.tensor.deferred import DeferredValues
+
+
+class _WeakValues(weakref.WeakValueDictionary):
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, ()  # it is an attribute of a state dict, which may be pickled
 
 
 def update_hooks(module: nn.Module) -> None:
@@ -19,17 +26,21 @@ def _decode_for_hugging_face(module: nn.Module, state: dict[str, Any], prefix: s
     """Some savers can write only plain tensors. Released pickles of whole models name this function and the next."""
     if not compat.is_called_by(compat.Need.PLAIN_STATE_DICT) or compat.is_called_by(compat.Need.QUANTIZED_STATE_DICT):
         return
-    # Only FP32 values give the same codes back when they are loaded.
-    is_broadcast = compat.is_called_by(compat.Need.APPARENT_STATE_DICT)
-    decoded = vars(state).setdefault("_decoded_weights", {}) if hasattr(state, "__dict__") else {}
+    # Weak, so that a saver frees each weight that it has written and removed.
+    decoded = getattr(state, "__dict__", {}).setdefault("_decoded_weights", _WeakValues())
     for name, weight in module.named_parameters(recurse=False):
         if isinstance(weight, QuantizedWeight) and prefix + name in state:
-            if id(weight) not in decoded:  # ties are recognised by their shared memory
-                values = (
-                    access.most_exact(weight).to(weight.dtype) if is_broadcast else weight.dequantize(torch.float32)
-                )
-                decoded[id(weight)] = values if values.is_meta else values.cpu()
-            state[prefix + name] = decoded[id(weight)]
+            values = decoded.get(id(weight))  # ties are recognised by their shared memory
+            state[prefix + name] = decoded[id(weight)] = _for_saver(weight) if values is None else values
+
+
+def _for_saver(weight: QuantizedWeight) -> Tensor:
+    """Only FP32 values give the same codes back when they are loaded."""
+    if compat.is_called_by(compat.Need.DEFERRED_STATE_DICT) and not weight.is_meta:
+        return DeferredValues(weight)
+    is_broadcast = compat.is_called_by(compat.Need.APPARENT_STATE_DICT)
+    values = access.most_exact(weight).to(weight.dtype) if is_broadcast else weight.dequantize(torch.float32)
+    return values if values.is_meta else values.cpu()
 
 
 def _round_incoming_weights(module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any, *_: Any) -> None:
@@ -37,6 +48,8 @@ def _round_incoming_weights(module: nn.Module, state: dict[str, Any], prefix: st
     is_assigned = metadata.get("assign_to_params_buffers")
     for name, param in module.named_parameters(recurse=False):
         value = state.get(prefix + name)
+        if serial.is_serialized(value):  # the Trainer resumes by loading a packed folder's tensors as they are
+            value = state[prefix + name] = serial.deserialize(cast(Tensor, value), param.dtype)
         fits = isinstance(value, Tensor) and value.shape == param.shape
         if (
             fits

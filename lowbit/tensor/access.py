@@ -54,11 +54,6 @@ def has_memory(tensor: Tensor) -> bool:
     )
 
 
-def fields_of(tensor: QuantizedTensor) -> dict[str, Any]:
-    """What `rebuild` takes."""
-    return tensor._fields()
-
-
 def zeros(cls: type[Quantized], encoding: Encoding, shape: Sequence[int], device: torch.device | str) -> Quantized:
     """It appears as FP32."""
     return cls._zeros(encoding, shape, torch.float32, device)

@@ -163,6 +163,12 @@ class QuantizedTensor(Tensor):
         self._note_gradient()
         if self._payload.has_had_gradient:
             self._payload.initial = None
+        if self._kind == "weight" and compat.is_within(compat.Need.ROUNDING_NOTICE):
+            self._payload.is_shadow = False  # a copy that is merged into is no average
+            warn_once(
+                f"lowbit rounds {self.format} weights again when an adapter is merged into them, which adds noise and "
+                "cannot be undone. Call lowbit.dequantize_(model) first, or keep the adapter apart."
+            )
 
     def _warn_if_average(self) -> None:
         if self._payload.is_shadow:

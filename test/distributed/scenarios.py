@@ -424,25 +424,53 @@ def ddp_replicas_stay_equal_across_a_resume(path):
     assert_same(exact(resumed), exact(advance(*unbroken, 25, 25)))
 
 
-@scenario(["bf16+32", "fp8+32", "nf4"], ["all ranks load", "rank 0 loads"], worlds=[2])
-def accelerate_fsdp2(_, recipe, loading):
-    accelerate = pytest.importorskip("accelerate")
-    accelerator = accelerate.Accelerator(cpu=True)
-    # accelerate chooses FSDP only on accelerators, but nothing else in that path needs one.
+def as_if_fsdp2(accelerator, loading, policy="size_based_wrap"):
+    """accelerate chooses FSDP only on accelerators, but nothing else in that path needs one."""
+    import accelerate
+
     plugin = accelerate.FullyShardedDataParallelPlugin(
         fsdp_version=2,
         cpu_ram_efficient_loading=loading == "rank 0 loads",
-        auto_wrap_policy="size_based_wrap",
+        auto_wrap_policy=policy,
         min_num_params=1,
     )
     settings = {"distributed_type": accelerate.DistributedType.FSDP, "fsdp_plugin": plugin}
-    with mock.patch.dict(vars(accelerator.state), settings):
+    return mock.patch.dict(vars(accelerator.state), settings)
+
+
+@scenario(["bf16+32", "fp8+32", "nf4"], ["all ranks load", "rank 0 loads"], worlds=[2])
+def accelerate_fsdp2(_, recipe, loading):
+    accelerator = pytest.importorskip("accelerate").Accelerator(cpu=True)
+    with as_if_fsdp2(accelerator, loading):
         model, optimizer = accelerator.prepare(*build(recipe))
     expected = build(recipe, line())
     if loading == "rank 0 loads" and recipe == "nf4":  # the weights travel in BF16
         expected[0].load_state_dict(lowbit.dequantize_state_dict(expected[0].state_dict()))
     assert type(model.second.weight.to_local()) is type(expected[0].second.weight.to_local())
     assert_same(exact(advance(model, optimizer, 3)), exact(advance(*expected, 3)))
+
+
+@scenario(["all ranks load", "rank 0 loads"], worlds=[2])
+def a_model_loaded_in_low_bit_shards_saves_and_exports(path, loading):
+    accelerate = pytest.importorskip("accelerate")
+    from pretrained_models import TOKENS, load, published
+
+    from lowbit.integrations.transformers import LowbitConfig
+
+    model, alone = (load(published(path / str(dist.get_rank()), "tied"), LowbitConfig("nf4")) for _ in range(2))
+    accelerator = accelerate.Accelerator(cpu=True)
+    with as_if_fsdp2(accelerator, loading, "transformer_based_wrap"):
+        model, optimizer = accelerator.prepare(model, AdamW8bit(model.parameters()))
+        assert_same(model(TOKENS).logits, alone(TOKENS).logits)
+        model(TOKENS, labels=TOKENS).loss.backward()
+        optimizer.step()
+        state = accelerator.get_state_dict(model)
+    if dist.get_rank() == 0:  # as the Trainer saves
+        model.save_pretrained(path / "packed", state_dict=state)
+    assert lowbit.export_pretrained(model, path / "export", "bitsandbytes").largest_error == 0
+    again = load(path / "packed")
+    assert again.model.layers[0].mlp.up_proj.weight.format == "nf4"
+    assert_same(lowbit.full_precision_state_dict(again), lowbit.full_precision_state_dict(model))
 
 
 @scenario()

@@ -9,10 +9,12 @@ from pathlib import Path
 
 import torch
 from helpers import FORMATS, train
+from safetensors.torch import save_file
 from torch import nn
 
 import lowbit
 from lowbit.formats.catalog import FORMAT_VERSION
+from lowbit.tensor import serial
 
 WEIGHT_FORMATS = {1: ["fp8", "int8", "nf4", "fp4"], 2: ["fp8", "int8", "nf4", "fp4", "int12"]}  # by version
 
@@ -83,6 +85,8 @@ if __name__ == "__main__":
     )
     lowbit.save_checkpoint(folder / "checkpoint", model, optimizer, {"step": 3})
     lowbit.save_safetensors(model.state_dict(), folder / "model.safetensors")
+    packed = {name: serial.serialize(model.state_dict()[name]) for name in WEIGHT_FORMATS[FORMAT_VERSION]}
+    save_file(packed, folder / "pretrained.safetensors")
     torch.save(contents(model, optimizer) | {"mixed": decoded(mixed)}, folder / "expected.pt")
 
     model, optimizer = build_converted()

@@ -350,3 +350,34 @@ def test_a_stock_fused_optimizer_follows_a_channels_last_weight_into_its_codes()
         return flat([layer.weight]) - start
 
     assert relative_error(run("int8"), run(None)) < 0.02
+
+
+def test_device_moves_the_model_one_weight_at_a_time(stepping_device):
+    def make():
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(128, 128), nn.BatchNorm1d(128), nn.Linear(128, 128))
+        model[2].weight = model[0].weight
+        return model
+
+    model = make()
+    weight = model[0].weight
+    lowbit.quantize_(model, "int8", device=stepping_device)
+    assert model[0].weight is model[2].weight is weight
+    assert {each.device for each in model.state_dict().values()} == {stepping_device}
+    assert_same(model.state_dict(), lowbit.quantize_(make(), "int8").state_dict())
+
+    used = make()
+    used[0](torch.ones(128)).sum().backward()
+    with pytest.raises(ValueError, match="call zero_grad"):
+        lowbit.quantize_(used, "int8", device=stepping_device)
+    assert type(used[0].weight) is nn.Parameter
+
+
+@pytest.mark.parametrize(
+    ("name", "format"),
+    [("Int8WeightOnlyConfig", "int8"), ("Int4WeightOnlyConfig", "nf4"), ("Float8WeightOnlyConfig", "fp8")],
+)
+def test_a_torchao_config_is_answered_with_the_format_to_use(name, format):
+    config = getattr(pytest.importorskip("torchao.quantization"), name)()
+    with pytest.raises(TypeError, match=f"{name} is torchao's config.*'{format}'"):
+        lowbit.quantize_(nn.Linear(8, 8), config)

@@ -3,47 +3,21 @@
 import copy
 import warnings
 
+import accelerate
+import huggingface_hub
 import pytest
 import torch
 from helpers import assert_same, relative_error, run_python
+from pretrained_models import TOKENS, loss_of, new_model, trainer_for
 from runs import advance, build, snapshot
 from safetensors import torch as safetensors
 
 import lowbit
 from lowbit.optim import AdamW8bit
 
-transformers = pytest.importorskip("transformers")
-accelerate = pytest.importorskip("accelerate")
-huggingface_hub = pytest.importorskip("huggingface_hub")
-
-TOKENS = torch.randint(64, (48, 12), generator=torch.Generator().manual_seed(0)).sort().values
-
-
-@pytest.fixture(autouse=True)
-def _fresh_accelerator():
-    yield
-    accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
-
 
 def tiny_model(seed=0):
-    torch.manual_seed(seed)
-    config = transformers.GPT2Config(
-        vocab_size=64, n_positions=16, n_embd=128, n_layer=1, n_head=2, bos_token_id=0, eos_token_id=0
-    )
-    return transformers.GPT2LMHeadModel(config)
-
-
-def trainer_for(model, folder, optimizer=None, **options):
-    arguments = transformers.TrainingArguments(
-        folder, max_steps=8, save_steps=3, per_device_train_batch_size=2, gradient_accumulation_steps=2,
-        max_grad_norm=0.5, learning_rate=3e-3, use_cpu=True, report_to=[], disable_tqdm=True, **options,
-    )  # fmt: skip
-    data = [{"input_ids": row, "labels": row} for row in TOKENS]
-    return transformers.Trainer(model, arguments, train_dataset=data, optimizer_cls_and_kwargs=optimizer)
-
-
-def loss_of(model):
-    return model.eval()(TOKENS, labels=TOKENS).loss.item()
+    return new_model("gpt2", seed=seed)
 
 
 @pytest.mark.parametrize(
@@ -154,7 +128,8 @@ def test_lora_on_a_frozen_base_trains_saves_and_merges(format, tmp_path):
     assert loss_of(reloaded) == trained
     exactly = lowbit.dequantize_(reloaded).merge_and_unload()
     assert loss_of(exactly) == pytest.approx(trained, rel=1e-5)
-    rounded = model.merge_and_unload().transformer.h[0].mlp.c_fc.weight
+    with pytest.warns(UserWarning, match="rounds .* again"):
+        rounded = model.merge_and_unload().transformer.h[0].mlp.c_fc.weight
     assert rounded.format == format
     assert relative_error(rounded, exactly.transformer.h[0].mlp.c_fc.weight) < 0.2
 

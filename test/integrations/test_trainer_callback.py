@@ -1,28 +1,23 @@
-"""`LowbitCallback` in the real trainers."""
+"""`LowbitCallback`, and the manual's lines, in the real trainers."""
 
 import math
+import re
 
+import accelerate
+import datasets
 import pytest
+import tokenizers
 import torch
-from helpers import assert_same
+import transformers
+import trl
+from helpers import ROOT, assert_same
 
 import lowbit
+from lowbit.integrations.transformers import LowbitCallback, LowbitConfig
 from lowbit.optim import AdamW4bit
-
-accelerate, datasets, tokenizers, transformers, trl = (
-    pytest.importorskip(name) for name in ("accelerate", "datasets", "tokenizers", "transformers", "trl")
-)
-
-from lowbit.integrations.transformers import LowbitCallback  # noqa: E402
 
 WORDS = [str(number) for number in range(62)]
 TEXTS = [" ".join(WORDS[start : start + 8]) for start in range(48)]
-
-
-@pytest.fixture(autouse=True)
-def _fresh_accelerator():
-    yield
-    accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
 
 
 class Watcher(transformers.TrainerCallback):
@@ -132,3 +127,54 @@ def test_step_in_backward_follows_accelerates_accumulation():
 def test_an_unknown_mode_is_refused():
     with pytest.raises(ValueError, match="Unknown mode 'step'. Choose one of 'auto'"):
         LowbitCallback("step")
+
+
+def line_in_the_manual(tool):
+    return re.search(rf"^\| `?{tool}`? \| `(.*?)`", (ROOT / "docs/recipes.md").read_text(), re.M)[1]
+
+
+@pytest.mark.parametrize("kind", ["SFT", "DPO"])
+def test_the_manuals_line_for_trl_trains(kind, tmp_path):
+    for part in (lowbit.dequantize_(tiny_model()), tokenizer()):
+        part.save_pretrained(tmp_path)
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, quantization_config=LowbitConfig("int12"))
+    args = getattr(trl, f"{kind}Config")(tmp_path / "out", max_steps=2, use_cpu=True, bf16=False, report_to=[])
+    data = {"text": TEXTS} if kind == "SFT" else {"prompt": ["0 "] * 47, "chosen": TEXTS[1:], "rejected": TEXTS[:-1]}
+    scope = globals() | {"model": model, "args": args, "data": datasets.Dataset.from_dict(data)}
+    weight = model.model.layers[0].mlp.up_proj.weight
+    before = weight.dequantize()
+    trainer = eval(line_in_the_manual(f"{kind}Trainer"), scope | {f"{kind}Trainer": getattr(trl, f"{kind}Trainer")})
+    trainer.train()
+    assert trainer.optimizer.state[weight]["exp_avg"].format == "4bit"
+    assert not weight.dequantize().equal(before)
+
+
+def test_the_manuals_line_for_diffusers_trains():
+    blocks = {"down_block_types": ["AttnDownBlock2D"], "up_block_types": ["UpBlock2D"], "block_out_channels": [32]}
+    unet, images = pytest.importorskip("diffusers").UNet2DModel(8, **blocks), torch.randn(2, 3, 8, 8)
+    optimizer, losses = eval(line_in_the_manual("diffusers"), vars(lowbit.optim) | {"lowbit": lowbit, "unet": unet}), []
+    for _ in range(5):
+        losses.append((unet(images, 1).sample - images).square().mean())
+        losses[-1].backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    assert unet.conv_out.weight.format == "int12"
+    assert losses[-1] < 0.95 * losses[0]
+
+
+def test_the_manuals_line_for_lightning_trains():
+    lightning, scope = pytest.importorskip("lightning"), dict(vars(lowbit.optim))
+    exec(line_in_the_manual("Lightning"), scope)
+
+    class Module(lightning.LightningModule):
+        configure_optimizers = scope["configure_optimizers"]
+
+        def training_step(self, batch):
+            return self.layer(batch).square().mean()
+
+    module, options = Module(), {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    module.layer = torch.nn.Linear(128, 64)
+    trainer = lightning.Trainer(max_steps=2, accelerator="cpu", **options)
+    trainer.fit(module, torch.utils.data.DataLoader(torch.randn(2, 128)))
+    state = trainer.optimizers[0].state[module.layer.weight]
+    assert (state["step"], state["exp_avg"].format) == (2, "8bit")

@@ -1,0 +1,171 @@
+"""Decides what each of a transformers model's tensors becomes, and has transformers write the folder."""
+
+import copy
+import os
+import re
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+from transformers import Conv1D, PreTrainedModel
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter, revert_weight_conversion
+
+from lowbit import compat
+from lowbit.checkpoint.plain import full_precision, gathered
+from lowbit.checkpoint.ranks import Ranks
+from lowbit.checkpoint.run import Optimizers, Run
+from lowbit.formats.layout import Layout
+from lowbit.integrations.export.layouts import LAYOUTS, ForeignLayout, Matrix
+from lowbit.integrations.export.report import ExportReport
+from lowbit.notices import warn_once
+from lowbit.optim.params import shard_like
+from lowbit.tensor import QuantizedWeight
+
+_PEFT_WRAPPING = re.compile(r"^base_model\.model\.|(?<=\.)(base_layer|original_module)\.")
+_LAST_BITS = 1e-6  # a scale that is computed again may differ in its last bit
+
+
+def export(model: nn.Module, path: str | os.PathLike[str], layout_name: str, optimizer: Optimizers) -> ExportReport:
+    if layout_name not in LAYOUTS:
+        raise ValueError(f"Unknown layout {layout_name!r}. Choose one of {', '.join(map(repr, LAYOUTS))}.")
+    if os.path.isfile(path):
+        raise ValueError(f"{path} is a file. Name a folder.")
+    run = Run(model, optimizer)
+    skeleton = _skeleton_of(run.model)
+    base, adapter = _base_and_adapter(run, skeleton, layout_name)
+    if offloaded := [name for name, tensor in base.items() if tensor.is_meta]:
+        raise ValueError(f"{offloaded[0]!r} is offloaded or has no values. Load the whole model on the CPU first.")
+    matrices = _packable(skeleton, base, LAYOUTS[layout_name])
+    if not matrices:
+        raise ValueError(
+            f"This model has no quantized layer that {layout_name} can hold. Quantize it first, try the other layout, "
+            "or save full_precision_state_dict()."
+        )
+
+    layout, report = LAYOUTS[layout_name](list(matrices.values()), skeleton.dtype), ExportReport()
+    state = _plain(run, {name: tensor for name, tensor in base.items() if name not in matrices}, report)
+    for name, matrix in matrices.items():
+        parts, report.errors[name] = _packed(skeleton, name, base[name], run.state_of(base[name]), matrix, layout)
+        state |= parts
+    adapter = _plain(run, adapter, ExportReport())
+    skeleton.config.quantization_config = layout.config(_plain_layers(skeleton, matrices))
+
+    ranks = Ranks(None)
+    with ranks.failing_together():
+        if ranks.rank == 0:
+            skeleton.save_pretrained(path, state_dict=state)
+            if adapter:
+                cast(Any, run.model).save_pretrained(path, state_dict=adapter, save_embedding_layers=False)
+    unpacked = {_owner(skeleton, name) for name in report.unpacked} - {skeleton.get_output_embeddings()}
+    if unpacked or any(report.errors[name] for name in matrices):
+        warn_once(f"lowbit cannot give {layout_name} these weights as they are. {report}")
+    return report
+
+
+def _skeleton_of(model: Any) -> Any:
+    """The same class on the meta device, without shards, adapters or a quantizer."""
+    model = model.get_base_model() if hasattr(model, "get_base_model") else model
+    if not isinstance(model, PreTrainedModel):
+        raise TypeError(f"A {type(model).__name__} is no transformers model. Use lowbit.save_safetensors().")
+    config = copy.deepcopy(model.config)
+    vars(config).pop("quantization_config", None)
+    with torch.device("meta"):
+        skeleton: Any = type(model)(config)
+    if model.can_generate():
+        skeleton.generation_config = model.generation_config
+    return skeleton.to(model.dtype)
+
+
+def _owner(model: nn.Module, name: str) -> nn.Module:
+    return model.get_submodule(name.rpartition(".")[0])
+
+
+def _base_and_adapter(run: Run, skeleton: nn.Module, layout_name: str) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """The base's tensors under the skeleton's names, and an adapter's under PEFT's."""
+    own = skeleton.state_dict().keys()
+    if not hasattr(run.model, "get_base_model"):
+        if strange := own ^ run.entries.keys():
+            raise ValueError(
+                f"The model differs from its config in {min(strange)!r}, so it would not load. "
+                "Add adapters with peft.get_peft_model, and leave other changes out."
+            )
+        return run.entries, {}
+    remedy = "Merge it with lowbit.dequantize_(model).merge_and_unload(), and quantize the result."
+    if not LAYOUTS[layout_name].takes_adapters:
+        raise ValueError(f"PEFT cannot put an adapter on {layout_name}' layers. {remedy}")
+    if list(cast(Any, run.model).peft_config) != ["default"]:  # it would go to a subfolder, and be overlooked
+        raise ValueError(f'Only one adapter, named "default", can be exported. {remedy}')
+    if any(getattr(module, "merged_adapters", None) for module in run.model.modules()):
+        raise ValueError("The adapter is merged, and would be applied twice. Export the result of merge_and_unload().")
+    bare = {name: _PEFT_WRAPPING.sub("", name) for name in run.entries}
+    # PEFT picks from these what it saves, which may include the base's biases.
+    adapter = {name: x for name, x in run.entries.items() if bare[name] not in own or x.dim() < 2}
+    return {bare[name]: x for name, x in run.entries.items() if bare[name] in own}, adapter
+
+
+def _plain(run: Run, tensors: dict[str, Tensor], report: ExportReport) -> dict[str, Tensor]:
+    """Whole tensors in their own dtypes, from the masters. Ties stay, since savers know them by their shared memory."""
+    copies: dict[int, Tensor] = {}
+    for name, tensor in tensors.items():
+        if id(tensor) not in copies:
+            values = full_precision(tensor, run.state_of(tensor))
+            copies[id(tensor)] = values.to(tensor.dtype)
+            if isinstance(compat.local(tensor), QuantizedWeight):
+                report.unpacked.append(name)
+                report.errors[name] = _error(copies[id(tensor)], values)
+    return {name: copies[id(tensor)] for name, tensor in tensors.items()}
+
+
+def _packable(skeleton: Any, tensors: dict[str, Tensor], layout: type[ForeignLayout]) -> dict[str, Matrix]:
+    """The quantized weights that the layout can hold. Loaders want the head plain, and whatever is tied."""
+    conversions = get_model_conversion_mapping(skeleton)
+    converters = [each.reverse_transform() for each in conversions if isinstance(each, WeightConverter)]
+    tied = {name for pair in skeleton.all_tied_weights_keys.items() for name in pair}
+    found = {}
+    for name, tensor in tensors.items():
+        weight, module = compat.local(tensor), _owner(skeleton, name)
+        if not isinstance(weight, QuantizedWeight) or name in tied or module is skeleton.get_output_embeddings():
+            continue
+        is_reshaped = any(each.rename_source_key(name)[1] for each in converters)
+        is_flat = Layout.of(tensor.shape).rows == 1
+        if type(module) is nn.Linear and not is_reshaped:
+            found[name] = Matrix(weight.format, weight.block_size, tensor.shape[1], is_flat)
+        elif isinstance(module, Conv1D) and layout.holds_transposed:  # none of its blocks survives the transposition
+            found[name] = Matrix("transposed", weight.block_size, len(tensor), is_flat)
+        elif tensor.dim() == 3 and is_reshaped and layout.holds_experts:
+            experts = revert_weight_conversion(skeleton, {name: torch.empty(tensor.shape, device="meta")})
+            if all(key.endswith(".weight") and x.shape[1:] == tensor.shape[2:] for key, x in experts.items()):
+                found[name] = Matrix(weight.format, weight.block_size, tensor.shape[2], is_flat=True)
+    return found
+
+
+def _packed(
+    skeleton: Any, name: str, weight: Tensor, state: dict[str, Any], matrix: Matrix, layout: ForeignLayout
+) -> tuple[dict[str, Tensor], float]:
+    """The tensors that stand for a weight, and their error. Fused experts are written one by one."""
+    if layout.agrees_with(matrix):  # a master would only round to these values again
+        values = gathered(shard_like(weight, compat.local(weight).dequantize(torch.float32))).cpu()
+    else:
+        values = full_precision(weight, state)
+    values = values.t().contiguous() if matrix.format == "transposed" else values
+    parts = revert_weight_conversion(skeleton, {name: values}) if values.dim() == 3 else {name: values}
+    tensors: dict[str, Tensor] = {}
+    error = 0.0
+    for key, part in parts.items():
+        written = layout.write(part, matrix)
+        tensors |= {key + suffix: tensor for suffix, tensor in written.tensors.items()}
+        error = max(error, _error(written.values, part))
+    return tensors, error
+
+
+def _error(written: Tensor, source: Tensor) -> float:
+    error = float((written - source).norm() / source.norm().clamp_min(torch.finfo().tiny))
+    return error if error > _LAST_BITS else 0.0
+
+
+def _plain_layers(skeleton: Any, matrices: dict[str, Matrix]) -> list[str]:
+    """transformers knows a layer by its name in the model, and vLLM by its name in the file. So this has both."""
+    layers = {f"{name}.weight": x for name, x in skeleton.named_modules() if isinstance(x, nn.Linear | Conv1D)}
+    weights: dict[str, Tensor] = {name: layer.weight for name, layer in layers.items() if name not in matrices}
+    return sorted({name.removesuffix(".weight") for name in (*weights, *revert_weight_conversion(skeleton, weights))})

@@ -1,0 +1,30 @@
+"""What an export did to the weights."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass
+class ExportReport:
+    """What `export_pretrained` returns. Print it for a summary.
+
+    Attributes:
+        errors: For each quantized weight, ‖written − source‖ / ‖source‖.
+        unpacked: The quantized weights that the layout cannot hold, which are written in the model's dtype.
+    """
+
+    errors: dict[str, float] = field(default_factory=dict)
+    unpacked: list[str] = field(default_factory=list)
+
+    @property
+    def largest_error(self) -> float:
+        return max(self.errors.values(), default=0.0)
+
+    def __str__(self) -> str:
+        rounded = [name for name, error in self.errors.items() if error]
+        text = f"{len(self.errors) - len(rounded)} of {len(self.errors)} quantized weights are written exactly."
+        if rounded:
+            worst = max(rounded, key=self.errors.__getitem__)
+            text += f" The others are rounded once, by up to {self.largest_error:.2%} in {worst!r}."
+        if self.unpacked:
+            text += f" The layout cannot hold {len(self.unpacked)} in low bit, such as {self.unpacked[0]!r}."
+        return text

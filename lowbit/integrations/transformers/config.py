@@ -1,0 +1,50 @@
+"""What `from_pretrained` is told, and what a packed folder's config.json records."""
+
+from collections.abc import Sequence
+
+from transformers.quantizers import register_quantization_config
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+from lowbit.formats.catalog import weight_encoding
+
+METHOD = "lowbit"
+
+
+@register_quantization_config(METHOD)
+class LowbitConfig(QuantizationConfigMixin):
+    """Makes `from_pretrained` quantize each weight as it is read, and `save_pretrained` write it packed.
+
+    It chooses the weights that `lowbit.filters.matrices` does. One that the file lacks, as a new head, stays plain.
+
+    Args:
+        format: "int12", "int8", "fp8", "nf4" or "fp4".
+        modules_to_not_convert: Modules to leave plain, with all inside them. Each is a whole name, as
+            "model.layers.0", or some consecutive parts of one, as "lm_head" or "mlp.down_proj".
+        block_size: How many weights share a scale: a power of two from 16 to 4096.
+        preserve_init: Keep the unrounded values on the CPU, until an optimizer takes them as its master weights.
+        seed: Selects the noise with which stock optimizers' updates are rounded.
+        quant_method: transformers passes this when it reads a saved config.
+
+    Example:
+        >>> from lowbit.integrations.transformers import LowbitConfig
+        >>> config = LowbitConfig("nf4", ["lm_head"])  # for from_pretrained(name, quantization_config=config)
+    """
+
+    def __init__(
+        self,
+        format: str,
+        modules_to_not_convert: Sequence[str] | None = None,
+        *,
+        block_size: int | None = None,
+        preserve_init: bool = False,
+        seed: int = 0,
+        quant_method: str = METHOD,
+    ) -> None:
+        names = list(modules_to_not_convert or ())
+        if isinstance(modules_to_not_convert, str) or not all(isinstance(name, str) for name in names):
+            raise TypeError(f'modules_to_not_convert is {modules_to_not_convert!r}. Pass a list, as ["lm_head"].')
+        if quant_method != METHOD:
+            raise ValueError(f"This is the config of {quant_method!r}, not lowbit's. Use that library's class.")
+        self.quant_method = METHOD  # type: ignore[assignment]
+        self.format, self.block_size = format, weight_encoding(format, block_size).block_size
+        self.modules_to_not_convert, self.preserve_init, self.seed = names, preserve_init, seed

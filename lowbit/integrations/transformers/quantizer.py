@@ -1,0 +1,166 @@
+"""The plug-in through which `from_pretrained` and `save_pretrained` reach lowbit."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.quantizers import HfQuantizer, register_quantizer
+
+from lowbit import compat
+from lowbit.formats.catalog import weight_encoding
+from lowbit.formats.noise import noise_key
+from lowbit.integrations.transformers.config import METHOD, LowbitConfig
+from lowbit.nn import convert, filters
+from lowbit.notices import warn_once
+from lowbit.tensor import QuantizedWeight, access, serial
+from lowbit.tensor.deferred import DeferredValues
+from lowbit.tensor.weight import check_finite, check_weight
+
+
+@register_quantizer(METHOD)
+class LowbitQuantizer(HfQuantizer):
+    quantization_config: LowbitConfig
+
+    is_trainable = is_qat_trainable = is_compileable = True
+
+    def __init__(self, quantization_config: LowbitConfig, **options: Any) -> None:
+        super().__init__(quantization_config, **options)
+        self._encoding = weight_encoding(quantization_config.format, quantization_config.block_size)
+        self._unread: set[str] = set()  # the chosen weights
+        self._devices: dict[str, Any] = {}  # by module or parameter
+
+    def is_serializable(self, *args: Any, **kwargs: Any) -> bool:
+        return True
+
+    def validate_environment(self, *args: Any, device_map: Any = None, **kwargs: Any) -> None:
+        """transformers calls this again once it has turned "auto" into a map."""
+        if not hasattr(HfQuantizer, "get_quantize_ops"):
+            raise ImportError("LowbitConfig needs transformers 5. Upgrade it, or load the model and call quantize_.")
+        self._devices = device_map if isinstance(device_map, dict) else {}
+        if "disk" in self._devices.values():
+            warn_once("lowbit leaves the weights that device_map puts on the disk in full precision.")
+
+    def _process_model_before_weight_loading(self, model: Any, **_: Any) -> None:
+        skipped = self.quantization_config.modules_to_not_convert
+        chosen = convert.choose_weights(model, filters.matrices)
+        names = [name for name, _ in model.named_parameters(remove_duplicate=False)]
+        if unknown := [each for each in skipped if not any(_is_under(name, each) for name in names)]:
+            warn_once(f"lowbit finds no module {unknown[0]!r} to leave plain. Use a name from model.named_modules().")
+        # transformers ties weights only after it has loaded them, so the filter cannot see a tied head yet.
+        tied = model.all_tied_weights_keys
+        heads = {each for pair in tied.items() if not chosen.keys() >= set(pair) for each in pair}
+        skipped = [*skipped, *(model._keep_in_fp32_modules or ())]
+        self._unread = {name for name in chosen.keys() - heads if not any(_is_under(name, each) for each in skipped)}
+        if not self._unread and not self.pre_quantized:
+            raise ValueError("No weight was chosen. Leave fewer modules out, or load without LowbitConfig.")
+
+    def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
+        """`device_map="auto"` plans with this."""
+        if param_name not in self._unread or not param.numel():
+            return param.element_size()
+        return access.zeros(QuantizedWeight, self._encoding, param.shape, "meta").stored_bytes / param.numel()
+
+    def param_needs_quantization(self, model: Any, param_name: str, **_: Any) -> bool:
+        """False once the weight is read, since only then does transformers check its shape."""
+        return not self.pre_quantized and param_name in self._unread
+
+    def get_quantize_ops(self) -> Any:
+        return _Conversion(self._quantized)
+
+    def update_weight_conversions(self, weight_conversions: list[Any], model: Any) -> list[Any]:
+        """A packed folder has the model's own tensors, so none is to be merged, split or transposed."""
+        from transformers.core_model_loading import WeightConverter
+
+        if not self.pre_quantized:
+            return weight_conversions
+        endings = {name.rpartition(".")[2] for name, param in model.named_parameters() if param.dim() >= 2}
+        unpacking: Any = [_Conversion(self._unpacked)]
+        renamings = [each for each in weight_conversions if not isinstance(each, WeightConverter)]
+        return [*renamings, *(WeightConverter(f"{ending}$", ending, unpacking) for ending in sorted(endings))]
+
+    def _quantized(self, model: nn.Module, name: str, values: Tensor) -> Tensor:
+        is_chosen = name in self._unread
+        self._unread.discard(name)
+        if not is_chosen or not self._can_hold(model, name):
+            return values
+        check_weight(values, f"Weight {name!r}")
+        check_finite(values, f"Weight {name!r}")
+        config = self.quantization_config
+        return access.new_weight(
+            values.contiguous(), self._encoding, noise_key(config.seed, name), config.preserve_init
+        )
+
+    def _unpacked(self, model: nn.Module, name: str, stored: Tensor) -> Tensor:
+        if not serial.is_serialized(stored):
+            return stored
+        weight = serial.deserialize(stored, model.get_parameter(name).dtype)
+        return weight if self._can_hold(model, name) else weight.dequantize()
+
+    def _can_hold(self, model: nn.Module, name: str) -> bool:
+        if compat.is_dtensor(model.get_parameter(name)):
+            raise NotImplementedError("lowbit cannot load into shards. Load without distributed_config, then shard.")
+        owners = [each for each in self._devices if not each or f"{name}.".startswith(f"{each}.")]
+        return not owners or self._devices[max(owners, key=len)] != "disk"
+
+    def _process_model_after_weight_loading(self, model: Any, **_: Any) -> Any:
+        convert.note_new_weights(model)
+        # `save_pretrained` would undo these, and cut the bytes of fused experts apart as if they were values.
+        model._weight_conversions = []
+        return model
+
+    def _dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:
+        for param in model.parameters():
+            if isinstance(param, QuantizedWeight):
+                param.data = param.data.to(dtype or param.dtype)
+        return convert.dequantize_(model)
+
+    def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Any] | None, dict[str, str]]:
+        # The result replaces the `state_dict` that `save_pretrained` was given, and transformers does not pass that on.
+        # Under FSDP2 it is the only one with whole tensors.
+        given = inspect.stack(0)[1].frame.f_locals.get("state_dict")
+        if getattr(model, "_hf_peft_config_loaded", False):  # only the adapters are written
+            return given, {}
+        state = model.state_dict() if given is None else given
+        params = dict(model.named_parameters(remove_duplicate=False))
+        packed: dict[int, Tensor] = {}  # ties are recognised by their shared memory
+
+        def stored(name: str, value: Any) -> Any:
+            if compat.is_dtensor(value):
+                raise TypeError(f"{name!r} is sharded. Use lowbit.save_checkpoint, or pass a gathered state_dict.")
+            weight = _whole_weight(model, name, value)
+            if not isinstance(weight, QuantizedWeight):
+                return value
+            key = id(params.get(name, value))
+            if key not in packed:
+                packed[key] = serial.serialize(weight)
+            return packed[key]
+
+        return {name: stored(name, value) for name, value in state.items()}, {}
+
+
+class _Conversion:
+    """One of transformers' `ConversionOps`, which maps each tensor with `function(model, name, tensor)`."""
+
+    def __init__(self, function: Callable[[nn.Module, str, Tensor], Tensor]) -> None:
+        self._function = function
+
+    def __deepcopy__(self, memo: Any) -> "_Conversion":
+        return self  # transformers makes a copy for each tensor
+
+    def convert(self, tensors: dict[str, Any], *, model: nn.Module, full_layer_name: str, **_: Any) -> dict[str, Any]:
+        """A lone tensor may still be under its pattern. Those that one was split into have their names."""
+        named = {full_layer_name: tensors.popitem()[1]} if len(tensors) == 1 else tensors
+        return {name: self._function(model, name, x[0] if isinstance(x, list) else x) for name, x in named.items()}
+
+
+def _is_under(name: str, module: str) -> bool:
+    return f".{module}." in f".{name}."
+
+
+def _whole_weight(model: Any, name: str, value: Any) -> Any:
+    from transformers.integrations.accelerate import load_offloaded_parameter
+
+    value = value.weight if isinstance(value, DeferredValues) else value
+    return load_offloaded_parameter(model, name) if isinstance(value, QuantizedWeight) and value.is_meta else value
