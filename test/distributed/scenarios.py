@@ -457,7 +457,9 @@ def a_model_loaded_in_low_bit_shards_saves_and_exports(path, loading):
 
     from lowbit.integrations.transformers import LowbitConfig
 
-    model, alone = (load(published(path / str(dist.get_rank()), "tied"), LowbitConfig("nf4")) for _ in range(2))
+    source = published(path, "tied")  # only rank 0 writes
+    dist.barrier()
+    model, alone = (load(source, LowbitConfig("nf4")) for _ in range(2))
     accelerator = accelerate.Accelerator(cpu=True)
     with as_if_fsdp2(accelerator, loading, "transformer_based_wrap"):
         model, optimizer = accelerator.prepare(model, AdamW8bit(model.parameters()))
