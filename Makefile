@@ -4,13 +4,17 @@ TORCH ?= torch==2.13.0
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint
+.PHONY: demo test test-gpu-code lint
 
 demo: $(VENV)/.tutorials
 	$(BIN)/python tutorials/train_gpt.py $(ARGS)
 
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist loadgroup $(ARGS)
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist loadgroup -m "not compiles_for_gpus" $(ARGS)
+
+# Compiles the kernels for NVIDIA's and AMD's GPUs, and inspects them. It needs no GPU.
+test-gpu-code: $(VENV)/.dev
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 -m compiles_for_gpus test/kernels $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -29,4 +33,5 @@ $(VENV)/.tutorials $(VENV)/.dev: $(VENV)/.%: $(VENV)/.torch pyproject.toml
 .PHONY: benchmarks
 benchmarks: $(VENV)/.dev
 	for each in step cpu_speed overhead workloads weights converted training_memory checkpoint sharded gpu_code drift long_run \
-	    weight_noise gradients other_optimizers quality finetune plots; do $(BIN)/python -m benchmarks.$$each || exit; done
+	    weight_noise gradients other_optimizers quality finetune loading products product_loss plots; \
+	    do $(BIN)/python -m benchmarks.$$each || exit; done

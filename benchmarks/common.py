@@ -58,6 +58,11 @@ def parameters(shapes: Iterable[Sequence[int]], dtype: torch.dtype = torch.float
     return params
 
 
+def all_but_the_head(matmul: str | None, head: nn.Module) -> dict[str, Any]:
+    """The arguments of `quantize_` for these products."""
+    return {"matmul": matmul, "matmul_filter_fn": lambda layer, _: layer is not head} if matmul else {}
+
+
 def seconds(call: Callable[[], Any]) -> float:
     synchronize = torch.cuda.synchronize if DEVICE.type == "cuda" else lambda: None
     synchronize()

@@ -24,7 +24,7 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 import lowbit
-from benchmarks.common import CACHE, fused_adamw, keep_for_plots, print_table
+from benchmarks.common import CACHE, all_but_the_head, fused_adamw, keep_for_plots, print_table
 
 NAME = "EleutherAI/pythia-14m"
 STEPS, SEEDS, CONTEXT, WINDOW = 1500, 3, 64, 250
@@ -47,6 +47,7 @@ class Recipe(NamedTuple):
     is_stock: bool = False  # otherwise the optimizer is AdamW4bit
     rate_factor: float = 1.0
     quantizes_gradients: bool = False
+    matmul: str | None = None
 
 
 FORMATS = {"int12": "int12", "BF16": "bf16", "int8": "int8", "FP8": "fp8", "NF4": "nf4"}
@@ -83,7 +84,8 @@ def build(recipe: Recipe, seed: int) -> nn.Module:
         for layer in [each for each in model.modules() if isinstance(each, nn.Linear)]:
             parametrize.register_parametrization(layer, "weight", StoredAsBF16()).parametrizations.bfloat16()
     elif recipe.weights != "fp32":
-        lowbit.quantize_(model, recipe.weights, preserve_init=recipe.masters, seed=seed)
+        products = all_but_the_head(recipe.matmul, model.model.get_output_embeddings())
+        lowbit.quantize_(model, recipe.weights, preserve_init=recipe.masters, seed=seed, **products)
     if recipe.quantizes_gradients:
         lowbit.quantize_gradients_(model, "8bit", seed=seed)
     return model

@@ -33,10 +33,11 @@ def parts(is_tiny: bool) -> list[Part]:
         Part("Kernels, resume and offload", [*_PYTEST, "test/gpu/test_recipes.py"], 100),
         Part("CUDA graphs and waits", [*_PYTEST, "test/gpu/test_streams.py"], 45),
         Part("FSDP2", [*_PYTEST, "test/gpu/test_sharded.py"], 60),
-        Part("Step", table("step"), 60, is_markdown=True),
+        Part("Step", table("step"), 50, is_markdown=True),
         Part("Decode", table("decode"), 30, is_markdown=True),
+        Part("8-bit products", ["benchmarks.products", *["--tiny"] * is_tiny], 35, is_markdown=True),
         Part("Peak memory", table("peak"), 50, is_markdown=True),
-        Part("Peers", table("peers"), 65, is_markdown=True),
+        Part("Peers", table("peers"), 45, is_markdown=True),
     ]
 
 

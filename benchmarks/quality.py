@@ -12,13 +12,16 @@ from gpt import GPT, held_out_loss, warmup_cosine
 from torch import nn
 
 import lowbit
-from benchmarks.common import FP32, OURS, Factory, fused_adamw, peers, print_table
+from benchmarks.common import FP32, OURS, Factory, all_but_the_head, fused_adamw, peers, print_table
 from lowbit.optim import AdamW4bit
 
 
 class Setting(NamedTuple):
     lr: float
     beta1: float = 0.9
+
+
+TUNED = Setting(2e-3, 0.8)  # what `--tune` finds
 
 
 class Task(NamedTuple):
@@ -72,13 +75,19 @@ LOW_BIT_WEIGHTS: dict[str, tuple[Factory, str, bool]] = {
 
 
 def train(
-    task: Task, setting: Setting, seed: int, factory: Factory, weights: str = "", masters: bool = False
+    task: Task,
+    setting: Setting,
+    seed: int,
+    factory: Factory,
+    weights: str = "",
+    masters: bool = False,
+    matmul: str | None = None,
 ) -> list[float]:
     """The training loss at each step, and then the held-out loss."""
     torch.manual_seed(seed)
     model = task.model()
     if weights:
-        lowbit.quantize_(model, weights, preserve_init=masters)
+        lowbit.quantize_(model, weights, preserve_init=masters, **all_but_the_head(matmul, model.head))
     optimizer = factory(model.parameters(), lr=setting.lr, betas=(setting.beta1, task.beta2), weight_decay=0.01)
     scheduler, losses = warmup_cosine(optimizer, task.steps), []
     for step in range(task.steps):
@@ -92,21 +101,26 @@ def train(
     return [*losses, held_out_loss(model, task.corpus.held_out(task.held_out_batches))]
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int)
-    arguments = parser.parse_args()
-    task = from_scratch()
-    seeds = range(arguments.seeds or task.seeds)
-
-    # On seeds of its own, so that the choice does not flatter the baseline.
-    tuning = {
+def tuned(task: Task) -> Setting:
+    """On seeds of its own, so that the choice does not flatter the baseline."""
+    losses = {
         each: statistics.mean(train(task, each, seed, fused_adamw)[-1] for seed in (100, 101))
         for each in task.candidates
     }
-    print("FP32 loss by lr and β₁:", {tuple(each): round(loss, 4) for each, loss in tuning.items()}, flush=True)
-    best = min(tuning, key=tuning.__getitem__)
-    optimizers = {FP32: fused_adamw, "torch AdamW, lr 1% higher": nudged_adamw} | OURS | peers()
+    print("FP32 loss by lr and β₁:", {tuple(each): round(loss, 4) for each, loss in losses.items()}, flush=True)
+    return min(losses, key=losses.__getitem__)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seeds", type=int)
+    parser.add_argument("--tune", action="store_true", help="search for the baseline's lr and β₁ again")
+    parser.add_argument("--no-peers", action="store_true")
+    arguments = parser.parse_args()
+    task = from_scratch()
+    seeds, best = range(arguments.seeds or task.seeds), tuned(task) if arguments.tune else TUNED
+    optimizers = {FP32: fused_adamw, "torch AdamW, lr 1% higher": nudged_adamw} | OURS
+    optimizers |= {} if arguments.no_peers else peers()
     recipes = {name: (factory,) for name, factory in optimizers.items()} | LOW_BIT_WEIGHTS
     curves: dict[str, list[list[float]]] = {}
 

@@ -7,7 +7,7 @@ from helpers import make_params, train
 
 from lowbit import quantize_optimizer_
 from lowbit.formats.catalog import gradient_encoding, state_encoding, weight_encoding
-from lowbit.kernels import convert
+from lowbit.kernels import convert, operands
 from lowbit.kernels.program import record
 from lowbit.optim.adam import AdamRule
 from lowbit.optim.converted.recording import kernel
@@ -56,5 +56,7 @@ PROGRAMS = {
     "int12": adamw("4bit", weight_encoding("int12"), GRADIENT, multiplies_gradient=True, can_skip=True),
     "accumulate": record(convert._add_stochastically, target=GRADIENT, source=BF16),
     "encode": record(convert._round_stochastically, target=state_encoding("4bit", None), source=FP32),
+    "row scales": record(operands.find_scales, target=weight_encoding("int8", 128), source=BF16),
+    "row codes": record(operands.round_to_scales, target=weight_encoding("fp8"), source=weight_encoding("int12")),
     "decode": record(convert._round_to_nearest, target=BF16, source=weight_encoding("int8")),
 }

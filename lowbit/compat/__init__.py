@@ -50,6 +50,7 @@ from lowbit.compat.optimizers import (
     step_pre_hooks,
 )
 from lowbit.compat.pickling import allow_unpickling, unpickling_as
+from lowbit.compat.products import INT8_PRODUCT, fp8_product, has_fast_product
 from lowbit.compat.tensors import (
     DATA_SETTER,
     NO_TORCH_FUNCTION,

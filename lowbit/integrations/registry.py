@@ -4,7 +4,7 @@ from torch import nn
 
 from lowbit.compat import CALLERS, Caller, Need
 from lowbit.nn.convert import OBSERVERS
-from lowbit.nn.filters import LINEAR_CLASSES
+from lowbit.nn.filters import TRANSPOSED_LINEARS
 
 CALLERS += [
     Caller(Need.PLAIN_STATE_DICT, "transformers", "save_pretrained and the Trainer write safetensors"),
@@ -29,7 +29,7 @@ CALLERS += [
     Caller(Need.STORAGE_ERROR, "safetensors", "save_file would fail with a word about invalid storages"),
 ]
 
-LINEAR_CLASSES.add(("transformers", "Conv1D"))  # GPT-2's linear layer, whose weight is transposed
+TRANSPOSED_LINEARS.add(("transformers", "Conv1D"))  # GPT-2's
 
 
 def _tell_peft(model: nn.Module, is_quantized: bool) -> None:

@@ -114,8 +114,12 @@ class PackedSlot:
     def store(self, value: Expr, rounding: Rounding = NEAREST) -> Expr:
         """Round and write `value`, and return what will be read back."""
         encoded = self.codec.encode(value, self.block_size, rounding)
-        self._trace.stores.update(self._by_field(self.codec.to_items(encoded)))
+        self.store_items(self.codec.to_items(encoded))
         return self.codec.decode(encoded)
+
+    def store_items(self, items: Mapping[str, Sequence[Expr]]) -> None:
+        """Write these bits to the buffers that they are named after, and leave the others."""
+        self._trace.stores.update(self._by_field(items))
 
     def update(self, value: Expr, rounding: Rounding = NEAREST) -> Expr:
         """Like `store`, but a block whose values have not changed keeps its bytes, whatever the noise."""

@@ -11,6 +11,7 @@ from lowbit import compat
 from lowbit.formats.catalog import weight_encoding
 from lowbit.formats.noise import noise_key
 from lowbit.nn import filters
+from lowbit.nn.matmul import check_matmul, choose_products, set_matmul
 from lowbit.nn.state_dicts import update_hooks
 from lowbit.notices import warn_once
 from lowbit.tensor import access
@@ -33,6 +34,8 @@ def quantize_(
     preserve_init: bool = False,
     seed: int = 0,
     device: torch.device | str | int | None = None,
+    matmul: str | None = None,
+    matmul_filter_fn: Callable[[nn.Module, str], bool] | None = None,
 ) -> Model:
     """Store a model's weights in low bit, in place, and return the model.
 
@@ -47,6 +50,8 @@ def quantize_(
         preserve_init: Keep the unrounded values on the CPU, until an optimizer takes them as its master weights.
         seed: Selects the noise with which stock optimizers' updates are rounded.
         device: Move the model there. Each chosen weight goes alone, so the device never holds them all in full.
+        matmul: "int8" or "fp8" runs the chosen linear layers' products on 8-bit operands.
+        matmul_filter_fn: Chooses among those layers. The others keep the ordinary product.
 
     Example:
         >>> lowbit.quantize_(model, "int8")[0].weight.format
@@ -54,6 +59,9 @@ def quantize_(
     """
     _refuse_torchao_config(format)
     encoding = weight_encoding(format, block_size)
+    check_matmul(matmul)
+    if matmul_filter_fn and not matmul:
+        raise ValueError("matmul_filter_fn chooses layers for matmul. Pass matmul='int8' or 'fp8' too.")
     target = None if device is None else torch.empty(0, device=device).device
     weights = choose_weights(model, filter_fn or filters.is_linear)
     if not weights:
@@ -71,7 +79,10 @@ def quantize_(
 
     if target is not None:
         _check_movable(model, target)
+    formats = choose_products(model, weights.values(), matmul, matmul_filter_fn)
     _replace(model, weights, quantized)
+    for module, each in formats.items():
+        set_matmul(module, each)
     if target is not None:
         model.to(target)
     if filter_fn is None:
@@ -94,10 +105,15 @@ def dequantize_(model: Model) -> Model:
     }
     if any(not isinstance(weight, QuantizedWeight) for weight in weights.values()):
         raise TypeError("A sharded model cannot change its weights' type. Use lowbit.full_precision_state_dict().")
-    return _replace(model, weights, lambda _, weight: plain_as_before(weight))
+    _replace(model, weights, lambda _, weight: plain_as_before(weight))
+    for module in model.modules():
+        set_matmul(module, None)
+    return model
 
 
-def _replace(model: Model, weights: dict[str, nn.Parameter], convert: Callable[[str, nn.Parameter], Tensor]) -> Model:
+def _replace(
+    model: nn.Module, weights: dict[str, nn.Parameter], convert: Callable[[str, nn.Parameter], Tensor]
+) -> None:
     """One weight at a time, so that the model never exists twice."""
     with compat.without_weak_references(model):
         _check_swappable(model, weights)
@@ -112,7 +128,6 @@ def _replace(model: Model, weights: dict[str, nn.Parameter], convert: Callable[[
                 compat.swap_in(weight, values, access.CONTENT_ATTRIBUTES)
         finally:  # after an interrupt, the weights that were converted must still save and load
             note_new_weights(model)
-    return model
 
 
 def note_new_weights(model: nn.Module) -> None:

@@ -12,13 +12,16 @@ _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTra
 _ROUTER_NAMES = ("gate", "router", "gating", "shared_expert_gate", "wg")
 _sensitive_modules: ContextVar[frozenset[nn.Module]] = ContextVar("lowbit_sensitive_modules", default=frozenset())
 
-# Other libraries' linear layers, each as its package and its name, so that none has to be imported.
-LINEAR_CLASSES: set[tuple[str, str]] = set()
+# Other libraries' layers that compute `x @ weight + bias`, each as its package and its name, so that none is imported.
+TRANSPOSED_LINEARS: set[tuple[str, str]] = set()
 
 
 def is_linear(module: nn.Module, name: str) -> bool:
-    classes = {(cls.__module__.partition(".")[0], cls.__name__) for cls in type(module).__mro__}
-    return isinstance(module, nn.Linear | nn.MultiheadAttention) or not classes.isdisjoint(LINEAR_CLASSES)
+    return isinstance(module, nn.Linear | nn.MultiheadAttention) or any(map(is_transposed_linear, type(module).__mro__))
+
+
+def is_transposed_linear(cls: type) -> bool:
+    return (cls.__module__.partition(".")[0], cls.__name__) in TRANSPOSED_LINEARS
 
 
 def matrices(module: nn.Module, name: str) -> bool:

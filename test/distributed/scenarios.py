@@ -303,6 +303,24 @@ def compiled_blocks_under_fsdp(_, recipe):
     assert_same(exact(advance(*start(compiles=True), 3)), exact(advance(*start(compiles=False), 3)))
 
 
+@scenario(["int8", "fp8"], [False, True], worlds=[2])
+def products_in_8_bits_under_fsdp(_, matmul, short_rows):
+    torch.manual_seed(0)
+    model = lowbit.quantize_(Net(short_rows), "int12", matmul=matmul)
+    alone, inputs = copy.deepcopy(model), torch.randn(4, 300)
+    for module in (*model.children(), model):
+        fully_shard(module, mesh=line())
+    optimizers = [AdamW8bit(each.parameters(), state_format="fp32") for each in (model, alone)]
+    for _ in range(1 if short_rows else 3):  # where blocks span rows, sharding changes them
+        losses = [each(inputs) for each in (model, alone)]
+        sum(losses).backward()
+        torch.testing.assert_close(*losses, rtol=0.02 * short_rows, atol=0)
+        assert relative_error(model.first.weight.grad.full_tensor(), alone.first.weight.grad) <= 0.05 * short_rows
+        for optimizer in optimizers:
+            optimizer.step(), optimizer.zero_grad()
+    assert model.second.matmul == matmul
+
+
 @scenario(["fp8+32", "int12"], [False, True])
 def offloaded_uneven_shards(_, recipe, short_rows):
     offloaded = build(recipe, line(), short_rows=short_rows, offload_policy=CPUOffloadPolicy(pin_memory=False))
@@ -466,9 +484,13 @@ def a_model_loaded_in_low_bit_shards_saves_and_exports(path, loading):
         assert_same(model(TOKENS).logits, alone(TOKENS).logits)
         model(TOKENS, labels=TOKENS).loss.backward()
         optimizer.step()
+    with as_if_fsdp2(accelerator, loading):  # again, since accelerate has reset it
         state = accelerator.get_state_dict(model)
     if dist.get_rank() == 0:  # as the Trainer saves
         model.save_pretrained(path / "packed", state_dict=state)
+        with pytest.warns(UserWarning, match="rounds them once more"):
+            model.save_pretrained(path / "bf16", state_dict={name: x.bfloat16() for name, x in state.items()})
+        notices.forget_warnings()
     assert lowbit.export_pretrained(model, path / "export", "bitsandbytes").largest_error == 0
     again = load(path / "packed")
     assert again.model.layers[0].mlp.up_proj.weight.format == "nf4"

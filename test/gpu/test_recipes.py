@@ -92,3 +92,16 @@ def test_quantized_gradients_accumulate_and_clip_as_plain_ones_do():
     for param in (quantized[0].weight, on_cpu):
         AdamW8bit([param]).step()
     assert_same(quantized[0].weight, on_cpu)
+
+
+@pytest.mark.filterwarnings("ignore:lowbit has no fast \\w+ product on [\\w:]+\\. It")  # old hardware, but no fault
+@pytest.mark.parametrize(("matmul", "limit"), [("int8", 0.015), ("fp8", 0.04)])
+@pytest.mark.parametrize("tokens", [13, 256])
+def test_products_in_8_bits_are_near_the_exact_ones(matmul, limit, tokens):
+    layer = lowbit.quantize_(nn.Linear(384, 200, bias=False, device=DEVICE), "int12", matmul=matmul)
+    inputs = torch.randn(tokens, 384, device=DEVICE, requires_grad=True)
+    upstream, weight = torch.randn(tokens, 200, device=DEVICE), layer.weight.dequantize().double()
+    output = layer(inputs)
+    output.backward(upstream)
+    assert relative_error(output, inputs.double() @ weight.t()) < limit
+    assert relative_error(inputs.grad, upstream.double() @ weight) < limit

@@ -46,10 +46,12 @@ OPEN = """
 """
 
 
-def with_lora(model):
-    options = {"target_modules": "all-linear", "modules_to_save": ["norm"], "init_lora_weights": False}
-    adapted = peft.get_peft_model(model, peft.LoraConfig(**options))
-    adapted.base_model.model.model.norm.weight.data.mul_(2)
+def with_lora(model, **options):
+    config = peft.LoraConfig(target_modules=["q_proj", "v_proj"], modules_to_save=["mlp"], **options)
+    adapted = peft.get_peft_model(model, config)
+    for param in adapted.parameters():
+        if param.requires_grad and not isinstance(param, lowbit.QuantizedWeight):
+            param.data.normal_(0, 0.05)
     return adapted
 
 
@@ -57,11 +59,13 @@ def with_lora(model):
 def exports(tmp_path_factory):
     """For each case: the source's logits, the export's, its report, its warnings and its size over FP32's."""
     root, found = tmp_path_factory.mktemp("exports"), {}
+    lowbit.notices.forget_warnings()
     models = {
         case: lowbit.quantize_(new_model(case[0]), case[1], lowbit.filters.matrices, block_size=case[2])
         for case in CASES
     }
-    models[ADAPTED] = with_lora(copy.deepcopy(models[CASES[0]]))
+    with pytest.warns(UserWarning, match="again"):  # OLoRA changes the base
+        models[ADAPTED] = with_lora(lowbit.quantize_(new_model(), "nf4"), init_lora_weights="olora")
     for index, (case, model) in enumerate(models.items()):
         lowbit.notices.forget_warnings()
         with warnings.catch_warnings(record=True) as caught:
@@ -127,9 +131,20 @@ def test_what_cannot_be_exported_is_refused_before_anything_is_written(tmp_path)
         (model.lm_head, NF4, "no transformers model"),
         (copy.deepcopy(model).to("meta"), NF4, "has no values"),
         (merged, NF4, "applied twice"),
+        (with_lora(copy.deepcopy(model), use_dora=True), NF4, "plain LoRA"),
+        (with_lora(copy.deepcopy(model), trainable_token_indices=[1]), NF4, "plain LoRA"),
         (merged, OTHERS, "Merge it with"),
         (merged.get_base_model(), NF4, "differs from its config"),
     ]:
         with pytest.raises((ValueError, TypeError), match=message):
             lowbit.export_pretrained(source, tmp_path / "out", layout)
     assert not (tmp_path / "out").exists()
+
+
+def test_an_exported_adapter_names_its_own_base_and_is_never_left_for_another_model(tmp_path):
+    model = lowbit.quantize_(new_model(), "nf4")
+    adapted = peft.get_peft_model(copy.deepcopy(model), peft.LoraConfig(target_modules=["q_proj"]))
+    lowbit.export_pretrained(adapted, tmp_path, NF4)
+    assert peft.LoraConfig.from_pretrained(tmp_path).base_model_name_or_path == str(tmp_path)
+    with pytest.raises(ValueError, match="holds an adapter"):
+        lowbit.export_pretrained(model, tmp_path, NF4)

@@ -153,7 +153,8 @@ def test_a_state_dict_that_is_passed_is_what_is_saved(tmp_path):
     source = published(tmp_path)
     model = load(source, LowbitConfig("nf4", preserve_init=True))
     model.save_pretrained(tmp_path / "exact", state_dict=lowbit.full_precision_state_dict(model))
-    assert_same(load(tmp_path / "exact").state_dict(), load(source).state_dict())
+    with pytest.warns(UserWarning, match="this model is plain"):
+        assert_same(load(tmp_path / "exact").state_dict(), load(source).state_dict())
 
 
 @pytest.mark.parametrize("route", ["config", "quantize_"])
@@ -177,10 +178,11 @@ def test_a_qlora_script_gets_checkpointing_keeps_bf16_and_hears_of_a_rounded_mer
     torch.testing.assert_close(logits(merged), expected, atol=0.03, rtol=0)
 
 
-def test_dequantize_gives_an_ordinary_model(tmp_path):
+@pytest.mark.parametrize("dequantize", [lambda model: model.dequantize(), lowbit.dequantize_])
+def test_dequantizing_gives_an_ordinary_model(dequantize, tmp_path):
     model = load(published(tmp_path), LowbitConfig("nf4"))
     expected = logits(model)
-    model.dequantize().save_pretrained(tmp_path / "plain")
+    dequantize(model).save_pretrained(tmp_path / "plain")
     again = load(tmp_path / "plain")
     assert not hasattr(again.config, "quantization_config")
     assert_same(logits(again), expected)

@@ -22,6 +22,7 @@ from lowbit.formats.layout import Layout
 from lowbit.kernels import dispatch
 from lowbit.kernels.backends import backend_for, use_backend
 from lowbit.kernels.job import Job, Noise
+from lowbit.kernels.operands import round_rows
 from lowbit.optim import Adam8bit, AdamW4bit, AdamW8bit, AdEMAMix8bit, Lion4bit, SGDFp8
 from lowbit.tensor import access
 
@@ -127,6 +128,20 @@ def test_quantized_gradients_and_tensors_of_very_different_sizes(weights, device
             optimizer.step()
             optimizer.zero_grad()
         return snapshot(optimizer)
+
+    with use_backend("reference"):
+        expected = run("cpu")
+    assert_same(run(device), expected)
+
+
+@pytest.mark.parametrize(("format", "source"), [("int8", torch.bfloat16), ("fp8", "int12")])
+def test_operands_of_8_bit_products(format, source, device):
+    matrix = torch.randn(4, 700) * torch.tensor([1, 0, 1e-30, 1])[:, None]
+
+    def run(device):
+        given = lowbit.quantize(matrix.to(device), source) if source == "int12" else matrix.to(device, source)
+        given[3, 5] = math.nan
+        return [part.float() for part in round_rows(access.operand_of(given), format)]
 
     with use_backend("reference"):
         expected = run("cpu")

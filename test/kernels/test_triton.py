@@ -20,6 +20,7 @@ def test_the_contract_holds_under_the_interpreter():
     assert result.returncode == 0, result.stdout
 
 
+@pytest.mark.compiles_for_gpus
 @pytest.mark.parametrize("name", [name for name in MAIN_KERNELS if "FP32" not in name or "8bit" in name])
 def test_main_kernels_spill_nothing_and_read_floats_128_bits_at_a_time(name):
     program, code = MAIN_KERNELS[name], machine_code_of(name)

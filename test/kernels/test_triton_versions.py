@@ -20,6 +20,8 @@ from lowbit.kernels.triton.dialects import PORTABLE  # noqa: E402
 from lowbit.kernels.triton.tiling import Rows  # noqa: E402
 from lowbit.optim import AdamW4bit, AdamW8bit  # noqa: E402
 
+pytestmark = pytest.mark.compiles_for_gpus
+
 TARGETS = [*(GPUTarget("cuda", arch, 32) for arch in (75, 80, 90, 100)), GPUTarget("hip", "gfx942", 64)]
 # Every program is compiled for one target of each vendor, and the one that users run most for all.
 CASES = [(name, each) for name in PROGRAMS for each in TARGETS if name == "int12" or each.arch in (90, "gfx942")]

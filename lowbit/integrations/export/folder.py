@@ -2,8 +2,7 @@
 
 import copy
 import os
-import re
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -16,13 +15,13 @@ from lowbit.checkpoint.plain import full_precision, gathered
 from lowbit.checkpoint.ranks import Ranks
 from lowbit.checkpoint.run import Optimizers, Run
 from lowbit.formats.layout import Layout
+from lowbit.integrations.export import adapter
 from lowbit.integrations.export.layouts import LAYOUTS, ForeignLayout, Matrix
 from lowbit.integrations.export.report import ExportReport
 from lowbit.notices import warn_once
 from lowbit.optim.params import shard_like
 from lowbit.tensor import QuantizedWeight
 
-_PEFT_WRAPPING = re.compile(r"^base_model\.model\.|(?<=\.)(base_layer|original_module)\.")
 _LAST_BITS = 1e-6  # a scale that is computed again may differ in its last bit
 
 
@@ -33,14 +32,16 @@ def export(model: nn.Module, path: str | os.PathLike[str], layout_name: str, opt
         raise ValueError(f"{path} is a file. Name a folder.")
     run = Run(model, optimizer)
     skeleton = _skeleton_of(run.model)
-    base, adapter = _base_and_adapter(run, skeleton, layout_name)
+    base, added, replaced = _parts_of(run, skeleton, layout_name)
+    if not added:
+        adapter.refuse_earlier_adapter(path)
     if offloaded := [name for name, tensor in base.items() if tensor.is_meta]:
         raise ValueError(f"{offloaded[0]!r} is offloaded or has no values. Load the whole model on the CPU first.")
-    matrices = _packable(skeleton, base, LAYOUTS[layout_name])
+    matrices = _packable(skeleton, {name: x for name, x in base.items() if name not in replaced}, LAYOUTS[layout_name])
     if not matrices:
         raise ValueError(
-            f"This model has no quantized layer that {layout_name} can hold. Quantize it first, try the other layout, "
-            "or save full_precision_state_dict()."
+            f"This model has no quantized nn.Linear, or other layer that {layout_name} can hold. Quantize it first, "
+            "try the other layout, or save full_precision_state_dict()."
         )
 
     layout, report = LAYOUTS[layout_name](list(matrices.values()), skeleton.dtype), ExportReport()
@@ -48,15 +49,15 @@ def export(model: nn.Module, path: str | os.PathLike[str], layout_name: str, opt
     for name, matrix in matrices.items():
         parts, report.errors[name] = _packed(skeleton, name, base[name], run.state_of(base[name]), matrix, layout)
         state |= parts
-    adapter = _plain(run, adapter, ExportReport())
+    added = _plain(run, added, ExportReport())
     skeleton.config.quantization_config = layout.config(_plain_layers(skeleton, matrices))
 
     ranks = Ranks(None)
     with ranks.failing_together():
         if ranks.rank == 0:
             skeleton.save_pretrained(path, state_dict=state)
-            if adapter:
-                cast(Any, run.model).save_pretrained(path, state_dict=adapter, save_embedding_layers=False)
+            if added:
+                adapter.save(run.model, added, path)
     unpacked = {_owner(skeleton, name) for name in report.unpacked} - {skeleton.get_output_embeddings()}
     if unpacked or any(report.errors[name] for name in matrices):
         warn_once(f"lowbit cannot give {layout_name} these weights as they are. {report}")
@@ -65,7 +66,7 @@ def export(model: nn.Module, path: str | os.PathLike[str], layout_name: str, opt
 
 def _skeleton_of(model: Any) -> Any:
     """The same class on the meta device, without shards, adapters or a quantizer."""
-    model = model.get_base_model() if hasattr(model, "get_base_model") else model
+    model = model.get_base_model() if adapter.is_adapted(model) else model
     if not isinstance(model, PreTrainedModel):
         raise TypeError(f"A {type(model).__name__} is no transformers model. Use lowbit.save_safetensors().")
     config = copy.deepcopy(model.config)
@@ -81,27 +82,18 @@ def _owner(model: nn.Module, name: str) -> nn.Module:
     return model.get_submodule(name.rpartition(".")[0])
 
 
-def _base_and_adapter(run: Run, skeleton: nn.Module, layout_name: str) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-    """The base's tensors under the skeleton's names, and an adapter's under PEFT's."""
+def _parts_of(run: Run, skeleton: nn.Module, layout_name: str) -> adapter.Parts:
     own = skeleton.state_dict().keys()
-    if not hasattr(run.model, "get_base_model"):
-        if strange := own ^ run.entries.keys():
-            raise ValueError(
-                f"The model differs from its config in {min(strange)!r}, so it would not load. "
-                "Add adapters with peft.get_peft_model, and leave other changes out."
-            )
-        return run.entries, {}
-    remedy = "Merge it with lowbit.dequantize_(model).merge_and_unload(), and quantize the result."
-    if not LAYOUTS[layout_name].takes_adapters:
-        raise ValueError(f"PEFT cannot put an adapter on {layout_name}' layers. {remedy}")
-    if list(cast(Any, run.model).peft_config) != ["default"]:  # it would go to a subfolder, and be overlooked
-        raise ValueError(f'Only one adapter, named "default", can be exported. {remedy}')
-    if any(getattr(module, "merged_adapters", None) for module in run.model.modules()):
-        raise ValueError("The adapter is merged, and would be applied twice. Export the result of merge_and_unload().")
-    bare = {name: _PEFT_WRAPPING.sub("", name) for name in run.entries}
-    # PEFT picks from these what it saves, which may include the base's biases.
-    adapter = {name: x for name, x in run.entries.items() if bare[name] not in own or x.dim() < 2}
-    return {bare[name]: x for name, x in run.entries.items() if bare[name] in own}, adapter
+    if adapter.is_adapted(run.model):
+        if not LAYOUTS[layout_name].takes_adapters:
+            raise ValueError(f"PEFT cannot put an adapter on {layout_name}' layers. {adapter.MERGE}")
+        return adapter.take_apart(run.model, run.entries, own)
+    if strange := own ^ run.entries.keys():
+        raise ValueError(
+            f"The model differs from its config in {min(strange)!r}, so it would not load. "
+            "Add adapters with peft.get_peft_model, and leave other changes out."
+        )
+    return adapter.Parts(run.entries, {}, set())
 
 
 def _plain(run: Run, tensors: dict[str, Tensor], report: ExportReport) -> dict[str, Tensor]:

@@ -6,6 +6,7 @@ from transformers.quantizers import register_quantization_config
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from lowbit.formats.catalog import weight_encoding
+from lowbit.nn.matmul import check_matmul
 
 METHOD = "lowbit"
 
@@ -23,6 +24,7 @@ class LowbitConfig(QuantizationConfigMixin):
         block_size: How many weights share a scale: a power of two from 16 to 4096.
         preserve_init: Keep the unrounded values on the CPU, until an optimizer takes them as its master weights.
         seed: Selects the noise with which stock optimizers' updates are rounded.
+        matmul: "int8" or "fp8" runs the products of the linear layers, but not the head's, on 8-bit operands.
         quant_method: transformers passes this when it reads a saved config.
 
     Example:
@@ -38,13 +40,16 @@ class LowbitConfig(QuantizationConfigMixin):
         block_size: int | None = None,
         preserve_init: bool = False,
         seed: int = 0,
+        matmul: str | None = None,
         quant_method: str = METHOD,
     ) -> None:
         names = list(modules_to_not_convert or ())
         if isinstance(modules_to_not_convert, str) or not all(isinstance(name, str) for name in names):
             raise TypeError(f'modules_to_not_convert is {modules_to_not_convert!r}. Pass a list, as ["lm_head"].')
+        check_matmul(matmul)
         if quant_method != METHOD:
             raise ValueError(f"This is the config of {quant_method!r}, not lowbit's. Use that library's class.")
         self.quant_method = METHOD  # type: ignore[assignment]
         self.format, self.block_size = format, weight_encoding(format, block_size).block_size
         self.modules_to_not_convert, self.preserve_init, self.seed = names, preserve_init, seed
+        self.matmul = matmul

@@ -12,10 +12,11 @@ from lowbit import compat
 from lowbit.formats.catalog import weight_encoding
 from lowbit.formats.noise import noise_key
 from lowbit.integrations.transformers.config import METHOD, LowbitConfig
+from lowbit.integrations.transformers.packing import packed_state_dict
 from lowbit.nn import convert, filters
+from lowbit.nn.matmul import choose_products, set_matmul
 from lowbit.notices import warn_once
 from lowbit.tensor import QuantizedWeight, access, serial
-from lowbit.tensor.deferred import DeferredValues
 from lowbit.tensor.weight import check_finite, check_weight
 
 
@@ -55,6 +56,11 @@ class LowbitQuantizer(HfQuantizer):
         self._unread = {name for name in chosen.keys() - heads if not any(_is_under(name, each) for each in skipped)}
         if not self._unread and not self.pre_quantized:
             raise ValueError("No weight was chosen. Leave fewer modules out, or load without LowbitConfig.")
+        # Now, since a device map's hooks will hold on to each layer's `forward`.
+        weights, head = map(chosen.__getitem__, self._unread), model.get_output_embeddings()
+        formats = choose_products(model, weights, self.quantization_config.matmul, lambda layer, _: layer is not head)
+        for layer, matmul in formats.items():
+            set_matmul(layer, matmul)
 
     def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
         """`device_map="auto"` plans with this."""
@@ -105,9 +111,11 @@ class LowbitQuantizer(HfQuantizer):
         return not owners or self._devices[max(owners, key=len)] != "disk"
 
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> Any:
-        convert.note_new_weights(model)
         # `save_pretrained` would undo these, and cut the bytes of fused experts apart as if they were values.
         model._weight_conversions = []
+        convert.note_new_weights(model)
+        if not model.is_quantized:
+            warn_once("lowbit found no weight to hold in low bit, so this model is plain. Call lowbit.quantize_ on it.")
         return model
 
     def _dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:
@@ -122,22 +130,7 @@ class LowbitQuantizer(HfQuantizer):
         given = inspect.stack(0)[1].frame.f_locals.get("state_dict")
         if getattr(model, "_hf_peft_config_loaded", False):  # only the adapters are written
             return given, {}
-        state = model.state_dict() if given is None else given
-        params = dict(model.named_parameters(remove_duplicate=False))
-        packed: dict[int, Tensor] = {}  # ties are recognised by their shared memory
-
-        def stored(name: str, value: Any) -> Any:
-            if compat.is_dtensor(value):
-                raise TypeError(f"{name!r} is sharded. Use lowbit.save_checkpoint, or pass a gathered state_dict.")
-            weight = _whole_weight(model, name, value)
-            if not isinstance(weight, QuantizedWeight):
-                return value
-            key = id(params.get(name, value))
-            if key not in packed:
-                packed[key] = serial.serialize(weight)
-            return packed[key]
-
-        return {name: stored(name, value) for name, value in state.items()}, {}
+        return packed_state_dict(model, model.state_dict() if given is None else given), {}
 
 
 class _Conversion:
@@ -155,12 +148,15 @@ class _Conversion:
         return {name: self._function(model, name, x[0] if isinstance(x, list) else x) for name, x in named.items()}
 
 
+def _leave_plain_models(model: nn.Module, is_quantized: bool) -> None:
+    """Otherwise a model that is plain again would be saved with a config that says it is packed."""
+    for module in () if is_quantized else model.modules():
+        if isinstance(quantizer := vars(module).get("hf_quantizer"), LowbitQuantizer):
+            quantizer.remove_quantization_config(module)
+
+
+convert.OBSERVERS.append(_leave_plain_models)
+
+
 def _is_under(name: str, module: str) -> bool:
     return f".{module}." in f".{name}."
-
-
-def _whole_weight(model: Any, name: str, value: Any) -> Any:
-    from transformers.integrations.accelerate import load_offloaded_parameter
-
-    value = value.weight if isinstance(value, DeferredValues) else value
-    return load_offloaded_parameter(model, name) if isinstance(value, QuantizedWeight) and value.is_meta else value

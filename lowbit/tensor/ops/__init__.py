@@ -8,11 +8,11 @@ import torch
 
 from lowbit import compat
 from lowbit.tensor.gradient import QuantizedGradient
-from lowbit.tensor.ops import arithmetic, collectives, copies, fallback, gradients, layers, products, views
+from lowbit.tensor.ops import arithmetic, collectives, copies, fallback, gradients, layers, operands, products, views
 from lowbit.tensor.quantized import QuantizedTensor
 
 _HANDLERS = arithmetic.HANDLERS | collectives.HANDLERS | copies.HANDLERS | layers.HANDLERS
-_HANDLERS |= products.HANDLERS | views.HANDLERS
+_HANDLERS |= operands.HANDLERS | products.HANDLERS | views.HANDLERS
 
 
 @functools.cache

@@ -1,0 +1,64 @@
+"""Loss with 8-bit products, over the same int12 weights and `AdamW4bit` with ordinary ones, on paired seeds.
+
+The tasks are those of `quality` and `finetune`. The head keeps the ordinary product.
+"""
+
+import argparse
+import contextlib
+import multiprocessing
+import statistics
+from concurrent.futures import ProcessPoolExecutor
+from unittest import mock
+
+import torch
+from torch import Tensor
+
+from benchmarks import finetune, quality
+from benchmarks.common import print_table
+from lowbit.nn import matmul
+from lowbit.optim import AdamW4bit
+
+SEEDS = range(3)
+VARIANTS = {  # the products' format, and whether the weight's gradient is in it too
+    "Ordinary": (None, False),
+    "int8": ("int8", False),
+    "fp8": ("fp8", False),
+    "int8, and the weight's gradient": ("int8", True),
+}
+
+
+def gradient_in_8_bits(upstream: Tensor, rows: Tensor, format: str, is_transposed: bool) -> Tensor:
+    """A trial, with the input as the forward pass has rounded it."""
+    assert not is_transposed
+    return matmul.times(upstream.t(), rows, format, upstream.dtype)
+
+
+def final_loss(task: str, variant: str, seed: int) -> float:
+    torch.set_num_threads(1)  # the last digits depend on the thread count
+    format, is_all = VARIANTS[variant]
+    with mock.patch.object(matmul, "weight_gradient", gradient_in_8_bits) if is_all else contextlib.nullcontext():
+        if task == "Fine-tune":
+            return finetune.train(finetune.Recipe("int12", matmul=format), finetune.TRAINER_DEFAULT, seed)[-1]
+        return quality.train(quality.from_scratch(), quality.TUNED, seed, AdamW4bit, "int12", matmul=format)[-1]
+
+
+def main() -> None:
+    argparse.ArgumentParser(description=__doc__).parse_args()
+    pool = ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn"))
+
+    def row(name: str, runs: dict[str, list]) -> list[str]:
+        losses, baseline = ([run.result() for run in runs[each]] for each in (name, "Ordinary"))
+        gaps = [100 * (own / other - 1) for own, other in zip(losses, baseline)]
+        return [
+            name,
+            f"{statistics.mean(losses):.4f}",
+            f"{statistics.mean(gaps):+.2f}% ± {statistics.stdev(gaps):.2f}%",
+        ]
+
+    for task in ("Fine-tune", "From scratch"):
+        runs = {name: [pool.submit(final_loss, task, name, seed) for seed in SEEDS] for name in VARIANTS}
+        print_table(task, ["Products", "Loss", "Over ordinary"], (row(name, runs) for name in VARIANTS))
+
+
+if __name__ == "__main__":
+    main()

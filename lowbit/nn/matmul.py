@@ -1,0 +1,143 @@
+"""Linear layers whose products run on 8-bit operands.
+
+A product can take a scale for each row of its left side and each column of its right, as both come out of the sum. A
+scale that varies along the sum cannot, so it is first multiplied into the other side, which is rounded afterwards.
+"""
+
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lowbit.kernels.convert import FLOAT_DTYPES
+from lowbit.kernels.operands import CODE_DTYPES
+from lowbit.nn import filters
+from lowbit.notices import warn_once
+from lowbit.tensor import QuantizedWeight
+
+_ops = torch.ops.lowbit
+
+
+def check_matmul(matmul: object) -> None:
+    if matmul not in (None, *CODE_DTYPES):
+        raise ValueError(f"Unknown matmul {matmul!r}. Choose 'int8' or 'fp8', or None for the ordinary product.")
+
+
+def choose_products(
+    model: nn.Module,
+    weights: Iterable[Tensor],
+    matmul: str | None,
+    filter_fn: Callable[[nn.Module, str], bool] | None = None,
+) -> dict[nn.Module, str | None]:
+    """The product for each module that owns one of `weights`. It warns of those that cannot take `matmul`."""
+    chosen = set(weights)
+    owners = {name: x for name, x in model.named_modules() if not chosen.isdisjoint(x.parameters(recurse=False))}
+    filter_fn = filter_fn or (lambda module, _: not isinstance(module, nn.Embedding | nn.EmbeddingBag))
+    with filters.looking_at(model):
+        wanted = [name for name, module in owners.items() if matmul and filter_fn(module, name)]
+    if matmul and not wanted:
+        raise ValueError("No layer is left for matmul. Choose some linear layers, or leave matmul out.")
+    if others := [name for name in wanted if not _can_take_matmul(owners[name])]:
+        warn_once(
+            f"lowbit's matmul acts only on plain linear layers, so {len(others)} modules, such as {others[0]!r}, keep "
+            "the ordinary product. To accept that, leave them out with matmul_filter_fn."
+        )
+    taken = set(wanted) - set(others)
+    return {module: matmul if name in taken else None for name, module in owners.items()}
+
+
+def _can_take_matmul(module: nn.Module) -> bool:
+    """Only where lowbit knows what `forward` computes. Attention uses its output layer's weight, and never calls it."""
+    cls = _original_class(module)
+    owner = next(base for base in cls.__mro__ if "forward" in vars(base))
+    is_called = cls is not nn.modules.linear.NonDynamicallyQuantizableLinear and "forward" not in vars(module)
+    return is_called and (owner is nn.Linear or filters.is_transposed_linear(owner))
+
+
+def set_matmul(module: nn.Module, matmul: str | None) -> None:
+    """The layer stays the same object, and an instance of its class."""
+    if matmul is not None:
+        module.__class__ = _with_products(_original_class(module))
+        vars(module)["matmul"] = matmul
+    elif isinstance(module, _EightBitLayer):
+        module.__class__ = _original_class(module)
+        del vars(module)["matmul"]
+
+
+class _EightBitLayer(nn.Module):
+    matmul: str
+    original_class: type[nn.Module]
+    weight: Tensor
+    bias: Tensor | None
+
+    def forward(self, input: Tensor) -> Tensor:
+        weight, is_transposed = self.weight, not isinstance(self, nn.Linear)
+        if not isinstance(weight, QuantizedWeight) or input.is_nested or input.layout != torch.strided:
+            return super().forward(input)
+        # A product of nothing has the dtype that autocast would give, and raises what the real one would.
+        dtype = (input.new_empty(0, 0) @ input.new_empty(0, 0, dtype=weight.dtype)).dtype
+        fits = input.dim() > 0 and input.shape[-1] == weight.shape[0 if is_transposed else 1]
+        if not fits or 0 in (input.numel(), weight.numel()) or {dtype, input.dtype} - set(FLOAT_DTYPES):
+            return super().forward(input)
+        rows = input.reshape(-1, input.shape[-1])
+        output = EightBitLinear.apply(rows, weight, self.bias, self.matmul, is_transposed, dtype)
+        return output.view(*input.shape[:-1], output.shape[1])
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, matmul={self.matmul!r}"
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return _blank_layer, (self.original_class,), self.__getstate__()
+
+
+def _original_class(module: nn.Module) -> Any:
+    return module.original_class if isinstance(module, _EightBitLayer) else type(module)
+
+
+@functools.cache
+def _with_products(cls: type[nn.Module]) -> type[nn.Module]:
+    return type(cls.__name__, (_EightBitLayer, cls), {"original_class": cls})
+
+
+def _blank_layer(cls: Any) -> nn.Module:
+    """Pickles of whole models name this function."""
+    return object.__new__(_with_products(cls))
+
+
+class EightBitLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, rows: Tensor, weight: Tensor, bias: Any, format: str, is_transposed: bool, dtype: torch.dtype
+    ) -> Tensor:
+        ctx.save_for_backward(rows if ctx.needs_input_grad[1] else None, weight)
+        ctx.format, ctx.is_transposed, ctx.input_dtype = format, is_transposed, rows.dtype
+        output = (times if is_transposed else times_transpose)(rows, weight, format, dtype)
+        return output if bias is None else output.add_(bias)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        (rows, weight), needs = ctx.saved_tensors, ctx.needs_input_grad
+        product = times_transpose if ctx.is_transposed else times
+        for_rows = product(upstream, weight, ctx.format, ctx.input_dtype) if needs[0] else None
+        for_weight = weight_gradient(upstream, rows, ctx.format, ctx.is_transposed) if needs[1] else None
+        return for_rows, for_weight, upstream.sum(0) if needs[2] else None, None, None, None
+
+
+def weight_gradient(upstream: Tensor, rows: Tensor, format: str, is_transposed: bool) -> Tensor:
+    rows = rows.to(upstream.dtype)
+    return rows.t() @ upstream if is_transposed else upstream.t() @ rows
+
+
+def times_transpose(left: Tensor, right: Tensor, format: str, dtype: torch.dtype) -> Tensor:
+    """`left @ right.T`."""
+    return _ops.multiply(*_ops.round_rows(left, format), *_ops.round_rows(right, format), dtype)
+
+
+def times(left: Tensor, right: Tensor, format: str, dtype: torch.dtype) -> Tensor:
+    """`left @ right`, which sums over the rows of `right`."""
+    codes, scales = _ops.round_rows(right, format)
+    folded = left * scales.to(torch.float32 if left.dtype == torch.float16 else left.dtype)  # FP16 would underflow
+    return _ops.multiply(*_ops.round_rows(folded, format), codes.t(), scales.new_ones(codes.shape[1]), dtype)
