@@ -38,7 +38,7 @@ def device(request):
 @pytest.fixture(autouse=True)
 def _compare_only_once(request, monkeypatch):
     """The first-use check would more than double the interpreter's time, and these tests compare the same."""
-    if IS_INTERPRETED and "random_graphs" not in request.node.name:
+    if IS_INTERPRETED and not request.node.name.startswith(("test_random_graphs", "test_operands")):
         monkeypatch.setattr("lowbit.kernels.trial.agrees_with_reference", lambda *_: True)
 
 

@@ -88,7 +88,7 @@ class Body:
         for field, value in graph.stores.items():
             lines += self._store(field, self.name(value), 0) if field.span > 1 else []
         stores = {field: value for field, value in graph.stores.items() if field.span == 1}
-        for part in self._parts:
+        for part in self._parts if stores else ():
             own = self.compute(stores.values(), [part])
             own += [
                 line for field, value in stores.items() for line in self._store(field, self.name(value, part), part)
