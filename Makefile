@@ -32,6 +32,6 @@ $(VENV)/.tutorials $(VENV)/.dev: $(VENV)/.%: $(VENV)/.torch pyproject.toml
 
 .PHONY: benchmarks
 benchmarks: $(VENV)/.dev
-	for each in step cpu_speed overhead workloads weights converted training_memory checkpoint sharded gpu_code drift long_run \
-	    weight_noise gradients other_optimizers quality finetune loading products product_loss plots; \
+	for each in step cpu_speed overhead workloads weights converted training_memory training_time checkpoint sharded gpu_code \
+	    drift long_run weight_noise gradients other_optimizers quality finetune loading products product_loss plots; \
 	    do $(BIN)/python -m benchmarks.$$each || exit; done

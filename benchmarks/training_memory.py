@@ -35,6 +35,7 @@ class Recipe(NamedTuple):
     dtype: torch.dtype = torch.bfloat16
     weights: str | None = None
     quantizes_gradients: bool = False
+    masters: bool = False
 
 
 LEAN = "int12, 8-bit gradients, AdamW4bit"
@@ -43,6 +44,7 @@ RECIPES = {
     "BF16, torch AdamW": Recipe("torch"),
     "BF16, bitsandbytes AdamW8bit": Recipe("bitsandbytes AdamW8bit"),
     "BF16, torchao AdamW4bit": Recipe("torchao AdamW4bit"),
+    "BF16, AdamW4bit, masters": Recipe("lowbit AdamW4bit", masters=True),
     "BF16, AdamW4bit": Recipe("lowbit AdamW4bit"),
     "int12, AdamW4bit": Recipe("lowbit AdamW4bit", weights="int12"),
     LEAN: Recipe("lowbit AdamW4bit", weights="int12", quantizes_gradients=True),
@@ -68,7 +70,7 @@ def build(recipe: Recipe, loss: str = "lowbit", **sizes: int) -> tuple[nn.Module
     if recipe.quantizes_gradients:
         lowbit.quantize_gradients_(model, "8bit")
     factory = ({"torch": fused_adamw} | OURS).get(recipe.optimizer) or peers()[recipe.optimizer]
-    optimizer = factory(model.parameters(), lr=2e-5)
+    optimizer = factory(model.parameters(), lr=2e-5, **({"master_weight_bits": 32} if recipe.masters else {}))
 
     def step(length: int) -> None:
         for tokens in torch.randint(config.vocab_size, (MICRO_BATCHES, length + 1), device=DEVICE):
@@ -90,9 +92,8 @@ def bytes_in_use() -> int:
 
 
 def measure(shapes: str, name: str, loss: str) -> list[str]:
-    build(RECIPES[name], loss, **MODELS[shapes] | {"num_hidden_layers": 1})[1](
-        8
-    )  # loads libraries and compiles kernels
+    one_layer = MODELS[shapes] | {"num_hidden_layers": 1}
+    build(RECIPES[name], loss, **one_layer)[1](8)  # loads libraries and compiles kernels
     before = bytes_in_use()
     model, step = build(RECIPES[name], loss, **MODELS[shapes])
     step(8)  # creates the state
@@ -111,17 +112,8 @@ def main() -> None:
     if arguments.here:
         print("|".join(measure(arguments.model, arguments.only[0], arguments.loss)))
         return
-    command = [
-        sys.executable,
-        "-m",
-        __spec__.name,
-        "--here",
-        "--model",
-        arguments.model,
-        "--loss",
-        arguments.loss,
-        "--only",
-    ]
+    options = ["--model", arguments.model, "--loss", arguments.loss]
+    command = [sys.executable, "-m", __spec__.name, "--here", *options, "--only"]
     environment = os.environ | {"MALLOC_MMAP_THRESHOLD_": "65536"}  # so that the resident set follows live tensors
     runs = (subprocess.check_output([*command, name], text=True, env=environment) for name in arguments.only)
     header = ["Recipe", "Bytes per parameter between steps", "At the peak", "Peak"]

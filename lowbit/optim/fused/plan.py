@@ -20,6 +20,7 @@ from lowbit.kernels.backends import backend_for, requested_backend
 from lowbit.kernels.bound import overlapping
 from lowbit.kernels.job import Job
 from lowbit.optim.base import GradientControl
+from lowbit.optim.caches import cache_of
 from lowbit.optim.fused.batch import Batch, BatchKind, job_for
 from lowbit.optim.fused.counters import place_counter
 from lowbit.optim.fused.kernel import StepKernel
@@ -60,17 +61,9 @@ class _RangePlan:
     intermittent: set[int] = field(default_factory=set)
 
 
-class _Plans(dict[tuple[int, int], _RangePlan]):
-    """By each range's start and length. They hold addresses, so a copy or a pickle of them is empty."""
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return dict, ()
-
-
-def plans_of(optimizer: torch.optim.Optimizer) -> _Plans:
-    if not isinstance(vars(optimizer).get("_lowbit_plans"), _Plans):
-        vars(optimizer)["_lowbit_plans"] = _Plans()
-    return vars(optimizer)["_lowbit_plans"]
+def plans_of(optimizer: torch.optim.Optimizer) -> dict[tuple[int, int], _RangePlan]:
+    """By each range's start and length."""
+    return cache_of(optimizer, "_lowbit_plans")
 
 
 def fused_step(store: LowBitStore, ranges: Sequence[FusedRange], control: GradientControl) -> None:

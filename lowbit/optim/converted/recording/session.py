@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from lowbit import compat
+from lowbit.optim.caches import cache_of
 from lowbit.optim.converted.chunk import check_untouched, is_plain_fp32
 from lowbit.optim.converted.recording import operators  # noqa: F401  (it gives stand-ins their operators)
 from lowbit.optim.converted.recording.homes import Place
@@ -26,17 +27,8 @@ MOST_ELEMENTS = 1 << 22  # of the parameters that have FP32 copies at one time, 
 _OPAQUE = (Tensor, type, types.ModuleType, str)
 
 
-class Owners(dict[Tensor, Owner]):
-    """By their parameters. They hold nothing between steps that a copy or a pickle would need."""
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return dict, ()
-
-
-def owners_of(optimizer: torch.optim.Optimizer) -> Owners:
-    if not isinstance(vars(optimizer).get("_lowbit_owners"), Owners):
-        vars(optimizer)["_lowbit_owners"] = Owners()
-    return vars(optimizer)["_lowbit_owners"]
+def owners_of(optimizer: torch.optim.Optimizer) -> dict[Tensor, Owner]:
+    return cache_of(optimizer, "_lowbit_owners")
 
 
 class Session:
