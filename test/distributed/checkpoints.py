@@ -15,6 +15,7 @@ from distributed.common import (
     line,
     push,
     scenario,
+    through_lowbit,
 )
 from helpers import ROUNDING_ERROR, assert_same, relative_error
 from torch import nn
@@ -30,11 +31,6 @@ from torch.nn.parallel import DistributedDataParallel
 
 import lowbit
 from lowbit.checkpoint import folder
-
-
-def through_lowbit(path, saved, resumed):
-    lowbit.save_checkpoint(path, *saved)
-    lowbit.load_checkpoint(path, *resumed)
 
 
 def through_dcp(save, **options):

@@ -127,3 +127,8 @@ def assert_equal_on_all_ranks(tensors):
     gathered = [None] * dist.get_world_size()
     dist.all_gather_object(gathered, dict(tensors))
     assert_same(gathered, gathered[:1] * len(gathered))
+
+
+def through_lowbit(path, saved, resumed):
+    lowbit.save_checkpoint(path, *saved)
+    lowbit.load_checkpoint(path, *resumed)

@@ -22,6 +22,7 @@ from distributed.common import (
     line,
     push,
     scenario,
+    through_lowbit,
 )
 from helpers import ROUNDING_ERROR, assert_same, drift, relative_error
 from torch import nn

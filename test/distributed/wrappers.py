@@ -15,6 +15,7 @@ from distributed.common import (
     exact,
     line,
     scenario,
+    through_lowbit,
 )
 from helpers import assert_same
 from torch.distributed.optim import ZeroRedundancyOptimizer
