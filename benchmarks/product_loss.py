@@ -27,16 +27,15 @@ VARIANTS = {  # the products' format, and whether the weight's gradient is in it
 }
 
 
-def gradient_in_8_bits(upstream: Tensor, rows: Tensor, format: str, is_transposed: bool) -> Tensor:
-    """A trial, with the input as the forward pass has rounded it."""
-    assert not is_transposed
-    return matmul.times(upstream.t(), rows, format, upstream.dtype)
-
-
 def final_loss(task: str, variant: str, seed: int) -> float:
     torch.set_num_threads(1)  # the last digits depend on the thread count
     format, is_all = VARIANTS[variant]
-    with mock.patch.object(matmul, "weight_gradient", gradient_in_8_bits) if is_all else contextlib.nullcontext():
+
+    def in_8_bits(left: Tensor, right: Tensor) -> Tensor:
+        """A trial of the weight's gradient, with the input as the forward pass has rounded it."""
+        return matmul.times(left.t(), right, format)
+
+    with mock.patch.object(matmul, "summed_over_tokens", in_8_bits) if is_all else contextlib.nullcontext():
         if task == "Fine-tune":
             return finetune.train(finetune.Recipe("int12", matmul=format), finetune.TRAINER_DEFAULT, seed)[-1]
         return quality.train(quality.from_scratch(), quality.TUNED, seed, AdamW4bit, "int12", matmul=format)[-1]

@@ -152,7 +152,7 @@ def test_a_file_has_the_oldest_version_that_can_hold_it(tmp_path, format, versio
 
 
 def test_pickles_of_whole_objects_name_only_paths_that_stay():
-    model = lowbit.quantize_(torch.nn.Linear(128, 128), "fp8")
+    model = lowbit.quantize_(torch.nn.Linear(128, 128), "fp8", matmul="int8")
     converted = lowbit.quantize_optimizer_(torch.optim.RMSprop(model.parameters()), "8bit")
     own = [getattr(lowbit.optim, name)(model.parameters()) for name in ("AdamW8bit", "SGD8bit", "Lion8bit")]
     data = pickle.dumps([model, *(train(optimizer, 1) for optimizer in (converted, *own))], protocol=2)
@@ -160,6 +160,7 @@ def test_pickles_of_whole_objects_name_only_paths_that_stay():
     assert_expected_inline(
         "\n".join(sorted(paths)),
         """\
+lowbit.nn.matmul _blank_layer
 lowbit.nn.state_dicts _decode_for_hugging_face
 lowbit.nn.state_dicts _round_incoming_weights
 lowbit.optim.adam AdamW8bit

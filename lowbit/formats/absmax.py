@@ -29,7 +29,7 @@ from lowbit.ir import (
     with_sign_of,
 )
 
-_SMALLEST_NORMAL = 2.0**-126
+SMALLEST_NORMAL = 2.0**-126
 _ALMOST_LARGEST = 3.402823e38  # leaves room for decoding to round up
 
 
@@ -70,7 +70,7 @@ class AbsmaxCodec(Codec):
         # After a true division, the decoded maximum gives the same scale again: scales cannot creep.
         scale = minimum(as_float(largest_bits), _ALMOST_LARGEST) / self.largest_level
         # A subnormal has no finite reciprocal, so such a block becomes zeros.
-        vanishes = scale < _SMALLEST_NORMAL
+        vanishes = scale < SMALLEST_NORMAL
         magnitude = abs(value) * where(vanishes, 0.0, 1.0 / scale)
         if rounding.dither is not None:  # a maximum that is a last bit short of the top must not round down
             magnitude = where(magnitude_bits(value) == where(vanishes, -1, largest_bits), self.largest_level, magnitude)

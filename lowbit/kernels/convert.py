@@ -1,7 +1,6 @@
 """Encoding, decoding and re-encoding, which are all one copy between two kinds of storage."""
 
 import functools
-import itertools
 from collections.abc import Sequence
 
 import torch
@@ -15,6 +14,7 @@ from lowbit.ir import Expr, magnitude_bits
 from lowbit.kernels.backends import backend_for
 from lowbit.kernels.dispatch import run
 from lowbit.kernels.job import Job, Noise, Operand
+from lowbit.kernels.library import call_number, define
 from lowbit.kernels.packed import Packed
 from lowbit.kernels.program import Program, record
 from lowbit.kernels.trace import PackedSlot, Slot, Trace
@@ -73,7 +73,7 @@ def decode(packed: Packed, dtype: torch.dtype, view: tuple[Sequence[int], Sequen
             return values
     if compat.is_traced(packed.codes):
         codec, block_size = packed.encoding
-        arguments = (codec.name, block_size, layout.columns, dtype, next(_traced_decodes))
+        arguments = (codec.name, block_size, layout.columns, dtype, call_number())
         values = torch.ops.lowbit.decode(packed.codes, packed.scales, *arguments, packed.buffers[2:])
     else:
         values = torch.empty(layout.numel, dtype=dtype if dtype in FLOAT_DTYPES else torch.float32, device=device)
@@ -106,13 +106,10 @@ def _decoded_shape(
     return codes.new_empty(codes.shape[0] * columns, dtype=dtype)
 
 
-# Compiled and exported graphs decode through this operator. Each call gets its own number, or the
-# compiler would merge the forward and the backward one, and keep the decoded weight in between.
-_traced_decodes = itertools.count()
-_LIBRARY = torch.library.Library("lowbit", "DEF")
-_LIBRARY.define(
+# Compiled and exported graphs decode through this operator.
+define(
     "decode(Tensor codes, Tensor scales, str codec, int block_size, int columns, ScalarType dtype, int call, "
-    "Tensor[]? other_buffers=None) -> Tensor"
+    "Tensor[]? other_buffers=None) -> Tensor",
+    _decode_operator,
+    _decoded_shape,
 )
-_LIBRARY.impl("decode", _decode_operator, "CompositeExplicitAutograd")
-_LIBRARY.impl("decode", _decoded_shape, "Meta")

@@ -9,7 +9,7 @@ from typing import NamedTuple, cast
 import torch
 from torch import Tensor
 
-from lowbit.formats.absmax import AbsmaxCodec
+from lowbit.formats.absmax import SMALLEST_NORMAL, AbsmaxCodec
 from lowbit.formats.catalog import weight_encoding
 from lowbit.formats.layout import Layout
 from lowbit.formats.noise import NEAREST
@@ -21,7 +21,6 @@ from lowbit.kernels.trace import PackedSlot, Slot, Trace
 
 CODE_DTYPES = {"int8": torch.int8, "fp8": torch.float8_e4m3fn}
 _BLOCK_SIZE = 128
-_SMALLEST_NORMAL = 2.0**-126
 
 
 class Rounded(NamedTuple):
@@ -31,6 +30,7 @@ class Rounded(NamedTuple):
     scales: Tensor
 
 
+@torch.no_grad()
 def round_rows(source: Tensor | Packed, format: str) -> Rounded:
     """`source` is a matrix. A packed one is never decoded in memory."""
     if isinstance(source, Tensor):
@@ -54,6 +54,6 @@ def find_scales(trace: Trace, target: PackedSlot, source: Slot) -> None:
 
 def round_to_scales(trace: Trace, target: PackedSlot, source: Slot) -> None:
     codec, (scale,) = cast(AbsmaxCodec, target.codec), target.scales
-    scaled = source.value * where(scale < _SMALLEST_NORMAL, 0.0, 1.0 / scale)
+    scaled = source.value * where(scale < SMALLEST_NORMAL, 0.0, 1.0 / scale)
     scaled = where(is_finite(scaled), scaled, 0.0)  # each vendor's NaN would give another code
     target.store_items({"codes": [codec.code_of(minimum(abs(scaled), codec.largest_level), scaled, NEAREST)]})

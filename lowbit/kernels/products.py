@@ -19,6 +19,7 @@ _FEWEST_ROWS = 32  # and its int8 product needs more than 16 rows
 _LONGEST_SUM = 1 << 17  # of products of two int8 codes, that cannot overflow an int32
 
 
+@torch.no_grad()
 def multiply(left: Rounded, right: Rounded, dtype: torch.dtype) -> Tensor:
     """`left @ right.T`. Both have a scale for each of their rows."""
     return _product_for(_FORMATS[left.codes.dtype], left.codes.device)(left, right, dtype)
@@ -70,8 +71,8 @@ def _product_for(format: str, device: torch.device) -> Product:
     fault = fault_in(in_8_bits, format, device) if is_fast or is_emulated else None
     if fault or not is_fast:
         warn_once(
-            f"lowbit has no fast {format} product on {device}{f' ({fault})' if fault else ''}. It computes the same "
-            "numbers in FP32, which is slower than the ordinary product. Leave out matmul, or see docs/products.md."
+            f"lowbit has no fast {format} product on {device}{f' ({fault})' if fault else ''}. It emulates "
+            "one, which is slower than the ordinary product. Leave out matmul, or see docs/products.md."
         )
     return in_8_bits if (is_fast or is_emulated) and not fault else in_fp32
 

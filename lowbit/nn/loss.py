@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from lowbit import compat
+from lowbit.nn.functions import product_dtype, refuse_second_derivative
 from lowbit.tensor.ops import slabs
 from lowbit.tensor.quantized import plain
 
@@ -44,7 +45,7 @@ def linear_cross_entropy(
     """
     _check(hidden, weight, targets, bias, ignore_index, reduction)
     rows, is_counted = hidden.reshape(-1, hidden.shape[-1]), targets.flatten() != ignore_index
-    rows = rows.to((rows[:0] @ rows[:0].t()).dtype)  # as autocast would
+    rows = rows.to(product_dtype(rows, rows))
     losses = _Losses.apply(rows, weight, bias, torch.where(is_counted, targets.flatten(), 0).long())
     losses = torch.where(is_counted, losses, 0.0)
     if reduction == "none":
@@ -84,8 +85,8 @@ class _Losses(torch.autograd.Function):
         return normalisers - chosen
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_second_derivative("linear_cross_entropy")
         hidden, weight, bias, targets, normalisers = ctx.saved_tensors
         for_hidden = torch.zeros_like(hidden, dtype=_wide(hidden)) if ctx.needs_input_grad[0] else None
         for_weight = hidden.new_empty(weight.shape, dtype=weight.dtype) if ctx.needs_input_grad[1] else None

@@ -10,10 +10,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import is_parametrized
 
 from lowbit.kernels.convert import FLOAT_DTYPES
 from lowbit.kernels.operands import CODE_DTYPES
 from lowbit.nn import filters
+from lowbit.nn.functions import product_dtype, refuse_second_derivative
 from lowbit.notices import warn_once
 from lowbit.tensor import QuantizedWeight
 
@@ -52,38 +54,47 @@ def _can_take_matmul(module: nn.Module) -> bool:
     """Only where lowbit knows what `forward` computes. Attention uses its output layer's weight, and never calls it."""
     cls = _original_class(module)
     owner = next(base for base in cls.__mro__ if "forward" in vars(base))
-    is_called = cls is not nn.modules.linear.NonDynamicallyQuantizableLinear and "forward" not in vars(module)
-    return is_called and (owner is nn.Linear or filters.is_transposed_linear(owner))
+    if cls is nn.modules.linear.NonDynamicallyQuantizableLinear or not (
+        owner is nn.Linear or filters.is_transposed_linear(owner)
+    ):
+        return False
+    # A hook that has taken hold of `forward` would not see a new class, and a parametrization has swapped in its own.
+    return isinstance(module, _EightBitLayer) or not ("forward" in vars(module) or is_parametrized(module))
 
 
 def set_matmul(module: nn.Module, matmul: str | None) -> None:
     """The layer stays the same object, and an instance of its class."""
     if matmul is not None:
-        module.__class__ = _with_products(_original_class(module))
+        if not isinstance(module, _EightBitLayer):
+            module.__class__ = _with_products(type(module))
         vars(module)["matmul"] = matmul
-    elif isinstance(module, _EightBitLayer):
-        module.__class__ = _original_class(module)
+    elif vars(module).get("matmul") and isinstance(module, _EightBitLayer):
         del vars(module)["matmul"]
+        if "original_class" in vars(type(module)) and "forward" not in vars(module):  # nothing is built on this class
+            module.__class__ = _original_class(module)
+
+
+def matmul_of(module: nn.Module) -> str | None:
+    return module.matmul if isinstance(module, _EightBitLayer) else None
 
 
 class _EightBitLayer(nn.Module):
-    matmul: str
+    matmul: str | None = None
     original_class: type[nn.Module]
     weight: Tensor
     bias: Tensor | None
 
     def forward(self, input: Tensor) -> Tensor:
         weight, is_transposed = self.weight, not isinstance(self, nn.Linear)
-        if not isinstance(weight, QuantizedWeight) or input.is_nested or input.layout != torch.strided:
-            return super().forward(input)
-        # A product of nothing has the dtype that autocast would give, and raises what the real one would.
-        dtype = (input.new_empty(0, 0) @ input.new_empty(0, 0, dtype=weight.dtype)).dtype
-        fits = input.dim() > 0 and input.shape[-1] == weight.shape[0 if is_transposed else 1]
-        if not fits or 0 in (input.numel(), weight.numel()) or {dtype, input.dtype} - set(FLOAT_DTYPES):
-            return super().forward(input)
-        rows = input.reshape(-1, input.shape[-1])
-        output = EightBitLinear.apply(rows, weight, self.bias, self.matmul, is_transposed, dtype)
-        return output.view(*input.shape[:-1], output.shape[1])
+        is_dense = input.layout == torch.strided and not input.is_nested
+        if self.matmul and isinstance(weight, QuantizedWeight) and is_dense:
+            dtype = product_dtype(input, weight)
+            fits = input.dim() > 0 and input.shape[-1] == weight.shape[0 if is_transposed else 1]
+            if fits and input.numel() and weight.numel() and dtype in FLOAT_DTYPES:
+                rows = input.reshape(-1, input.shape[-1]).to(dtype)
+                output = _EightBitLinear.apply(rows, weight, self.bias, self.matmul, is_transposed)
+                return output.view(*input.shape[:-1], output.shape[1])
+        return self.original_class.forward(self, input)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, matmul={self.matmul!r}"
@@ -97,7 +108,7 @@ def _original_class(module: nn.Module) -> Any:
 
 
 @functools.cache
-def _with_products(cls: type[nn.Module]) -> type[nn.Module]:
+def _with_products(cls: Any) -> type[nn.Module]:
     return type(cls.__name__, (_EightBitLayer, cls), {"original_class": cls})
 
 
@@ -106,38 +117,37 @@ def _blank_layer(cls: Any) -> nn.Module:
     return object.__new__(_with_products(cls))
 
 
-class EightBitLinear(torch.autograd.Function):
+class _EightBitLinear(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, rows: Tensor, weight: Tensor, bias: Any, format: str, is_transposed: bool, dtype: torch.dtype
-    ) -> Tensor:
+    def forward(ctx: Any, rows: Tensor, weight: Tensor, bias: Any, format: str, is_transposed: bool) -> Tensor:
         ctx.save_for_backward(rows if ctx.needs_input_grad[1] else None, weight)
-        ctx.format, ctx.is_transposed, ctx.input_dtype = format, is_transposed, rows.dtype
-        output = (times if is_transposed else times_transpose)(rows, weight, format, dtype)
+        ctx.format, ctx.is_transposed = format, is_transposed
+        output = (times if is_transposed else times_transpose)(rows, weight, format)
         return output if bias is None else output.add_(bias)
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_second_derivative("matmul")
         (rows, weight), needs = ctx.saved_tensors, ctx.needs_input_grad
-        product = times_transpose if ctx.is_transposed else times
-        for_rows = product(upstream, weight, ctx.format, ctx.input_dtype) if needs[0] else None
-        for_weight = weight_gradient(upstream, rows, ctx.format, ctx.is_transposed) if needs[1] else None
-        return for_rows, for_weight, upstream.sum(0) if needs[2] else None, None, None, None
+        for_rows = (times_transpose if ctx.is_transposed else times)(upstream, weight, ctx.format) if needs[0] else None
+        for_weight = None
+        if needs[1]:
+            for_weight = summed_over_tokens(*((rows, upstream) if ctx.is_transposed else (upstream, rows)))
+        return for_rows, for_weight, upstream.sum(0) if needs[2] else None, None, None
 
 
-def weight_gradient(upstream: Tensor, rows: Tensor, format: str, is_transposed: bool) -> Tensor:
-    rows = rows.to(upstream.dtype)
-    return rows.t() @ upstream if is_transposed else upstream.t() @ rows
+def summed_over_tokens(left: Tensor, right: Tensor) -> Tensor:
+    """The weight's gradient is not rounded. docs/products.md says why."""
+    return left.t() @ right
 
 
-def times_transpose(left: Tensor, right: Tensor, format: str, dtype: torch.dtype) -> Tensor:
+def times_transpose(left: Tensor, right: Tensor, format: str) -> Tensor:
     """`left @ right.T`."""
-    return _ops.multiply(*_ops.round_rows(left, format), *_ops.round_rows(right, format), dtype)
+    return _ops.multiply(*_ops.round_rows(left, format), *_ops.round_rows(right, format), left.dtype)
 
 
-def times(left: Tensor, right: Tensor, format: str, dtype: torch.dtype) -> Tensor:
+def times(left: Tensor, right: Tensor, format: str) -> Tensor:
     """`left @ right`, which sums over the rows of `right`."""
     codes, scales = _ops.round_rows(right, format)
     folded = left * scales.to(torch.float32 if left.dtype == torch.float16 else left.dtype)  # FP16 would underflow
-    return _ops.multiply(*_ops.round_rows(folded, format), codes.t(), scales.new_ones(codes.shape[1]), dtype)
+    return _ops.multiply(*_ops.round_rows(folded, format), codes.t(), scales.new_ones(codes.shape[1]), left.dtype)

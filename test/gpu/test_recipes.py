@@ -94,7 +94,7 @@ def test_quantized_gradients_accumulate_and_clip_as_plain_ones_do():
     assert_same(quantized[0].weight, on_cpu)
 
 
-@pytest.mark.filterwarnings("ignore:lowbit has no fast [^(]*It computes")  # a fault has its cause in brackets
+@pytest.mark.filterwarnings("ignore:lowbit has no fast [^(]*It emulates")  # a fault has its cause in brackets
 @pytest.mark.parametrize(("matmul", "limit"), [("int8", 0.015), ("fp8", 0.04)])
 @pytest.mark.parametrize("tokens", [13, 256])
 def test_products_in_8_bits_are_near_the_exact_ones(matmul, limit, tokens):

@@ -1,6 +1,7 @@
 """Linear layers whose products run on 8-bit operands."""
 
 import copy
+import functools
 import pickle
 
 import pytest
@@ -264,7 +265,6 @@ def test_layers_can_be_left_out_copied_and_made_ordinary_again():
     assert "Linear(in_features=128, out_features=256, bias=True, matmul='fp8')" in repr(model)
     for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
         assert_same(twin(inputs), model(inputs))
-    assert b"lowbit.nn.matmul\n_blank_layer" in pickle.dumps(model, protocol=2)  # files name it, so it stays
     assert type(lowbit.quantize_(copy.deepcopy(model), "int8")[0]) is type(lowbit.dequantize_(model)[0]) is nn.Linear
 
 
@@ -281,3 +281,45 @@ def test_what_cannot_act_raises_or_warns():
     with pytest.warns(UserWarning, match="2 modules, such as 'self_attn', keep the ordinary"):
         lowbit.quantize_(model, "int8", matmul="int8")
     assert model.linear1.matmul == "int8"
+
+
+def test_a_second_derivative_raises_where_it_would_be_zero():
+    layer, inputs = layers("int8")[0], torch.randn(4, 300, requires_grad=True)
+    for loss in (layer(inputs).sum(), lowbit.linear_cross_entropy(inputs, layer.weight, torch.arange(4))):
+        with pytest.raises(RuntimeError, match="no second derivative"):
+            torch.autograd.grad(loss, inputs, create_graph=True)
+
+
+@pytest.mark.parametrize("wrapping", ["hook", "parametrization"])
+def test_what_has_wrapped_a_layer_keeps_working_when_matmul_changes(wrapping):
+    (layer, exact), inputs = layers("int8"), torch.randn(4, 300)
+    if wrapping == "hook":  # as accelerate's do
+        layer.forward = functools.partial(layer.forward)
+    else:
+        nn.utils.parametrize.register_parametrization(layer, "bias", nn.Identity())
+    assert relative_error(lowbit.quantize_(layer, "int12")(inputs), exact(inputs.double())) < 1e-6
+    assert relative_error(lowbit.quantize_(layer, "int12", matmul="fp8")(inputs), exact(inputs.double())) > 0.02
+    assert relative_error(lowbit.dequantize_(layer)(inputs), exact(inputs.double())) < 1e-6
+
+
+@pytest.mark.skipif(torch.__version__ < "2.6", reason="older releases cannot export a tensor subclass")
+@each_matmul
+def test_an_exported_program_runs_forward(matmul):
+    model, inputs = network(matmul), torch.randn(3, 128)
+    torch.testing.assert_close(torch.export.export(model, (inputs,)).module()(inputs), model(inputs))
+
+
+def test_a_packed_folder_records_the_products_that_the_model_has_now(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    from pretrained_models import published
+
+    from lowbit.integrations.transformers import LowbitConfig
+
+    kind = transformers.AutoModelForSequenceClassification
+    kind.from_pretrained(published(tmp_path)).save_pretrained(tmp_path / "plain")
+    model = kind.from_pretrained(tmp_path / "plain", quantization_config=LowbitConfig("int8", matmul="int8"))
+    assert not hasattr(model.score, "matmul")
+    for matmul in ("fp8", None):
+        lowbit.quantize_(model, "int8", matmul=matmul).save_pretrained(tmp_path / "packed")
+        layer = kind.from_pretrained(tmp_path / "packed").model.layers[0].mlp.up_proj
+        assert getattr(layer, "matmul", None) == matmul

@@ -1,5 +1,6 @@
 """The plug-in through which `from_pretrained` and `save_pretrained` reach lowbit."""
 
+import copy
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -14,7 +15,7 @@ from lowbit.formats.noise import noise_key
 from lowbit.integrations.transformers.config import METHOD, LowbitConfig
 from lowbit.integrations.transformers.packing import packed_state_dict
 from lowbit.nn import convert, filters
-from lowbit.nn.matmul import choose_products, set_matmul
+from lowbit.nn.matmul import choose_products, matmul_of, set_matmul
 from lowbit.notices import warn_once
 from lowbit.tensor import QuantizedWeight, access, serial
 from lowbit.tensor.weight import check_finite, check_weight
@@ -57,8 +58,9 @@ class LowbitQuantizer(HfQuantizer):
         if not self._unread and not self.pre_quantized:
             raise ValueError("No weight was chosen. Leave fewer modules out, or load without LowbitConfig.")
         # Now, since a device map's hooks will hold on to each layer's `forward`.
-        weights, head = map(chosen.__getitem__, self._unread), model.get_output_embeddings()
-        formats = choose_products(model, weights, self.quantization_config.matmul, lambda layer, _: layer is not head)
+        body = set(model.base_model.modules()) - {model.get_output_embeddings()}
+        weights = map(chosen.__getitem__, self._unread)
+        formats = choose_products(model, weights, self.quantization_config.matmul, lambda layer, _: layer in body)
         for layer, matmul in formats.items():
             set_matmul(layer, matmul)
 
@@ -148,14 +150,20 @@ class _Conversion:
         return {name: self._function(model, name, x[0] if isinstance(x, list) else x) for name, x in named.items()}
 
 
-def _leave_plain_models(model: nn.Module, is_quantized: bool) -> None:
-    """Otherwise a model that is plain again would be saved with a config that says it is packed."""
-    for module in () if is_quantized else model.modules():
-        if isinstance(quantizer := vars(module).get("hf_quantizer"), LowbitQuantizer):
+def _keep_config_true(model: nn.Module, is_quantized: bool) -> None:
+    """The config is saved with the weights, so it has to follow a later `quantize_` or `dequantize_`."""
+    modules: list[Any] = list(model.modules())
+    for module in modules:
+        if not isinstance(quantizer := vars(module).get("hf_quantizer"), LowbitQuantizer):
+            continue
+        config = copy.copy(quantizer.quantization_config)  # the original is the user's
+        config.matmul = next(filter(None, map(matmul_of, module.modules())), None)
+        quantizer.quantization_config = module.config.quantization_config = config
+        if not is_quantized:
             quantizer.remove_quantization_config(module)
 
 
-convert.OBSERVERS.append(_leave_plain_models)
+convert.OBSERVERS.append(_keep_config_true)
 
 
 def _is_under(name: str, module: str) -> bool:

@@ -1,6 +1,5 @@
 """The steps of an 8-bit product as operators of their own, so that `torch.compile` can put them in its graphs."""
 
-import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,20 +10,11 @@ from lowbit import compat
 from lowbit.formats.catalog import CODECS
 from lowbit.formats.codec import Encoding
 from lowbit.formats.layout import Layout
+from lowbit.kernels.library import call_number, define
 from lowbit.kernels.operands import CODE_DTYPES, Rounded, round_rows
 from lowbit.kernels.packed import Packed
 from lowbit.kernels.products import multiply
 from lowbit.tensor.quantized import QuantizedTensor
-
-_LIBRARY = torch.library.Library("lowbit", "FRAGMENT")
-# Each call gets its own number, or the compiler would keep the forward pass's operand for the backward one.
-_traced_calls = itertools.count()
-
-
-def _define(schema: str, function: Callable[..., Any], shapes: Callable[..., Any]) -> None:
-    name = _LIBRARY.define(schema)
-    _LIBRARY.impl(name, function, "CompositeExplicitAutograd")
-    _LIBRARY.impl(name, shapes, "Meta")
 
 
 def _empty(like: Tensor, columns: int, format: str) -> Rounded:
@@ -36,17 +26,17 @@ def _round_packed(buffers: Sequence[Tensor], columns: int, format: str, codec: s
     return round_rows(Packed(Encoding(CODECS[codec], size), Layout(len(buffers[0]), columns), *buffers), format)
 
 
-_define(
+define(
     "round_rows(Tensor matrix, str format) -> (Tensor, Tensor)",
     round_rows,
     lambda matrix, format: _empty(matrix, matrix.shape[1], format),
 )
-_define(
+define(
     "round_packed(Tensor[] buffers, int columns, str format, str codec, int block_size, int call) -> (Tensor, Tensor)",
     _round_packed,
     lambda buffers, columns, format, *_: _empty(buffers[0], columns, format),
 )
-_define(
+define(
     "multiply(Tensor left, Tensor left_scales, Tensor right, Tensor right_scales, ScalarType dtype) -> Tensor",
     lambda a, a_scales, b, b_scales, dtype: multiply(Rounded(a, a_scales), Rounded(b, b_scales), dtype),
     lambda a, a_scales, b, b_scales, dtype: a.new_empty(a.shape[0], b.shape[0], dtype=dtype),
@@ -58,7 +48,7 @@ def round_quantized(op: compat.Op, weight: QuantizedTensor, format: str) -> Any:
     if packed is None or packed.layout != tuple(weight.shape):  # rows so short that blocks span them
         return op(weight.dequantize(torch.float32), format)
     codec, block_size = packed.encoding
-    call = next(_traced_calls) if compat.is_traced(packed.codes) else 0
+    call = call_number() if compat.is_traced(packed.codes) else 0
     return torch.ops.lowbit.round_packed(packed.buffers, packed.layout.columns, format, codec.name, block_size, call)
 
 
