@@ -80,9 +80,7 @@ def quantize_(
     if target is not None:
         _check_movable(model, target)
     formats = choose_products(model, weights.values(), matmul, matmul_filter_fn)
-    _replace(model, weights, quantized)
-    for module, each in formats.items():
-        set_matmul(module, each)
+    _replace(model, weights, quantized, formats)
     if target is not None:
         model.to(target)
     if filter_fn is None:
@@ -105,14 +103,15 @@ def dequantize_(model: Model) -> Model:
     }
     if any(not isinstance(weight, QuantizedWeight) for weight in weights.values()):
         raise TypeError("A sharded model cannot change its weights' type. Use lowbit.full_precision_state_dict().")
-    _replace(model, weights, lambda _, weight: plain_as_before(weight))
-    for module in model.modules():
-        set_matmul(module, None)
+    _replace(model, weights, lambda _, weight: plain_as_before(weight), dict.fromkeys(model.modules()))
     return model
 
 
 def _replace(
-    model: nn.Module, weights: dict[str, nn.Parameter], convert: Callable[[str, nn.Parameter], Tensor]
+    model: nn.Module,
+    weights: dict[str, nn.Parameter],
+    convert: Callable[[str, nn.Parameter], Tensor],
+    products: dict[nn.Module, str | None],
 ) -> None:
     """One weight at a time, so that the model never exists twice."""
     with compat.without_weak_references(model):
@@ -126,6 +125,8 @@ def _replace(
                 elif values.is_cpu and weight.is_cpu and torch.cuda.is_initialized() and weight.is_pinned():
                     values = values.pin_memory()
                 compat.swap_in(weight, values, access.CONTENT_ATTRIBUTES)
+            for module, matmul in products.items():
+                set_matmul(module, matmul)
         finally:  # after an interrupt, the weights that were converted must still save and load
             note_new_weights(model)
 

@@ -66,7 +66,7 @@ def set_matmul(module: nn.Module, matmul: str | None) -> None:
     """The layer stays the same object, and an instance of its class."""
     if matmul is not None:
         if not isinstance(module, _EightBitLayer):
-            module.__class__ = _with_products(type(module))
+            module.__class__ = _with_products(_original_class(module))
         vars(module)["matmul"] = matmul
     elif vars(module).get("matmul") and isinstance(module, _EightBitLayer):
         del vars(module)["matmul"]

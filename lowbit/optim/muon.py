@@ -27,7 +27,7 @@ from lowbit.optim.fused import FusedOptimizer, Group, Number, StateSpec, argumen
 from lowbit.optim.fused.counters import place_counter
 from lowbit.optim.fused.optimizer import RuleStore
 from lowbit.optim.fused.plan import FusedRange, check_fused, fused_step
-from lowbit.optim.options import require_betas, require_non_negative
+from lowbit.optim.options import require_betas, require_momentum, require_non_negative
 from lowbit.optim.orthogonal import matrix_shape, orthogonalised
 from lowbit.optim.params import ParamRange, ParamRef, noise_for
 from lowbit.optim.state import masters
@@ -52,8 +52,7 @@ class _OthersRule(AdamRule):
     def of(cls, group: Group) -> _OthersRule:
         require_non_negative(group, "lr", "eps", "adamw_eps", "weight_decay")
         require_betas({"betas": group["adamw_betas"]})
-        if not 0 <= group["momentum"] < 1:
-            raise ValueError(f"momentum must be from 0 up to but excluding 1, not {group['momentum']}.")
+        require_momentum(group)
         if len(group["ns_coefficients"]) != 3 or group["ns_steps"] not in range(100):
             raise ValueError("Give three ns_coefficients, and ns_steps from 0 to 99.")
         if group["adjust_lr_fn"] not in (None, *_SCALINGS):

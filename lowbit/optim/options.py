@@ -98,6 +98,11 @@ def require_non_negative(group: Group, *names: str) -> None:
             raise ValueError(f"{name} must be zero or more, not {group[name]}.")
 
 
+def require_momentum(group: Group) -> None:
+    if not 0 <= group["momentum"] < 1:
+        raise ValueError(f"momentum must be from 0 up to but excluding 1, not {group['momentum']}.")
+
+
 def require_betas(group: Group, count: int = 2) -> None:
     if len(group["betas"]) != count or not all(0 <= float(beta) < 1 for beta in group["betas"]):
         raise ValueError(f"betas must be {count} numbers from 0 up to but excluding 1, not {group['betas']}.")

@@ -10,7 +10,7 @@ from torch.optim.optimizer import ParamsT
 from lowbit.ir import Expr, fma
 from lowbit.kernels.trace import Slot, Trace
 from lowbit.optim.fused import FusedOptimizer, Group, Number, Rule, StateSpec, arguments_in, store_momentum
-from lowbit.optim.options import require_non_negative
+from lowbit.optim.options import require_momentum, require_non_negative
 
 
 @dataclass(frozen=True)
@@ -23,8 +23,7 @@ class SGDRule(Rule):
     @classmethod
     def of(cls, group: Group) -> SGDRule:
         require_non_negative(group, "lr", "weight_decay")
-        if not 0 <= group["momentum"] < 1:
-            raise ValueError(f"momentum must be from 0 up to but excluding 1, not {group['momentum']}.")
+        require_momentum(group)
         if group["nesterov"] and (group["dampening"] or not group["momentum"]):
             raise ValueError("nesterov=True needs a momentum and no dampening.")
         return cls(bool(group["nesterov"]))

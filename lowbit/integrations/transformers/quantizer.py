@@ -31,6 +31,7 @@ class LowbitQuantizer(HfQuantizer):
         super().__init__(quantization_config, **options)
         self._encoding = weight_encoding(quantization_config.format, quantization_config.block_size)
         self._unread: set[str] = set()  # the chosen weights
+        self._endings: set[str] = set()  # the last parts of the names of all matrices, such as "weight"
         self._devices: dict[str, Any] = {}  # by module or parameter
 
     def is_serializable(self, *args: Any, **kwargs: Any) -> bool:
@@ -45,6 +46,7 @@ class LowbitQuantizer(HfQuantizer):
             warn_once("lowbit leaves the weights that device_map puts on the disk in full precision.")
 
     def _process_model_before_weight_loading(self, model: Any, **_: Any) -> None:
+        self._endings = {name.rpartition(".")[2] for name, param in model.named_parameters() if param.dim() >= 2}
         skipped = self.quantization_config.modules_to_not_convert
         chosen = convert.choose_weights(model, filters.matrices)
         names = [name for name, _ in model.named_parameters(remove_duplicate=False)]
@@ -77,16 +79,15 @@ class LowbitQuantizer(HfQuantizer):
     def get_quantize_ops(self) -> Any:
         return _Conversion(self._quantized)
 
-    def update_weight_conversions(self, weight_conversions: list[Any], model: Any) -> list[Any]:
+    def update_weight_conversions(self, weight_conversions: list[Any], model: Any = None) -> list[Any]:
         """A packed folder has the model's own tensors, so none is to be merged, split or transposed."""
         from transformers.core_model_loading import WeightConverter
 
         if not self.pre_quantized:
             return weight_conversions
-        endings = {name.rpartition(".")[2] for name, param in model.named_parameters() if param.dim() >= 2}
         unpacking: Any = [_Conversion(self._unpacked)]
         renamings = [each for each in weight_conversions if not isinstance(each, WeightConverter)]
-        return [*renamings, *(WeightConverter(f"{ending}$", ending, unpacking) for ending in sorted(endings))]
+        return [*renamings, *(WeightConverter(f"{ending}$", ending, unpacking) for ending in sorted(self._endings))]
 
     def _quantized(self, model: nn.Module, name: str, values: Tensor) -> Tensor:
         is_chosen = name in self._unread
