@@ -4,10 +4,10 @@ The tasks are those of `quality` and `finetune`. The head keeps the ordinary pro
 """
 
 import argparse
-import contextlib
 import multiprocessing
 import statistics
 from concurrent.futures import ProcessPoolExecutor
+from typing import Any
 from unittest import mock
 
 import torch
@@ -15,27 +15,29 @@ from torch import Tensor
 
 from benchmarks import finetune, quality
 from benchmarks.common import print_table
-from lowbit.nn import matmul
+from lowbit.nn.matmul import EightBitLinear
 from lowbit.optim import AdamW4bit
 
 SEEDS = range(3)
-VARIANTS = {  # the products' format, and whether the weight's gradient is in it too
+VARIANTS = {  # the products' format, and whether the weight's gradient is left out
     "Ordinary": (None, False),
     "int8": ("int8", False),
     "fp8": ("fp8", False),
-    "int8, and the weight's gradient": ("int8", True),
+    "int8, but not the weight's gradient": ("int8", True),
+    "fp8, but not the weight's gradient": ("fp8", True),
 }
+_IN_8_BITS = EightBitLinear.apply
+
+
+def with_exact_weight_gradient(rows: Tensor, weight: Tensor, *rest: Any) -> Tensor:
+    ordinary = rows.detach() @ weight.t()
+    return _IN_8_BITS(rows, weight.detach(), *rest) + (ordinary - ordinary.detach())
 
 
 def final_loss(task: str, variant: str, seed: int) -> float:
     torch.set_num_threads(1)  # the last digits depend on the thread count
-    format, is_all = VARIANTS[variant]
-
-    def in_8_bits(left: Tensor, right: Tensor) -> Tensor:
-        """A trial of the weight's gradient, with the input as the forward pass has rounded it."""
-        return matmul.times(left.t(), right, format)
-
-    with mock.patch.object(matmul, "summed_over_tokens", in_8_bits) if is_all else contextlib.nullcontext():
+    format, is_partial = VARIANTS[variant]
+    with mock.patch.object(EightBitLinear, "apply", with_exact_weight_gradient if is_partial else _IN_8_BITS):
         if task == "Fine-tune":
             return finetune.train(finetune.Recipe("int12", matmul=format), finetune.TRAINER_DEFAULT, seed)[-1]
         return quality.train(quality.from_scratch(), quality.TUNED, seed, AdamW4bit, "int12", matmul=format)[-1]

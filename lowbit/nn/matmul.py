@@ -5,7 +5,7 @@ scale that varies along the sum cannot, so it is first multiplied into the other
 """
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -92,7 +92,7 @@ class _EightBitLayer(nn.Module):
             fits = input.dim() > 0 and input.shape[-1] == weight.shape[0 if is_transposed else 1]
             if fits and input.numel() and weight.numel() and dtype in FLOAT_DTYPES:
                 rows = input.reshape(-1, input.shape[-1]).to(dtype)
-                output = _EightBitLinear.apply(rows, weight, self.bias, self.matmul, is_transposed)
+                output = EightBitLinear.apply(rows, weight, self.bias, self.matmul, is_transposed)
                 return output.view(*input.shape[:-1], output.shape[1])
         return self.original_class.forward(self, input)
 
@@ -117,37 +117,37 @@ def _blank_layer(cls: Any) -> nn.Module:
     return object.__new__(_with_products(cls))
 
 
-class _EightBitLinear(torch.autograd.Function):
+class EightBitLinear(torch.autograd.Function):
+    """All three products are in 8 bits. The input is kept for backward in 8 bits too."""
+
     @staticmethod
     def forward(ctx: Any, rows: Tensor, weight: Tensor, bias: Any, format: str, is_transposed: bool) -> Tensor:
-        ctx.save_for_backward(rows if ctx.needs_input_grad[1] else None, weight)
+        trains, stored = ctx.needs_input_grad[1], _ops.round_rows(weight, format)
+        rounded = _ops.round_rows(rows, format) if trains or not is_transposed else ()
+        ctx.save_for_backward(weight, *(rounded if trains else ()))
         ctx.format, ctx.is_transposed = format, is_transposed
-        output = (times if is_transposed else times_transpose)(rows, weight, format)
+        output = _times(rows, stored, format) if is_transposed else _ops.multiply(*rounded, *stored, rows.dtype)
         return output if bias is None else output.add_(bias)
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivative("matmul")
-        (rows, weight), needs = ctx.saved_tensors, ctx.needs_input_grad
-        for_rows = (times_transpose if ctx.is_transposed else times)(upstream, weight, ctx.format) if needs[0] else None
-        for_weight = None
+        (weight, *rounded), needs, format = ctx.saved_tensors, ctx.needs_input_grad, ctx.format
+        for_rows = for_weight = None
+        if needs[0] and ctx.is_transposed:
+            for_rows = _ops.multiply(
+                *_ops.round_rows(upstream, format), *_ops.round_rows(weight, format), upstream.dtype
+            )
+        elif needs[0]:
+            for_rows = _times(upstream, _ops.round_rows(weight, format), format)
         if needs[1]:
-            for_weight = summed_over_tokens(*((rows, upstream) if ctx.is_transposed else (upstream, rows)))
+            for_weight = _times(upstream.t(), rounded, format)
+            for_weight = for_weight.t() if ctx.is_transposed else for_weight
         return for_rows, for_weight, upstream.sum(0) if needs[2] else None, None, None
 
 
-def summed_over_tokens(left: Tensor, right: Tensor) -> Tensor:
-    """The weight's gradient is not rounded. docs/products.md says why."""
-    return left.t() @ right
-
-
-def times_transpose(left: Tensor, right: Tensor, format: str) -> Tensor:
-    """`left @ right.T`."""
-    return _ops.multiply(*_ops.round_rows(left, format), *_ops.round_rows(right, format), left.dtype)
-
-
-def times(left: Tensor, right: Tensor, format: str) -> Tensor:
-    """`left @ right`, which sums over the rows of `right`."""
-    codes, scales = _ops.round_rows(right, format)
+def _times(left: Tensor, right: Sequence[Tensor], format: str) -> Tensor:
+    """`left @ right`, which sums over the rows of the rounded `right`."""
+    codes, scales = right
     folded = left * scales.to(torch.float32 if left.dtype == torch.float16 else left.dtype)  # FP16 would underflow
     return _ops.multiply(*_ops.round_rows(folded, format), codes.t(), scales.new_ones(codes.shape[1]), left.dtype)

@@ -97,7 +97,7 @@ def test_bad_options_shapes_and_bytes_are_refused(tmp_path):
     source = published(tmp_path)
     load(source, LowbitConfig("nf4")).save_pretrained(tmp_path / "packed")
     for folder, config in ((source, LowbitConfig("nf4")), (tmp_path / "packed", None)):
-        with pytest.raises(RuntimeError, match="mismatched_sizes"):
+        with pytest.raises(RuntimeError, match="mismatched.sizes"):
             load(folder, config, intermediate_size=512)
 
     state = safetensors.load_file(tmp_path / "packed/model.safetensors")

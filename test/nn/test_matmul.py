@@ -51,11 +51,11 @@ def conv1d(inputs, outputs):
 @pytest.mark.parametrize(
     ("format", "kind"), [*((format, nn.Linear) for format in WEIGHT_FORMATS), ("int8", conv1d)], ids=str
 )
-def test_two_products_are_rounded_and_the_other_gradients_are_not(matmul, format, kind):
+def test_three_products_are_rounded_and_the_biass_gradient_is_not(matmul, format, kind):
     (layer, exact), inputs = layers(matmul, format, kind=kind), torch.randn(4, 19, 300)
     errors = list(map(relative_error, results(layer, inputs), results(exact, inputs.double())))
-    assert all(LIMIT[matmul] / 4 < error < LIMIT[matmul] for error in errors[:2])
-    assert max(errors[2:]) < 1e-6
+    assert all(LIMIT[matmul] / 4 < error < LIMIT[matmul] for error in errors[:3])
+    assert errors[3] < 1e-6
 
 
 @each_matmul
@@ -116,7 +116,7 @@ def test_the_calls_are_what_cuda_takes(matmul, sizes, monkeypatch):
     monkeypatch.setattr(products, "_product_for", lambda *_: on_meta)
     results(layers(matmul, sizes=sizes[1:])[0], torch.randn(sizes[:2]))
     monkeypatch.undo()
-    assert calls == [(CODE_DTYPES[matmul],) * 2 + (torch.bfloat16,) * (matmul == "fp8")] * 2
+    assert calls == [(CODE_DTYPES[matmul],) * 2 + (torch.bfloat16,) * (matmul == "fp8")] * 3
     if matmul == "fp8":  # so the meta function does check
         left, scales = torch.empty(32, 32, dtype=CODE_DTYPES["fp8"], device="meta"), torch.empty(32, 1, device="meta")
         with pytest.raises(RuntimeError, match="col_major"):
@@ -177,14 +177,15 @@ def test_dtypes_are_those_of_the_ordinary_layer(matmul, how):
         layer(inputs.double())
 
 
-def test_the_weight_is_never_decoded_and_a_frozen_layer_keeps_no_input(monkeypatch):
+@pytest.mark.parametrize("trains", [False, True])
+def test_the_weight_is_never_decoded_and_the_input_is_kept_in_8_bits_if_at_all(trains, monkeypatch):
     monkeypatch.setattr(products, "_product_for", lambda *_: lambda a, b, dtype: torch.ones(len(a.codes), len(b.codes)))
-    layer, saved = layers("int8", "nf4", (1024, 512))[0].requires_grad_(False), []
+    layer, saved = layers("int8", "nf4", (1024, 512))[0].requires_grad_(trains), []
     inputs = torch.randn(4, 1024, requires_grad=True)
     monkeypatch.setattr(lowbit.QuantizedTensor, "dequantize", None)
-    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.shape) or x, lambda x: x):
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append((x.shape, x.dtype)) or x, lambda x: x):
         layer(inputs).sum().backward()
-    assert saved == [layer.weight.shape]
+    assert saved[1:] == [(inputs.shape, torch.int8), ((4,), torch.float32)] * trains
     with largest_tensor_made() as made:
         round_rows(access.operand_of(layer.weight), "int8")
     assert made.nbytes == layer.weight.numel()

@@ -31,7 +31,7 @@ class LowbitQuantizer(HfQuantizer):
         super().__init__(quantization_config, **options)
         self._encoding = weight_encoding(quantization_config.format, quantization_config.block_size)
         self._unread: set[str] = set()  # the chosen weights
-        self._endings: set[str] = set()  # the last parts of the names of all matrices, such as "weight"
+        self._shapes: dict[str, torch.Size] = {}
         self._devices: dict[str, Any] = {}  # by module or parameter
 
     def is_serializable(self, *args: Any, **kwargs: Any) -> bool:
@@ -46,7 +46,7 @@ class LowbitQuantizer(HfQuantizer):
             warn_once("lowbit leaves the weights that device_map puts on the disk in full precision.")
 
     def _process_model_before_weight_loading(self, model: Any, **_: Any) -> None:
-        self._endings = {name.rpartition(".")[2] for name, param in model.named_parameters() if param.dim() >= 2}
+        self._shapes = {name: param.shape for name, param in model.named_parameters()}
         skipped = self.quantization_config.modules_to_not_convert
         chosen = convert.choose_weights(model, filters.matrices)
         names = [name for name, _ in model.named_parameters(remove_duplicate=False)]
@@ -85,9 +85,10 @@ class LowbitQuantizer(HfQuantizer):
 
         if not self.pre_quantized:
             return weight_conversions
+        endings = {name.rpartition(".")[2] for name, shape in self._shapes.items() if len(shape) >= 2}
         unpacking: Any = [_Conversion(self._unpacked)]
         renamings = [each for each in weight_conversions if not isinstance(each, WeightConverter)]
-        return [*renamings, *(WeightConverter(f"{ending}$", ending, unpacking) for ending in sorted(self._endings))]
+        return [*renamings, *(WeightConverter(f"{ending}$", ending, unpacking) for ending in sorted(endings))]
 
     def _quantized(self, model: nn.Module, name: str, values: Tensor) -> Tensor:
         is_chosen = name in self._unread
@@ -114,6 +115,9 @@ class LowbitQuantizer(HfQuantizer):
         return not owners or self._devices[max(owners, key=len)] != "disk"
 
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> Any:
+        # Older releases of transformers check no shape of a quantized model.
+        if wrong := [name for name, x in model.named_parameters() if x.shape != self._shapes.get(name, x.shape)]:
+            raise RuntimeError(f"The file and the config have mismatched sizes for {wrong[0]!r}. Use the saved config.")
         # `save_pretrained` would undo these, and cut the bytes of fused experts apart as if they were values.
         model._weight_conversions = []
         convert.note_new_weights(model)
