@@ -54,9 +54,8 @@ def _can_take_matmul(module: nn.Module) -> bool:
     """Only where lowbit knows what `forward` computes. Attention uses its output layer's weight, and never calls it."""
     cls = _original_class(module)
     owner = next(base for base in cls.__mro__ if "forward" in vars(base))
-    if cls is nn.modules.linear.NonDynamicallyQuantizableLinear or not (
-        owner is nn.Linear or filters.is_transposed_linear(owner)
-    ):
+    is_known = owner is nn.Linear or filters.is_transposed_linear(owner)
+    if not is_known or cls is nn.modules.linear.NonDynamicallyQuantizableLinear:
         return False
     # A hook that has taken hold of `forward` would not see a new class, and a parametrization has swapped in its own.
     return isinstance(module, _EightBitLayer) or not ("forward" in vars(module) or is_parametrized(module))
@@ -68,7 +67,7 @@ def set_matmul(module: nn.Module, matmul: str | None) -> None:
         if not isinstance(module, _EightBitLayer):
             module.__class__ = _with_products(_original_class(module))
         vars(module)["matmul"] = matmul
-    elif vars(module).get("matmul") and isinstance(module, _EightBitLayer):
+    elif matmul_of(module):
         del vars(module)["matmul"]
         if "original_class" in vars(type(module)) and "forward" not in vars(module):  # nothing is built on this class
             module.__class__ = _original_class(module)
@@ -135,9 +134,8 @@ class EightBitLinear(torch.autograd.Function):
         (weight, *rounded), needs, format = ctx.saved_tensors, ctx.needs_input_grad, ctx.format
         for_rows = for_weight = None
         if needs[0] and ctx.is_transposed:
-            for_rows = _ops.multiply(
-                *_ops.round_rows(upstream, format), *_ops.round_rows(weight, format), upstream.dtype
-            )
+            operands = *_ops.round_rows(upstream, format), *_ops.round_rows(weight, format)
+            for_rows = _ops.multiply(*operands, upstream.dtype)
         elif needs[0]:
             for_rows = _times(upstream, _ops.round_rows(weight, format), format)
         if needs[1]:

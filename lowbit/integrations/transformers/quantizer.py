@@ -98,9 +98,8 @@ class LowbitQuantizer(HfQuantizer):
         check_weight(values, f"Weight {name!r}")
         check_finite(values, f"Weight {name!r}")
         config = self.quantization_config
-        return access.new_weight(
-            values.contiguous(), self._encoding, noise_key(config.seed, name), config.preserve_init
-        )
+        key = noise_key(config.seed, name)
+        return access.new_weight(values.contiguous(), self._encoding, key, config.preserve_init)
 
     def _unpacked(self, model: nn.Module, name: str, stored: Tensor) -> Tensor:
         if not serial.is_serialized(stored):
