@@ -48,10 +48,8 @@ def conv1d(inputs, outputs):
 
 
 @each_matmul
-@pytest.mark.parametrize(
-    ("format", "kind"), [*((format, nn.Linear) for format in WEIGHT_FORMATS), ("int8", conv1d)], ids=str
-)
-def test_three_products_are_rounded_and_the_biass_gradient_is_not(matmul, format, kind):
+@pytest.mark.parametrize(("format", "kind"), [*((format, nn.Linear) for format in WEIGHT_FORMATS), ("int8", conv1d)])
+def test_three_products_are_rounded_and_the_gradient_of_the_bias_is_not(matmul, format, kind):
     (layer, exact), inputs = layers(matmul, format, kind=kind), torch.randn(4, 19, 300)
     errors = list(map(relative_error, results(layer, inputs), results(exact, inputs.double())))
     assert all(LIMIT[matmul] / 4 < error < LIMIT[matmul] for error in errors[:3])
