@@ -10,11 +10,11 @@ demo: $(VENV)/.tutorials
 	$(BIN)/python tutorials/train_gpt.py $(ARGS)
 
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist loadgroup -m "not compiles_for_gpus" $(ARGS)
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist loadgroup -m "not gpu_code" $(ARGS)
 
-# Compiles the kernels for NVIDIA's and AMD's GPUs, and inspects them. It needs no GPU.
+# Runs the GPU's kernels under Triton's interpreter, and compiles them for NVIDIA and AMD. It needs no GPU.
 test-gpu-code: $(VENV)/.dev
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 -m compiles_for_gpus test/kernels $(ARGS)
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 -m gpu_code test/kernels $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -67,7 +67,7 @@ def test_sft_trainer():
 
 def test_qlora(tmp_path):
     pytest.importorskip("bitsandbytes")
-    output = run_tutorial("qlora.py", tmp_path, "--steps", 6, "--tokens", 32, "--model", "EleutherAI/pythia-14m")
+    output = run_tutorial("qlora.py", tmp_path, "--steps", 30, "--tokens", 64, "--model", "EleutherAI/pythia-14m")
     before, trained, resumed = losses_in(output)
     assert resumed == trained < before
     assert re.search(r"(\d+) of \1 quantized weights are written exactly", output)

@@ -13,6 +13,7 @@ from corpus import standard_library
 import lowbit
 from lowbit.integrations.transformers import LowbitConfig
 
+HELD_OUT = 4  # rows
 GENERATE = """
 import sys, transformers
 sys.modules["lowbit"] = None  # importing it would now fail
@@ -36,13 +37,13 @@ def train(arguments: argparse.Namespace, rows: torch.Tensor, resume_from: Path |
         per_device_train_batch_size=1,
         report_to=[],
     )
-    data = [{"input_ids": row, "labels": row} for row in rows[1:]]
+    data = [{"input_ids": row, "labels": row} for row in rows[HELD_OUT:]]
     optimizer = lowbit.optim.AdamW8bit, {"lr": 5e-4}
     trainer = transformers.Trainer(model, settings, train_dataset=data, optimizer_cls_and_kwargs=optimizer)
     if resume_from is None:
-        print(f"Before training: loss {held_out_loss(model, rows[:1]):.4f}")
+        print(f"Before training: loss {held_out_loss(model, rows[:HELD_OUT]):.4f}")
     trainer.train(resume_from)
-    print(f"After {'resuming' if resume_from else 'training'}: loss {held_out_loss(model, rows[:1]):.4f}")
+    print(f"After {'resuming' if resume_from else 'training'}: loss {held_out_loss(model, rows[:HELD_OUT]):.4f}")
     return model
 
 

@@ -17,6 +17,6 @@ def on_fsdp1_inspection(cls: type, notice: Callable[[], None]) -> None:
     class Mark:
         def __get__(self, tensor: Tensor | None, owner: type | None = None) -> bool:
             notice()
-            return False
+            raise AttributeError(_MARK)  # Prodigy takes any parameter that has it for a sharded one
 
     setattr(cls, _MARK, Mark())

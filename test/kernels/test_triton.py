@@ -14,13 +14,14 @@ from lowbit.ir import Op  # noqa: E402
 INTERPRETED = {"TRITON_INTERPRET": "1", "LOWBIT_BACKEND": "triton", "CUDA_VISIBLE_DEVICES": ""}
 
 
+@pytest.mark.gpu_code
 def test_the_contract_holds_under_the_interpreter():
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "test/kernels/test_backends.py"]
     result = subprocess.run(command, cwd=ROOT, env=os.environ | INTERPRETED, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout
 
 
-@pytest.mark.compiles_for_gpus
+@pytest.mark.gpu_code
 @pytest.mark.parametrize("name", [name for name in MAIN_KERNELS if "FP32" not in name or "8bit" in name])
 def test_main_kernels_spill_nothing_and_read_floats_128_bits_at_a_time(name):
     program, code = MAIN_KERNELS[name], machine_code_of(name)

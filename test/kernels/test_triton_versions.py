@@ -20,7 +20,7 @@ from lowbit.kernels.triton.dialects import PORTABLE  # noqa: E402
 from lowbit.kernels.triton.tiling import Rows  # noqa: E402
 from lowbit.optim import AdamW4bit, AdamW8bit  # noqa: E402
 
-pytestmark = pytest.mark.compiles_for_gpus
+pytestmark = pytest.mark.gpu_code
 
 TARGETS = [*(GPUTarget("cuda", arch, 32) for arch in (75, 80, 90, 100)), GPUTarget("hip", "gfx942", 64)]
 # Every program is compiled for one target of each vendor, and the one that users run most for all.
