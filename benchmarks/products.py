@@ -11,6 +11,7 @@ from gpt import GPT
 from torch import nn
 
 import lowbit
+from benchmarks import bf16_products
 from benchmarks.common import DEVICE, all_but_the_head, fused_adamw, print_table, time_ratio
 
 IS_GPU = DEVICE.type == "cuda"
@@ -53,6 +54,7 @@ def layer_rows(width: int, tokens: int, rounds: int) -> Iterator[list[str]]:
 
 
 def step_rows(width: int, tokens: int, rounds: int) -> Iterator[list[str]]:
+    bf16_products.install()  # or BF16 takes minutes on a CPU without instructions for it
     batch = torch.randint(256, (tokens // 128, 129), device=DEVICE)
 
     def stepper(dtype: torch.dtype, convert: Convert | None = None) -> Callable[[], None]:

@@ -53,8 +53,10 @@ def pytorchs_loss(hidden, head, targets):
 
 
 def trls_loss(hidden, head, targets):
-    chunked = pytest.importorskip("trl.kernels").ChunkedLogProbFunction
-    return -chunked.apply(hidden, head, None, targets, 1.0, 512)[0].mean()
+    pytest.importorskip("trl", minversion="1.20")
+    from trl.kernels import ChunkedLogProbFunction
+
+    return -ChunkedLogProbFunction.apply(hidden, head, None, targets, 1.0, 512)[0].mean()
 
 
 @pytest.mark.parametrize("loss_of", [pytorchs_loss, trls_loss])
