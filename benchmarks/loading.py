@@ -6,6 +6,7 @@ pages at any time.
 
 import argparse
 import ctypes
+import gc
 import multiprocessing
 import os
 import tempfile
@@ -40,6 +41,7 @@ def load(source: str, library: str, dtype: torch.dtype) -> Any:
 
 def anonymous_peak(call: Callable[[], Any]) -> tuple[Any, int]:
     """Linux keeps no high-water mark for this kind of memory, so a thread samples it."""
+    gc.collect()  # or an earlier model might be freed meanwhile, and hide this one
     ctypes.CDLL(None).malloc_trim(0)
     sizes, done = [resident_bytes("RssAnon")], threading.Event()
 
