@@ -13,7 +13,7 @@ from corpus import standard_library
 import lowbit
 from lowbit.integrations.transformers import LowbitConfig
 
-HELD_OUT = 4  # rows
+HELD_OUT = 16  # rows
 GENERATE = """
 import sys, transformers
 sys.modules["lowbit"] = None  # importing it would now fail
@@ -65,6 +65,7 @@ def main() -> None:
     tokenizer = transformers.AutoTokenizer.from_pretrained(arguments.model)
     tokens = torch.tensor(tokenizer(standard_library()[:200_000])["input_ids"])
     rows = tokens.unfold(0, arguments.tokens, arguments.tokens)
+    rows = rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))]
 
     train(arguments, rows)
     model = train(arguments, rows, resume_from=arguments.folder / f"checkpoint-{arguments.steps // 2}")
