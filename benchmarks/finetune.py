@@ -44,19 +44,27 @@ CANDIDATES = [Schedule(rate, "cosine") for rate in (4e-5, 8e-5, 1.6e-4, 3.2e-4)]
 class Recipe(NamedTuple):
     weights: str = "fp32"
     masters: bool = False
-    is_stock: bool = False  # otherwise the optimizer is AdamW4bit
+    optimizer: str = "AdamW4bit"  # or "stock"
     rate_factor: float = 1.0
     quantizes_gradients: bool = False
     matmul: str | None = None
 
 
-FORMATS = {"int12": "int12", "BF16": "bf16", "int8": "int8", "FP8": "fp8", "NF4": "nf4"}
 RECIPES = {
-    BASELINE: Recipe(is_stock=True),
-    "FP32, torch AdamW, lr 1% higher": Recipe(is_stock=True, rate_factor=1.01),
-    **{label: Recipe(format) for label, format in FORMATS.items()},
+    BASELINE: Recipe(optimizer="stock"),
+    "FP32, torch AdamW, lr 1% higher": Recipe(optimizer="stock", rate_factor=1.01),
+    "BF16": Recipe("bf16"),
+    "BF16, masters": Recipe("bf16", masters=True),
+    "int12": Recipe("int12"),
     "int12, 8-bit gradients": Recipe("int12", quantizes_gradients=True),
-    **{f"{label}, masters": Recipe(format, masters=True) for label, format in FORMATS.items()},
+    "FP8, AdamWFp8": Recipe("fp8", optimizer="AdamWFp8"),
+    "FP8, torch AdamW": Recipe("fp8", optimizer="stock"),
+    "int8, AdamWFp8": Recipe("int8", optimizer="AdamWFp8"),
+    "int8, torch AdamW": Recipe("int8", optimizer="stock"),
+    "NF4": Recipe("nf4"),
+    "NF4, masters": Recipe("nf4", masters=True),
+    "FP4": Recipe("fp4"),
+    "FP4, masters": Recipe("fp4", masters=True),
 }
 
 
@@ -96,10 +104,9 @@ def train(recipe: Recipe, schedule: Schedule, seed: int) -> list[float]:
     torch.set_num_threads(1)  # the last digits depend on the thread count
     model, (_, rows) = build(recipe, seed), text()
     order = torch.randperm(STEPS, generator=torch.Generator().manual_seed(seed))
-    options: dict[str, Any] = (
-        {} if recipe.is_stock else {"master_weight_bits": 32 * recipe.masters or None, "seed": seed}
-    )
-    factory = fused_adamw if recipe.is_stock else lowbit.optim.AdamW4bit
+    is_stock = recipe.optimizer == "stock"
+    options: dict[str, Any] = {} if is_stock else {"master_weight_bits": 32 * recipe.masters or None, "seed": seed}
+    factory = fused_adamw if is_stock else getattr(lowbit.optim, recipe.optimizer)
     optimizer, losses = factory(model.parameters(), lr=schedule.rate * recipe.rate_factor, **options), []
     scheduler = warmup_cosine(optimizer, STEPS) if schedule.shape == "cosine" else None
     for row in rows[order]:

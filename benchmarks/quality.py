@@ -87,7 +87,8 @@ def train(
     torch.manual_seed(seed)
     model = task.model()
     if weights:
-        lowbit.quantize_(model, weights, preserve_init=masters, **all_but_the_head(matmul, model.head))
+        options = {"preserve_init": masters, "residual_bits": 0, **all_but_the_head(matmul, model.head)}
+        lowbit.quantize_(model, weights, lambda layer, _: isinstance(layer, torch.nn.Linear), **options)
     optimizer = factory(model.parameters(), lr=setting.lr, betas=(setting.beta1, task.beta2), weight_decay=0.01)
     scheduler, losses = warmup_cosine(optimizer, task.steps), []
     for step in range(task.steps):

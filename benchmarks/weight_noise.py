@@ -14,9 +14,11 @@ STEPS = 2000
 
 
 def noise_over_update(start: Tensor, format: str, is_stock: bool) -> float:
-    """The FP32 twin starts from the rounded weights, and gets the same gradients and the same kind of optimizer."""
+    """The FP32 twin starts from the exact weights, and gets the same gradients and the same kind of optimizer."""
     param = nn.Parameter(start.bfloat16() if format == "bf16" else lowbit.quantize(start, format))
-    first = param.detach().float() + 0
+    if format != "bf16":
+        lowbit.optim.SGD8bit([param], lr=0).step(lambda: param.sum().backward())  # it starts the residual
+    first = torch.empty(start.shape).copy_(param.detach())
     params = [param, nn.Parameter(first.clone())]
     build = torch.optim.AdamW if is_stock else lowbit.optim.AdamW4bit
     optimizers = [build([each], lr=TRAINER_DEFAULT.rate) for each in params]
@@ -29,7 +31,7 @@ def noise_over_update(start: Tensor, format: str, is_stock: bool) -> float:
         for each, optimizer in zip(params, optimizers):
             each.grad = grad.to(each.dtype)
             optimizer.step()
-    rounded, exact = (each.detach().float() + 0 for each in params)
+    rounded, exact = (torch.empty(start.shape).copy_(each.detach()) for each in params)
     return float((rounded - exact).norm() / (exact - first).norm())
 
 

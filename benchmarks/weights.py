@@ -26,17 +26,20 @@ def rows() -> Iterator[list[str]]:
     def quantized(format: str) -> torch.nn.Module:
         return lowbit.quantize_(copy.deepcopy(plain), format)
 
+    int12 = quantized("int12")
     for format in ("int12", "int8", "fp8", "nf4", "fp4"):
-        report = lowbit.memory_report(model := quantized(format))
-        yield [format, f"{report.bytes['weights'] / report.parameters:.3f}", *ratios(model, plain, baseline.step)]
-    int8 = quantized("int8")
-    yield [
-        "int12, over int8",
-        "",
-        *ratios(quantized("int12"), int8, lowbit.optim.AdamW8bit(int8.parameters(), 1e-6).step),
-    ]
+        frozen = bytes_per_weight(model := quantized(format))
+        over_fp32 = ratios(model, plain, baseline.step)
+        forward_and_backward(int12)
+        steps = (lowbit.optim.AdamWFp8(each.parameters(), lr=1e-6).step for each in (model, int12))
+        yield [format, frozen, bytes_per_weight(model), *over_fp32, f"{time_ratio(*steps):.2f}×"]
+
+
+def bytes_per_weight(model: torch.nn.Module) -> str:
+    weights = [param for param in model.parameters() if isinstance(param, lowbit.QuantizedWeight)]
+    return f"{sum(each.stored_bytes for each in weights) / sum(each.numel() for each in weights):.3f}"
 
 
 if __name__ == "__main__":
-    header = ["Weights", "Bytes per weight", "Forward and backward, 512 tokens", "AdamW8bit step"]
-    print_table("SmolLM2-135M, as ratios to FP32", header, rows())
+    header = ["Weights", "Bytes, frozen", "Bytes, trained", "Forward and backward, 512 tokens", "AdamW8bit step"]
+    print_table("SmolLM2-135M, as ratios to FP32", [*header, "AdamWFp8 step, over int12's"], rows())

@@ -75,7 +75,7 @@ def memory_report(
             unquantized.setdefault(reason, []).append(name)
 
     state: list[Tensor] = []
-    exact = [initial for param in names if (initial := access.initial_values(compat.local(param))) is not None]
+    exact = [values for param in names if (values := access.unrounded_values(compat.local(param))) is not None]
     listed = optimizer if isinstance(optimizer, Sequence) else [optimizer] * (optimizer is not None)
     for owner, ref in ((each, ref) for each in dict.fromkeys(map(unwrapped, listed)) for ref in param_refs(each)):
         for key, value in owner.state.get(ref.param, {}).items():

@@ -57,6 +57,11 @@ def values(tensor):
     return (tensor.dequantize(torch.float32) if isinstance(tensor, lowbit.QuantizedTensor) else tensor).cpu().double()
 
 
+def exact(tensor):
+    """A weight's exact value, through a copy into a plain tensor."""
+    return torch.empty(tensor.shape).copy_(tensor.detach())
+
+
 def flat(tensors):
     return torch.cat([values(tensor).flatten() for tensor in tensors])
 
@@ -82,6 +87,8 @@ def assert_same(actual, expected):
     elif isinstance(expected, lowbit.QuantizedTensor):
         assert (type(actual), actual.format, actual.shape) == (type(expected), expected.format, expected.shape)
         assert_same(*(access.stored_blocks(each).buffers for each in (actual, expected)))
+        if access.has_residual(actual) and access.has_residual(expected):
+            assert_same(actual.residual, expected.residual)
     elif isinstance(expected, torch.Tensor):
         assert not isinstance(actual, lowbit.QuantizedTensor)
         torch.testing.assert_close(actual.cpu(), expected.cpu(), rtol=0, atol=0, equal_nan=True)

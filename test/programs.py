@@ -6,8 +6,9 @@ import torch
 from helpers import make_params, train
 
 from lowbit import quantize_optimizer_
-from lowbit.formats.catalog import gradient_encoding, state_encoding, weight_encoding
-from lowbit.kernels import convert, operands
+from lowbit.formats.catalog import AVERAGE_CODEC, RESIDUAL_CODECS, gradient_encoding, state_encoding, weight_encoding
+from lowbit.formats.codec import Encoding
+from lowbit.kernels import convert, operands, residuals
 from lowbit.kernels.program import record
 from lowbit.optim.adam import AdamRule
 from lowbit.optim.converted.recording import kernel
@@ -16,6 +17,12 @@ from lowbit.optim.lion import LionRule
 from lowbit.optim.sgd import SGDRule
 
 BF16, FP16, FP32, GRADIENT = torch.bfloat16, torch.float16, torch.float32, gradient_encoding("8bit")
+AVERAGE = Encoding(AVERAGE_CODEC, 64)
+
+
+def with_residual(format, bits):
+    codec, block_size = weight_encoding(format)
+    return Encoding(RESIDUAL_CODECS[codec, bits], block_size)
 
 
 def adamw(format, weight, grad, master=None, amsgrad=False, **options):
@@ -54,6 +61,10 @@ PROGRAMS = {
         StepKernel(LionRule(), True), weight=weight_encoding("fp4"), grad=FP32, exp_avg=state_encoding("fp8", True)
     ),
     "int12": adamw("4bit", weight_encoding("int12"), GRADIENT, multiplies_gradient=True, can_skip=True),
+    "fp8 residual": adamw("fp8", with_residual("fp8", 4), BF16),
+    "nf4 residual": record(convert._round_stochastically, target=with_residual("nf4", 8), source=AVERAGE),
+    "new residual": record(residuals._randomize, weight=with_residual("fp4", 8)),
+    "new master": record(residuals._reconcile, weight=with_residual("int8", 4), master=FP32),
     "accumulate": record(convert._add_stochastically, target=GRADIENT, source=BF16),
     "encode": record(convert._round_stochastically, target=state_encoding("4bit", None), source=FP32),
     "row scales": record(operands.find_scales, target=weight_encoding("int8", 128), source=BF16),

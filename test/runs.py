@@ -39,7 +39,7 @@ def build(recipe, seed=0, **options):
     torch.manual_seed(seed)
     model = Net().to(dtype)
     if weights:
-        lowbit.quantize_(model, weights, preserve_init=bool(master_bits))
+        lowbit.quantize_(model, weights, lambda layer, _: isinstance(layer, nn.Linear), preserve_init=bool(master_bits))
     if state is None:
         return model, torch.optim.AdamW(model.parameters(), **options)
     return model, ADAMW[state](model.parameters(), master_weight_bits=master_bits, **options)

@@ -103,8 +103,9 @@ def test_a_convolution_that_resets_itself_by_copying_rounds_to_nearest():
 
 
 def save_with_peft(path):
-    peft, model = pytest.importorskip("peft"), nn.Sequential(layer(), nn.Linear(64, 8))
-    peft.get_peft_model(model, peft.LoraConfig(target_modules=["1"], modules_to_save=["0"])).save_pretrained(path)
+    peft, model = pytest.importorskip("peft"), nn.Sequential(nn.Linear(128, 64), nn.Linear(64, 8))
+    model = peft.get_peft_model(model, peft.LoraConfig(target_modules=["1"], modules_to_save=["0"]))
+    lowbit.quantize_(model, "fp8", lambda _, name: "modules_to_save" in name).save_pretrained(path)
 
 
 def save_with_accelerate(path):

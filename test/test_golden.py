@@ -9,7 +9,7 @@ import pytest
 import torch
 from expecttest import assert_expected_inline
 from golden.write import WEIGHT_FORMATS, build, build_converted, contents, decoded
-from helpers import ROOT, assert_same, drift, train
+from helpers import ROOT, assert_same, drift, exact, train
 from safetensors import safe_open
 from safetensors.torch import load_file
 
@@ -67,18 +67,19 @@ def test_packed_weights_open(version, folder):
     )
     for format in WEIGHT_FORMATS[version]:
         assert weights[format].format == format
-        assert_same(weights[format].dequantize(torch.float32), expected["weights"][format])
+        assert_same(exact(weights[format]), expected["weights"][format])
+        assert_same(weights[format].dequantize(torch.float32), expected.get("shown", expected["weights"])[format])
 
 
 def test_the_golden_files_use_every_codec():
     files = [torch.load(path, weights_only=True) for path in (ROOT / "test/golden").glob("v*/state_dicts.pt")]
-    stored = [access.stored_blocks(each) for each in compat.tensors_in(files) if access.encoding_of(each)]
+    stored = [access.operand_of(each) for each in compat.tensors_in(files) if access.encoding_of(each)]
     assert {packed.encoding.codec.name for packed in stored} == set(CODECS) - {"gradient8"}  # no file holds that one
     for packed in (each for each in stored if isinstance(each.encoding.codec, MixedCodec)):
         assert set((packed.scales[..., 0] < 0).flatten().tolist()) == {True, False}  # blocks of both halves
 
 
-@pytest.mark.parametrize("name", [name for name in CODECS if "+" in name])
+@pytest.mark.parametrize("name", [name for name in CODECS if isinstance(CODECS[name], MixedCodec)])
 def test_the_signed_half_of_a_mixed_codec_is_its_signed_codec(name):
     signed, codes = CODECS[name.split("+")[0]], torch.arange(256, dtype=torch.uint8)[None]
     layout = Layout(1, 256 * 8 // signed.bits)
@@ -91,7 +92,9 @@ def test_a_pickle_of_a_whole_model_and_its_optimizers_opens_and_continues():
     with (ROOT / "test/golden/v1/whole.pickle").open("rb") as file:
         model, optimizers, expected = pickle.load(file)
     assert [type(optimizer).__name__ for optimizer in optimizers] == ["AdamW4bit", "SGD8bit", "LionFp8", "RMSprop"]
-    assert_same([contents(model, optimizer) for optimizer in optimizers], expected["saved"])
+    for number, (optimizer, saved) in enumerate(zip(optimizers, expected["saved"])):
+        found, name = contents(model, optimizer), f"{number}.weight"
+        assert_same([found["state"], found["weights"][name]], [saved["state"], saved["weights"][name]])
     start = list(lowbit.full_precision_state_dict(model, optimizers).values())
     for optimizer in optimizers:
         train(optimizer, 5, start=3)
@@ -140,9 +143,10 @@ def test_every_int12_code_keeps_its_value():
     assert_same(levels, torch.where(codes[0] == -2048, torch.nan, codes[0] * 0.5))
 
 
-@pytest.mark.parametrize(("format", "version"), [("int8", 1), ("int12", 2)])
-def test_a_file_has_the_oldest_version_that_can_hold_it(tmp_path, format, version):
+@pytest.mark.parametrize(("format", "steps", "version"), [("int8", 0, 1), ("int12", 1, 2), ("int8", 1, 3)])
+def test_a_file_has_the_oldest_version_that_can_hold_it(tmp_path, format, steps, version):
     model = lowbit.quantize_(torch.nn.Linear(128, 128), format)
+    train(torch.optim.AdamW(model.parameters()), steps)
     lowbit.save_checkpoint(tmp_path, model)
     lowbit.save_safetensors(model.state_dict(), tmp_path / "packed")
     assert model.weight.__reduce_ex__(2)[1][0]["format_version"] == version
@@ -171,10 +175,10 @@ lowbit.tensor rebuild""",
     )
 
 
-def test_weights_of_a_packed_folder_open():
-    folder = ROOT / "test/golden/v2"
+@pytest.mark.parametrize("version", range(2, FORMAT_VERSION + 1))
+def test_weights_of_a_packed_folder_open(version, folder):
     expected = torch.load(folder / "expected.pt", weights_only=True)["weights"]
     stored = load_file(folder / "pretrained.safetensors")
-    assert stored.keys() == set(WEIGHT_FORMATS[2])
+    assert stored.keys() == set(WEIGHT_FORMATS[version])
     for format, data in stored.items():
-        assert_same(serial.deserialize(data, torch.float32).dequantize(), expected[format])
+        assert_same(exact(serial.deserialize(data, torch.float32)), expected[format])

@@ -49,20 +49,11 @@ def test_change_precision():
 
 def test_finetune():
     output = run_tutorial("finetune.py", "--steps", 2, "--model", "EleutherAI/pythia-14m")
-    fp32, int12, int8 = (
-        [float(number) for number in re.findall(r" (\d[\d.]*)", row)] for row in output.splitlines()[1:]
-    )
-    assert int12[:2] == pytest.approx(fp32[:2], rel=0.05)
-    assert int8[2] < int12[2] < fp32[2]
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
-def test_sft_trainer():
-    pytest.importorskip("trl")
-    output = run_tutorial("sft_trainer.py", "--steps", 2, "--tokens", 32, "--model", "EleutherAI/pythia-14m")
-    fp32, low_bit = ([float(number) for number in re.findall(r" (\d+\.\d+)", row)] for row in output.splitlines()[-2:])
-    assert low_bit[0] == pytest.approx(fp32[0], rel=0.05)
-    assert 0 < low_bit[1] < fp32[1]
+    fp32, fp8 = ([float(number) for number in re.findall(r" (\d[\d.]*)", row)] for row in output.splitlines()[1:])
+    assert fp8[:2] == pytest.approx(fp32[:2], rel=0.05)
+    assert fp8[2] < fp32[2]
+    assert fp8[3] < 0.3 * fp32[3]
+    assert "AdamWFp8 steps as fused kernels" in output
 
 
 def test_qlora(tmp_path):

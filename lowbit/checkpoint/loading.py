@@ -22,7 +22,7 @@ from lowbit.optim.params import ParamRef, param_refs, shard_like
 from lowbit.optim.state import masters
 from lowbit.optim.state.loading import KEPT_OPTIONS, Loader
 from lowbit.optim.state.store import LowBitStore
-from lowbit.tensor import QuantizedTensor, access
+from lowbit.tensor import QuantizedTensor, QuantizedWeight, access
 
 
 def load(path: str | os.PathLike[str], model: nn.Module, optimizers: Optimizers, group: Any) -> Any:
@@ -113,16 +113,20 @@ class _ModelLoad:
         if self._others:
             self._run.model.load_state_dict(self._others, strict=False)
         for tensor, stored in self._in_place.values():
-            self._fill(tensor, stored.read(tensor))
+            self._fill(tensor, stored.read(tensor), stored.has_residual)
         compat.bump_versions([tensor for tensor, _ in self._in_place.values()])
 
-    def _fill(self, tensor: Tensor, values: Tensor) -> None:
+    def _fill(self, tensor: Tensor, values: Tensor, had_residual: bool) -> None:
         optimizer, ref = self._run.owners.get(id(tensor), (None, None))
         shard = compat.local(tensor).detach()
         is_trained = tensor.requires_grad or self._run.state_of(tensor)
-        if isinstance(optimizer, LowBitOptimizer) and ref and is_trained and masters.master_dtype(ref):
+        if isinstance(shard, QuantizedWeight) and access.takes_as_it_is(shard, values):
+            shard.copy_(values)  # if a master is wanted, the first step makes it
+        elif isinstance(optimizer, LowBitOptimizer) and ref and is_trained and masters.master_dtype(ref):
             masters.start_from(ref, optimizer.state[tensor], values)
-        elif isinstance(shard, QuantizedTensor) and not isinstance(values, QuantizedTensor):
+        elif isinstance(shard, QuantizedTensor):
+            if had_residual or self._run.state_of(tensor):
+                access.start_residual(shard)
             access.assign(shard, values)
         else:
             shard.copy_(values)
@@ -165,7 +169,8 @@ class _OptimizerLoad:
 
     def apply(self) -> None:
         store = self._store
-        store.optimizer.load_state_dict(self._outline)  # frees the old state before the new one is read
+        store.optimizer.state.clear()  # before the new state is read
+        store.optimizer.load_state_dict(self._outline)
         for ref, state in zip(param_refs(store.optimizer), self._states):
             items = store.completed(ref.group, state).items() if state else ()
             store.load(ref, ((key, _read(ref, value)) for key, value in items))

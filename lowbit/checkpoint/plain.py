@@ -48,7 +48,7 @@ def _plain(value: Any, left_out: Collection[str] = ()) -> Any:
 
 
 def full_precision_state_dict(model: nn.Module, optimizer: Optimizers = None) -> dict[str, Any]:
-    """Return a copy of the model's state dict on the CPU, in plain FP32. Tied weights share one tensor.
+    """Return a copy of the model's state dict on the CPU, with exact values in FP32. Tied weights share one tensor.
 
     Args:
         model: The module. If it is sharded, call this on every rank: each gets the whole result.
@@ -66,7 +66,7 @@ def full_precision_state_dict(model: nn.Module, optimizer: Optimizers = None) ->
 
 @torch.no_grad()
 def full_precision(tensor: Any, state: dict[str, Any]) -> Tensor:
-    """A whole copy on the CPU, from the master in the optimizer's `state` if there is one."""
+    """A whole copy of the exact values on the CPU, from the master in the optimizer's `state` if there is one."""
     if tensor.dtype in FLOAT_DTYPES and tensor.layout == torch.strided:
         return gathered(shard_like(tensor, exact_shard(tensor, state))).cpu()
     return gathered(tensor).detach().to("cpu", copy=True)

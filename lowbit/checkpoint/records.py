@@ -31,8 +31,8 @@ def take_apart(tensor: Tensor) -> tuple[dict[str, Tensor], dict[str, Any] | None
     tensor = tensor.detach()
     if not isinstance(tensor, QuantizedTensor) or isinstance(tensor, QuantizedGradient):
         return {"values": _as_bytes_say(tensor)}, None
-    buffers = {name: _as_bytes_say(buffer) for name, buffer in access.stored_blocks(tensor).named_buffers.items()}
-    return buffers, serial.describe(tensor)
+    buffers, description = serial.describe(tensor)
+    return {name: _as_bytes_say(buffer) for name, buffer in buffers.items()}, description
 
 
 def put_together(buffers: dict[str, Tensor], description: dict[str, Any] | None) -> Tensor:

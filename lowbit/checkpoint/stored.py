@@ -26,6 +26,7 @@ class Stored:
         self.shape = torch.Size(entry["shape"])
         plain = [chunk["buffers"]["values"]["dtype"] for chunk in self._chunks if not chunk["quantized"]]
         self.dtype = dtype_named(plain[0]) if plain else torch.float32
+        self.has_residual = any("residual" in chunk["buffers"] for chunk in self._chunks)
 
     def verify(self, like: Tensor | None = None) -> None:
         for item in self._overlaps(like):
@@ -59,7 +60,7 @@ class Stored:
     def _zeros(self, model: Any, sizes: torch.Size) -> Tensor:
         if model is None:
             return torch.zeros(sizes, dtype=self.dtype, device="cpu")
-        return access.zeros(type(model), access.stored_blocks(model).encoding, sizes, "cpu")
+        return access.zeros_like(model, sizes)
 
     def _read_chunk(self, chunk: Json) -> Tensor:
         with self._files.opened(chunk["file"]) as file:

@@ -4,6 +4,7 @@ from lowbit.compat.backward import CompiledGraphs, gradient_hooks, live_instance
 from lowbit.compat.callers import CALLERS, Caller, Need, is_called_by, is_within
 from lowbit.compat.dtensor import (
     dtensor_like,
+    functional_all_gather,
     is_dtensor,
     local,
     placed_like,
@@ -56,6 +57,7 @@ from lowbit.compat.tensors import (
     NO_TORCH_FUNCTION,
     TO_SKIPS_DISPATCH,
     all_fit,
+    allowing_views,
     bump_versions,
     copy_across,
     extent_of,

@@ -15,10 +15,13 @@ class Need(enum.Enum):
 
     SAME_FORMAT = "new_zeros and new_empty keep the weight's format, where they usually give a plain tensor"
     PADDING = "a view's copy has its whole payload, where it usually has only the blocks that it shows"
-    NEAREST = "copy_ from a plain tensor rounds to nearest, where it usually rounds stochastically"
+    NEAREST = "copy_ from a plain tensor rounds to nearest, where it may take it for an update"
     EXACT_TRANSFER = "cat and broadcast use FP32, where they usually use the apparent dtype"
+    EXACT_GATHER = "a gathered DTensor has the exact values, where it usually has those that layers see"
     PLAIN_STATE_DICT = "state_dict() holds plain FP32 weights, where it usually holds the quantized ones"
     DEFERRED_STATE_DICT = "those plain weights are decoded only when they are read"
+    EXACT_STATE_DICT = "those plain weights have their exact values, where they usually have those that layers see"
+    PLAIN_COPY = "a deep copy of a parameter is a plain one"
     STORAGE_NAME = "untyped_storage() leaves such a weight undecoded, as only its address and size are wanted"
     ROUNDING_NOTICE = "a write to a weight warns that it is rounded again"
     APPARENT_STATE_DICT = "state_dict() holds plain weights of the apparent dtype"
@@ -62,6 +65,7 @@ CALLERS = [
     Caller(Need.NEAREST, _DDP, "DDP copies rank 0's weights in", "_sync_params_and_buffers"),
     Caller(Need.EXACT_TRANSFER, _DDP, "DDP makes replicas equal when it starts", "_sync_params_and_buffers"),
     Caller(Need.EXACT_TRANSFER, _ZERO, "ZeRO makes replicas equal after each step", "_broadcast_params_from_rank"),
+    Caller(Need.EXACT_GATHER, _FULL_STATE_DICTS, "a run resumes from a full state dict", "_gather_state_dict"),
     Caller(Need.REFUSAL, _FSDP1, "FSDP1 joins weights into one plain tensor", "_get_orig_params"),
     Caller(Need.MUON_ERROR, "deepspeed.runtime.zero", "DeepSpeed's ZeRO steps flat copies of the parameters"),
     Caller(Need.MUON_ERROR, "deepspeed.runtime.bf16_optimizer", "so does its stage 1 with FP32 gradients"),

@@ -75,3 +75,8 @@ def rewrapper(model: Tensor) -> Callable[[Tensor], Tensor]:
         return lambda shard: shard
     blank = dtensor_like(model, torch.empty(0, device="meta"), model.shape)
     return lambda shard: dtensor_like(blank, shard, blank.shape)
+
+
+def functional_all_gather() -> Any:
+    """The operator through which a DTensor becomes whole."""
+    return torch.ops._c10d_functional.all_gather_into_tensor.default

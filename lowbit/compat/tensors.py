@@ -3,6 +3,7 @@
 import itertools
 import operator
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
 
 import torch
@@ -167,6 +168,13 @@ def metadata_guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
 def sparse_bytes(tensor: Tensor) -> int:
     """The public accessors refuse a sparse tensor that is not coalesced, as most gradients are."""
     return tensor._indices().nbytes + tensor._values().nbytes
+
+
+def allowing_views(device: torch.device) -> AbstractContextManager[Any]:
+    """Lazy and XLA tensors make views through functionalization, which is off inside `__torch_dispatch__`."""
+    if device.type not in _ALWAYS_FUNCTIONAL:
+        return nullcontext()
+    return torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.Functionalize, False)
 
 
 def copy_across(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:

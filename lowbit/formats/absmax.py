@@ -8,7 +8,7 @@ import torch
 
 from lowbit.formats.codec import Buffer, Codec, Encoded, Items, largest_finite
 from lowbit.formats.floats import Minifloat, apply_sign_bit, with_sign_bit
-from lowbit.formats.noise import NEAREST, Rounding, fraction_of
+from lowbit.formats.noise import Rounding, fraction_of
 from lowbit.ir import (
     ROUNDER,
     Expr,
@@ -77,11 +77,6 @@ class AbsmaxCodec(Codec):
         code = self.code_of(magnitude, value, rounding)
         code = shortcut(all_finite, code, where(is_finite(value), code, self.nan_code))
         return Encoded(code, (where(vanishes, 0.0, scale),), all_finite)
-
-    def rounds_to_inner_level(self, value: Expr, level: Expr, scale: Expr) -> Expr:
-        """Whether `value` rounds to the decoded `level` under this scale, without being what sets the scale."""
-        code = self.code_of(minimum(abs(value) * (1.0 / scale), self.largest_level), value, NEAREST)
-        return is_finite(value) & (self.level_of(code) * scale == level) & (abs(level) < scale * self.largest_level)
 
     def read(self, stored_code: Expr, scales: tuple[Expr, ...]) -> Encoded:
         return Encoded(stored_code, scales, self.is_level(stored_code))
@@ -175,7 +170,7 @@ class E4M3Codec(AbsmaxCodec):
 
     drops_dust: bool
 
-    _MAGNITUDES = Minifloat(mantissa_bits=3, smallest_normal=2.0**-6)
+    magnitudes = Minifloat(mantissa_bits=3, smallest_normal=2.0**-6)
     smallest_level = 2.0**-9
     largest_level = 448.0
     nan_code = 0x7F
@@ -190,10 +185,10 @@ class E4M3Codec(AbsmaxCodec):
         if rounding.dither is not None:
             magnitude = minimum(magnitude, self.largest_level)
             magnitude = without_dust(magnitude, self.smallest_level) if self.drops_dust else magnitude
-        return with_sign_bit(self._MAGNITUDES.encode(magnitude, rounding), sign, self.bits)
+        return with_sign_bit(self.magnitudes.encode(magnitude, rounding), sign, self.bits)
 
     def level_of(self, code: Expr) -> Expr:
-        return apply_sign_bit(self._MAGNITUDES.decode(code & 0x7F), code, self.bits)
+        return apply_sign_bit(self.magnitudes.decode(code & 0x7F), code, self.bits)
 
 
 def without_dust(magnitude: Expr, first_level: float) -> Expr:

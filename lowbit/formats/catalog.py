@@ -4,14 +4,16 @@ from collections.abc import Collection, Iterable
 
 from lowbit.formats.absmax import E4M3Codec, Int12Codec, LinearCodec, SquareRootCodec
 from lowbit.formats.codec import Codec, Encoding
+from lowbit.formats.fp32 import FP32Codec
 from lowbit.formats.gradient import GradientCodec
 from lowbit.formats.layout import check_block_size
 from lowbit.formats.logarithmic import LogCodec
 from lowbit.formats.mixed import MixedCodec
+from lowbit.formats.residual import with_residual
 from lowbit.formats.tabular import E2M1Codec, NF4Codec
 
 # The newest that this release reads. Each version only adds to the one before.
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 # Smaller state and gradients, such as those of biases and norms, hold little memory and stay plain.
 MIN_QUANTIZED_SIZE = 4096
@@ -50,11 +52,20 @@ WEIGHT_FORMATS = {
     "int12": Encoding(Int12Codec("int12", bits=12), block_size=64),
 }
 
+TRAINED_BITS = 12  # of a trained weight's code and residual together, by default
+RESIDUAL_CODECS = {
+    (encoding.codec, bits): with_residual(encoding.codec, bits)
+    for encoding in WEIGHT_FORMATS.values()
+    for bits in (4, 8)
+}
+AVERAGE_CODEC = FP32Codec()
+
 GRADIENT_FORMATS = {"8bit": Encoding(GradientCodec("gradient8", bits=8), block_size=256)}
 
 FORMAT_NAMES = {codec: name for name, format in STATE_FORMATS.items() for codec in format.codecs.values()}
 FORMAT_NAMES |= {encoding.codec: name for name, encoding in (*WEIGHT_FORMATS.items(), *GRADIENT_FORMATS.items())}
-CODECS = {codec.name: codec for codec in FORMAT_NAMES}
+FORMAT_NAMES[AVERAGE_CODEC] = "fp32"
+CODECS = {codec.name: codec for codec in (*FORMAT_NAMES, *RESIDUAL_CODECS.values())}
 
 
 def state_encoding(format: str, signed: bool | None, block_size: int | None = None) -> Encoding:
@@ -66,6 +77,14 @@ def state_encoding(format: str, signed: bool | None, block_size: int | None = No
 def weight_encoding(format: str, block_size: int | None = None) -> Encoding:
     check_format(format, WEIGHT_FORMATS)
     return _resized(WEIGHT_FORMATS[format], block_size)
+
+
+def residual_bits_for(codec: Codec, asked: object = None) -> int:
+    if asked is None:
+        return TRAINED_BITS - codec.bits if (codec, TRAINED_BITS - codec.bits) in RESIDUAL_CODECS else 0
+    if type(asked) is not int or (asked and (codec, asked) not in RESIDUAL_CODECS):
+        raise ValueError(f"residual_bits must be None, 0, 4 or 8, not {asked!r}.")
+    return asked
 
 
 def gradient_encoding(format: str, block_size: int | None = None) -> Encoding:

@@ -24,7 +24,9 @@ NF4_LEVELS = (
 class FullCodec(AbsmaxCodec):
     """With no code to spare for it, a non-finite value turns its block's scale into NaN. It is never hidden."""
 
-    nan_code = 0
+    @property
+    def nan_code(self) -> int:
+        return 0
 
     def encode(self, value: Expr, block_size: int, rounding: Rounding) -> Encoded:
         code, (scale,), all_finite = super().encode(value, block_size, rounding)
@@ -40,14 +42,14 @@ class FullCodec(AbsmaxCodec):
 class E2M1Codec(FullCodec):
     """The FP4 of the OCP microscaling formats: 0, 0.5, 1, 1.5, 2, 3, 4 and 6, with a sign."""
 
-    _MAGNITUDES = Minifloat(mantissa_bits=1, smallest_normal=1.0)
+    magnitudes = Minifloat(mantissa_bits=1, smallest_normal=1.0)
     largest_level = 6.0
 
     def code_of(self, magnitude: Expr, sign: Expr, rounding: Rounding) -> Expr:
-        return with_sign_bit(self._MAGNITUDES.encode(minimum(magnitude, self.largest_level), rounding), sign, self.bits)
+        return with_sign_bit(self.magnitudes.encode(minimum(magnitude, self.largest_level), rounding), sign, self.bits)
 
     def level_of(self, code: Expr) -> Expr:
-        return apply_sign_bit(self._MAGNITUDES.decode(code & 7), code, self.bits)
+        return apply_sign_bit(self.magnitudes.decode(code & 7), code, self.bits)
 
 
 class NF4Codec(FullCodec):
@@ -56,8 +58,8 @@ class NF4Codec(FullCodec):
     def code_of(self, magnitude: Expr, sign: Expr, rounding: Rounding) -> Expr:
         value = with_sign_of(magnitude, sign)
         if rounding.dither is None:
-            return _count_below(value, [(low + high) / 2 for low, high in pairwise(NF4_LEVELS)])
-        below = _count_below(value, NF4_LEVELS[1:])
+            return count_below(value, [(low + high) / 2 for low, high in pairwise(NF4_LEVELS)])
+        below = count_below(value, NF4_LEVELS[1:])
         gaps = [*(high - low for low, high in pairwise(NF4_LEVELS)), math.inf]
         threshold = fma(fraction_of(rounding.dither), lookup(gaps, below), self.level_of(below))
         return below + where(value > threshold, 1, 0)
@@ -66,7 +68,7 @@ class NF4Codec(FullCodec):
         return lookup(NF4_LEVELS, code)
 
 
-def _count_below(value: Expr, bounds: Sequence[float]) -> Expr:
+def count_below(value: Expr, bounds: Sequence[float]) -> Expr:
     """How many of fifteen sorted bounds `value` exceeds, by binary search."""
     found = where(value > bounds[7], 1, 0)
     for stride in (8, 4, 2):

@@ -4,7 +4,7 @@ from torch import nn
 
 from lowbit.compat import CALLERS, Caller, Need
 from lowbit.nn.convert import OBSERVERS
-from lowbit.nn.filters import TRANSPOSED_LINEARS
+from lowbit.nn.filters import ADAPTER_NAMES, HEAD_FINDERS, TRANSPOSED_LINEARS
 
 CALLERS += [
     Caller(Need.PLAIN_STATE_DICT, "transformers", "save_pretrained and the Trainer write safetensors"),
@@ -16,6 +16,9 @@ CALLERS += [
     Caller(Need.DEFERRED_STATE_DICT, "transformers", "it often reads only the keys, and writes shard by shard"),
     Caller(Need.DEFERRED_STATE_DICT, "peft", "it writes only the adapter"),
     Caller(Need.DEFERRED_STATE_DICT, "diffusers", "it often reads only the keys"),
+    Caller(Need.EXACT_STATE_DICT, "transformers.trainer", "a run resumes from a checkpoint", "_save_checkpoint"),
+    Caller(Need.EXACT_STATE_DICT, "accelerate.accelerator", "a run resumes from a saved state", "save_state"),
+    Caller(Need.PLAIN_COPY, "peft.utils.other", "modules_to_save are copied in order to be trained", "update"),
     Caller(Need.STORAGE_NAME, "safetensors.torch", "transformers finds ties by address", "storage_ptr"),
     Caller(Need.STORAGE_NAME, "safetensors.torch", "transformers finds ties by size too", "storage_size"),
     Caller(Need.STORAGE_NAME, "huggingface_hub.serialization._torch", "it plans the shards by address and size"),
@@ -30,6 +33,18 @@ CALLERS += [
 ]
 
 TRANSPOSED_LINEARS.add(("transformers", "Conv1D"))  # GPT-2's
+ADAPTER_NAMES.update(["modules_to_save", "lora_A", "lora_B"])  # PEFT's
+
+
+def _output_embeddings(module: nn.Module) -> nn.Module | None:
+    find = getattr(type(module), "get_output_embeddings", None)
+    try:
+        return find and find(module)
+    except (NotImplementedError, AttributeError):  # as some models without a head raise
+        return None
+
+
+HEAD_FINDERS.append(_output_embeddings)
 
 
 def _tell_peft(model: nn.Module, is_quantized: bool) -> None:

@@ -1,7 +1,7 @@
 """How a kernel reads a weight through its master, and writes both.
 
-A master counts only while it still rounds to its weight. So whoever changes a weight wins, by whatever
-route, and neither a version counter nor the order of loading matters.
+A master is discarded once it no longer rounds to its weight. So a change to the weight holds, by whatever
+route it came, and neither a version counter nor the order of loading matters.
 """
 
 import functools
@@ -9,11 +9,10 @@ import functools
 import torch
 from torch import Tensor
 
-from lowbit.formats.absmax import AbsmaxCodec
 from lowbit.formats.layout import Layout
 from lowbit.formats.noise import NEAREST
 from lowbit.formats.split import join, split
-from lowbit.ir import Expr, as_int, block_any, block_sum, fma, shortcut, where
+from lowbit.ir import Expr, as_int, block_any, shortcut, where
 from lowbit.kernels.dispatch import run
 from lowbit.kernels.job import Job, Noise, Operand
 from lowbit.kernels.trace import PackedSlot, PlainSlot, Slot, Trace
@@ -29,25 +28,7 @@ def read_weight(weight: Slot, master: Slot | None) -> Expr:
     if isinstance(weight, PlainSlot):
         return where(is_current, master.value, weight.value)
     is_untouched = ~block_any(~is_current, weight.block_size)
-    return shortcut(is_untouched, master.value, where(is_untouched, master.value, _after_change(weight, master.value)))
-
-
-def _after_change(weight: PackedSlot, master: Expr) -> Expr:
-    """The masters of a block that was changed from outside, such as by clamping, pruning or loading.
-
-    Clamping after each step changes a few weights of a block. If the others lost their masters, small updates would
-    never add up. Loading replaces all of them, and yet a few masters would round to their new weights by chance.
-    So a majority of the non-zero weights decides which of the two has happened.
-    """
-    assert isinstance(weight.codec, AbsmaxCodec)
-    is_zero = weight.value == 0.0
-    # A new scale moves the levels a little. A master that just misses its level's edge is drawn inside it.
-    nearer = fma(master - weight.value, 0.875, weight.value)
-    fits, nearly_fits = (
-        weight.codec.rounds_to_inner_level(each, weight.value, *weight.scales) for each in (master, nearer)
-    )
-    is_kept = block_sum(where(is_zero, 0, where(fits, 1, -1)), weight.block_size) > 0
-    return where(is_kept & fits, master, where(is_kept & nearly_fits, nearer, weight.value))
+    return shortcut(is_untouched, master.value, where(is_untouched, master.value, weight.value))
 
 
 def write_weight(trace: Trace, value: Expr, weight: Slot, master: Slot | None, stochastic: bool) -> None:

@@ -88,6 +88,6 @@ def outline(encoding: Encoding, layout: Layout) -> list[tuple[str, torch.dtype, 
     rows, columns = layout
     blocks = ceil_div(columns, encoding.block_size)
     return [
-        (name, dtype, (rows, blocks, per_block) if per_block else (rows, ceil_div(columns * bits, 8)))
+        (name, dtype, (rows, blocks, per_block) if per_block else (rows, ceil_div(columns * bits, 8 * dtype.itemsize)))
         for name, dtype, bits, per_block in encoding.codec.buffers
     ]

@@ -104,8 +104,9 @@ class PackedSlot:
             or [Field(buffer, each.bits)]
             for buffer, each in zip(self.buffer_names, self.codec.buffers)
         }
-        held = self.codec.from_items({name: list(map(_load, fields)) for name, fields in self._fields.items()})
-        self.value, self.scales = self.codec.decode(held), held.scales
+        self.items = {name: list(map(_load, fields)) for name, fields in self._fields.items()}
+        self.held = self.codec.from_items(self.items)
+        self.value, self.scales = self.codec.decode(self.held), self.held.scales
 
     def expecting(self, signed: bool) -> PackedSlot:
         """The same slot, with shortcuts for blocks that do or do not hold negative values."""

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from lowbit import compat
-from lowbit.formats.catalog import weight_encoding
+from lowbit.formats.catalog import residual_bits_for, weight_encoding
 from lowbit.formats.noise import noise_key
 from lowbit.nn import filters
 from lowbit.nn.matmul import check_matmul, choose_products, set_matmul
@@ -31,6 +31,7 @@ def quantize_(
     filter_fn: Callable[[nn.Module, str], bool] | None = None,
     *,
     block_size: int | None = None,
+    residual_bits: int | None = None,
     preserve_init: bool = False,
     seed: int = 0,
     device: torch.device | str | int | None = None,
@@ -44,9 +45,11 @@ def quantize_(
     Args:
         model: The module, before it is sharded, wrapped or compiled.
         format: "int12", "int8", "fp8", "nf4" or "fp4".
-        filter_fn: `filter_fn(module, name)` chooses modules, by default the linear layers. Their own parameters of
-            two or more dimensions are converted, biases excepted. `lowbit.filters.matrices` suits most models.
+        filter_fn: `filter_fn(module, name)` chooses modules, by default `lowbit.filters.matrices`. Their own
+            parameters of two or more dimensions are converted, biases excepted.
         block_size: How many weights share a scale: a power of two from 16 to 4096.
+        residual_bits: 0, 4 or 8 more bits for each weight, in which small updates add up. None makes 12 in all.
+            Layers do not see them, and a weight gets them only at its first update.
         preserve_init: Keep the unrounded values on the CPU, until an optimizer takes them as its master weights.
         seed: Selects the noise with which stock optimizers' updates are rounded.
         device: Move the model there. Each chosen weight goes alone, so the device never holds them all in full.
@@ -59,15 +62,16 @@ def quantize_(
     """
     _refuse_torchao_config(format)
     encoding = weight_encoding(format, block_size)
+    bits = residual_bits_for(encoding.codec, residual_bits)
     check_matmul(matmul)
     if matmul_filter_fn and not matmul:
         raise ValueError("matmul_filter_fn chooses layers for matmul. Pass matmul='int8' or 'fp8' too.")
     target = None if device is None else torch.empty(0, device=device).device
-    weights = choose_weights(model, filter_fn or filters.is_linear)
+    weights = choose_weights(model, filter_fn or filters.matrices, encoding.codec.bits)
     if not weights:
         raise ValueError(
-            "No weight was chosen. By default these are the weights of linear layers. Pass lowbit.filters.matrices, "
-            "or a filter_fn(module, name) that accepts a module with a weight of two or more dimensions."
+            "No weight was chosen. By default these are those of linear layers, convolutions and experts, but not of "
+            "embeddings and heads. Pass a filter_fn(module, name) that accepts a module with a matrix."
         )
     for name, weight in weights.items():
         check_weight(weight, f"Weight {name!r}")
@@ -75,7 +79,7 @@ def quantize_(
 
     def quantized(name: str, weight: nn.Parameter) -> Tensor:
         values = weight.detach().to(target)
-        return access.new_weight(values, encoding, noise_key(seed, name), preserve_init and weight.requires_grad)
+        return access.new_weight(values, encoding, noise_key(seed, name), bits, preserve_init and weight.requires_grad)
 
     if target is not None:
         _check_movable(model, target)
@@ -88,11 +92,13 @@ def quantize_(
     return model
 
 
-def dequantize_(model: Model) -> Model:
+def dequantize_(model: Model, *, exact: bool = True) -> Model:
     """Make every quantized weight a plain parameter again, in place, and return the model.
 
     Args:
-        model: A module that is not sharded. Its weights keep their rounded values.
+        model: A module that is not sharded.
+        exact: Keep all that the weights have learned, from their residuals or masters. False gives the values that
+            the layers saw, so that the model's outputs stay as they are.
 
     Example:
         >>> type(lowbit.dequantize_(lowbit.quantize_(model, "int8"))[0].weight).__name__
@@ -103,7 +109,7 @@ def dequantize_(model: Model) -> Model:
     }
     if any(not isinstance(weight, QuantizedWeight) for weight in weights.values()):
         raise TypeError("A sharded model cannot change its weights' type. Use lowbit.full_precision_state_dict().")
-    _replace(model, weights, lambda _, weight: plain_as_before(weight), dict.fromkeys(model.modules()))
+    _replace(model, weights, lambda _, weight: plain_as_before(weight, exact), dict.fromkeys(model.modules()))
     return model
 
 
@@ -132,14 +138,16 @@ def _replace(
 
 
 def note_new_weights(model: nn.Module) -> None:
+    is_quantized = any(isinstance(param, QuantizedWeight) for param in model.parameters())
     for module in model.modules():
-        update_hooks(module)
+        update_hooks(module, is_quantized)
     for observer in OBSERVERS:
-        observer(model, any(isinstance(param, QuantizedWeight) for param in model.parameters()))
+        observer(model, is_quantized)
 
 
-def choose_weights(model: nn.Module, filter_fn: Callable[[nn.Module, str], bool]) -> dict[str, nn.Parameter]:
-    with filters.looking_at(model):
+def choose_weights(model: nn.Module, filter_fn: Callable[[nn.Module, str], bool], bits: int) -> dict[str, nn.Parameter]:
+    """For a format with codes of that many bits."""
+    with filters.looking_at(model, bits):
         chosen = {
             param
             for module_name, module in model.named_modules()
@@ -173,12 +181,9 @@ def _warn_if_most_is_left_out(model: nn.Module) -> None:
     share = sum(left_out.values()) / max(sum(param.numel() for param in params.values()), 1)
     if share > 0.5:
         largest = max(left_out, key=left_out.__getitem__)
-        remedy = (
-            "lowbit.filters.matrices" if largest in choose_weights(model, filters.matrices) else "a filter of your own"
-        )
         warn_once(
-            f"lowbit.quantize_ converts only linear layers by default, which leaves out {share:.0%} of this model, "
-            f"such as {largest!r}. Pass {remedy} as filter_fn."
+            f"lowbit.quantize_ leaves embeddings, heads and unknown layers plain by default, which is {share:.0%} of "
+            f"this model, such as {largest!r}. Pass a filter_fn to convert more."
         )
 
 

@@ -1,6 +1,6 @@
 """Functions that choose which modules `quantize_` converts."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
@@ -10,10 +10,16 @@ __all__ = ["matrices"]
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 _ROUTER_NAMES = ("gate", "router", "gating", "shared_expert_gate", "wg")
+_HEAD_NAMES = ("lm_head", "classifier", "score", "qa_outputs")
+_LAST_HEAD_NAMES = ("head", "heads", "fc", "output")  # inner layers have these names too
 _sensitive_modules: ContextVar[frozenset[nn.Module]] = ContextVar("lowbit_sensitive_modules", default=frozenset())
 
 # Other libraries' layers that compute `x @ weight + bias`, each as its package and its name, so that none is imported.
 TRANSPOSED_LINEARS: set[tuple[str, str]] = set()
+# The names under which other libraries put the small layers that they add in order to train them.
+ADAPTER_NAMES: set[str] = set()
+# Each returns a module's output head, if it knows how that module's library names one.
+HEAD_FINDERS: list[Callable[[nn.Module], nn.Module | None]] = []
 
 
 def is_linear(module: nn.Module, name: str) -> bool:
@@ -25,36 +31,50 @@ def is_transposed_linear(cls: type) -> bool:
 
 
 def matrices(module: nn.Module, name: str) -> bool:
-    """A `filter_fn` for `quantize_` that chooses linear layers, fused experts and convolutions.
+    """The default `filter_fn` of `quantize_`. It chooses linear layers, fused experts and convolutions.
 
-    It leaves out embeddings, a head that is tied to one, and the routers of experts. Rounding those costs most.
+    It leaves out embeddings, a head that is tied to one, the routers of experts and adapters. For formats of 8 bits
+    or fewer, it leaves out every output head and classifier head. Rounding those costs most.
 
     Args:
         module: One of the model's modules.
         name: Its name in the model.
 
     Example:
-        >>> lowbit.quantize_(model, "int12", lowbit.filters.matrices)[0].weight.format
-        'int12'
+        >>> def all_but_the_first(module, name):
+        ...     return name != "0" and lowbit.filters.matrices(module, name)
+        >>> type(lowbit.quantize_(model, "int8", all_but_the_first)[0].weight).__name__
+        'Parameter'
     """
     if module in _sensitive_modules.get() or isinstance(module, nn.Embedding | nn.EmbeddingBag):
+        return False
+    if not ADAPTER_NAMES.isdisjoint(name.split(".")):
         return False
     holds_experts = "expert" in f"{name} {type(module).__name__}".lower()
     return is_linear(module, name) or isinstance(module, _CONVOLUTIONS) or holds_experts
 
 
 @contextmanager
-def looking_at(model: nn.Module) -> Iterator[None]:
-    """A filter is given one module at a time, but ties and routers can be seen only from the whole model."""
+def looking_at(model: nn.Module, bits: int) -> Iterator[None]:
+    """A filter is given one module at a time, but ties, heads and routers can be seen only from the whole model."""
     modules = list(model.modules())
     tables = {each.weight for each in modules if isinstance(each, nn.Embedding | nn.EmbeddingBag)}
     sensitive = {each for each in modules if not tables.isdisjoint(each.parameters(recurse=False))}
     sensitive |= {part for each in modules for router in _routers_in(each) for part in router.modules()}
+    if bits <= 8:
+        sensitive |= {part for head in _heads_of(model) for part in head.modules()}
     token = _sensitive_modules.set(frozenset(sensitive))
     try:
         yield
     finally:
         _sensitive_modules.reset(token)
+
+
+def _heads_of(model: nn.Module) -> list[nn.Module]:
+    heads = [module for name, module in model.named_modules() if name.rpartition(".")[2] in _HEAD_NAMES]
+    heads += [head for module in model.modules() for find in HEAD_FINDERS if (head := find(module)) is not None]
+    children = [(name, child) for name, child in model.named_children() if next(child.parameters(), None) is not None]
+    return heads + [child for name, child in children[1:][-1:] if name in _LAST_HEAD_NAMES]
 
 
 def _routers_in(module: nn.Module) -> list[nn.Module]:

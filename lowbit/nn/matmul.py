@@ -37,7 +37,7 @@ def choose_products(
     chosen = set(weights)
     owners = {name: x for name, x in model.named_modules() if not chosen.isdisjoint(x.parameters(recurse=False))}
     filter_fn = filter_fn or (lambda module, _: not isinstance(module, nn.Embedding | nn.EmbeddingBag))
-    with filters.looking_at(model):
+    with filters.looking_at(model, bits=8):
         wanted = [name for name, module in owners.items() if matmul and filter_fn(module, name)]
     if matmul and not wanted:
         raise ValueError("No layer is left for matmul. Choose some linear layers, or leave matmul out.")

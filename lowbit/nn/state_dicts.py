@@ -16,9 +16,10 @@ class _WeakValues(weakref.WeakValueDictionary):
         return dict, ()  # it is an attribute of a state dict, which may be pickled
 
 
-def update_hooks(module: nn.Module) -> None:
-    """Give the module the hooks if it owns a quantized weight, and otherwise take them away."""
-    is_needed = any(isinstance(param, QuantizedWeight) for param in module.parameters(recurse=False))
+def update_hooks(module: nn.Module, is_quantized: bool) -> None:
+    """In a quantized model, each module with a matrix has the hooks. A file may have one packed that is plain here."""
+    params = module.parameters(recurse=False)
+    is_needed = is_quantized and any(not nn.parameter.is_lazy(param) and param.dim() >= 2 for param in params)
     compat.set_state_dict_hooks(module, _decode_for_hugging_face, _round_incoming_weights, is_needed)
 
 
@@ -36,15 +37,18 @@ def _decode_for_hugging_face(module: nn.Module, state: dict[str, Any], prefix: s
 
 def _for_saver(weight: QuantizedWeight) -> Tensor:
     """Only FP32 values give the same codes back when they are loaded."""
+    is_exact = compat.is_within(compat.Need.EXACT_STATE_DICT)
     if compat.is_called_by(compat.Need.DEFERRED_STATE_DICT) and not weight.is_meta:
-        return DeferredValues(weight)
-    is_broadcast = compat.is_called_by(compat.Need.APPARENT_STATE_DICT)
-    values = access.most_exact(weight).to(weight.dtype) if is_broadcast else weight.dequantize(torch.float32)
+        return DeferredValues(weight, is_exact)
+    if compat.is_called_by(compat.Need.APPARENT_STATE_DICT):
+        values = access.most_exact(weight).to(weight.dtype)
+    else:
+        values = access.most_exact(weight).float() if is_exact else weight.dequantize(torch.float32)
     return values if values.is_meta else values.cpu()
 
 
 def _round_incoming_weights(module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any, *_: Any) -> None:
-    # Left alone, `copy_` would round stochastically, and `assign=True` would put plain weights in.
+    # Left alone, `copy_` could take the values for an update, and `assign=True` would put plain weights in.
     is_assigned = metadata.get("assign_to_params_buffers")
     for name, param in module.named_parameters(recurse=False):
         value = state.get(prefix + name)
@@ -62,9 +66,7 @@ def _round_incoming_weights(module: nn.Module, state: dict[str, Any], prefix: st
 
 
 def _in_format_of(weight: QuantizedWeight, value: Tensor) -> Tensor:
-    if isinstance(value, QuantizedWeight) and access.encoding_of(value) == access.encoding_of(weight):
-        return value
-    return access.in_format_of(weight, value.detach() if value.is_floating_point() else value.float())
+    return value if access.takes_as_it_is(weight, value) else access.in_format_of(weight, value)
 
 
 def _shared(replaced: Tensor, value: Tensor) -> Tensor:

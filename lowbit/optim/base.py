@@ -126,6 +126,7 @@ class LowBitOptimizer(torch.optim.Optimizer):
         loader = Loader(self._lowbit_store())
         with (
             self.register_load_state_dict_pre_hook(lambda _, saved: loader.check(saved)),
+            self.register_load_state_dict_pre_hook(lambda *_: loader.release_masters()),
             self.register_load_state_dict_post_hook(lambda _: loader.install(), prepend=True),
         ):
             super().load_state_dict(state_dict)

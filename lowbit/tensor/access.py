@@ -1,7 +1,6 @@
 """What the layers above may do with the inside of a quantized tensor. Each takes this rank's shard, not a DTensor."""
 
 import operator
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -11,7 +10,7 @@ from torch import Tensor
 from lowbit import compat
 from lowbit.formats.codec import Encoding
 from lowbit.formats.layout import Layout, Region
-from lowbit.kernels.job import Operand
+from lowbit.kernels.job import Noise, Operand
 from lowbit.kernels.packed import Packed
 from lowbit.tensor.gradient import QuantizedGradient
 from lowbit.tensor.quantized import QuantizedTensor
@@ -19,18 +18,22 @@ from lowbit.tensor.weight import QuantizedWeight, plain_strides
 
 Quantized = TypeVar("Quantized", bound=QuantizedTensor)
 
-CONTENT_ATTRIBUTES = ("_payload", "_window", "_packed")  # those that are lowbit's, not the user's
+CONTENT_ATTRIBUTES = ("_payload", "_window", "_attached")  # those that are lowbit's, not the user's
 
 # The blocks of a quantized tensor, or None if it is a view that shares them with other elements or reorders them.
 blocks_of: Callable[[Any], Packed | None] = operator.attrgetter("_packed")
 
 
 def operand_of(tensor: Tensor) -> Operand:
-    """A plain tensor, a whole quantized one, or the start of one, as kernels take it."""
+    """A plain tensor, a whole quantized one, or the start of one, as kernels take it. A residual is part of it."""
     if not isinstance(tensor, QuantizedTensor):
         return tensor
+    payload, blocks = tensor._payload, tensor._packed
+    if blocks is payload.packed:
+        return payload.with_residual or blocks
     # After the last element of an FSDP2 shard there is only padding, which may share its block.
-    return tensor._packed or tensor._payload.packed.region(Region(0, 0, Layout.of(tensor.shape)))
+    region = tensor._window.region if blocks else Region(0, 0, Layout.of(tensor.shape))
+    return payload.exact.region(region) if tensor.numel() or not blocks else blocks
 
 
 def gradient_operand(gradient: Tensor) -> Operand:
@@ -59,14 +62,23 @@ def zeros(cls: type[Quantized], encoding: Encoding, shape: Sequence[int], device
     return cls._zeros(encoding, shape, torch.float32, device)
 
 
+def zeros_like(model: Quantized, shape: Sequence[int]) -> Quantized:
+    """It appears as FP32."""
+    new = zeros(type(model), model._encoding, shape, model.device)
+    new._payload.residual_bits = model._payload.residual_bits
+    return new
+
+
 def assign(tensor: QuantizedTensor, values: Tensor) -> None:
-    """Round plain values to nearest, where `copy_` may round stochastically."""
-    tensor._write(values, stochastic=False)
+    """Round plain values to nearest, where `copy_` may take them for an update."""
+    tensor._assign(values)
 
 
-def new_weight(values: Tensor, encoding: Encoding, noise_key: int, preserve_init: bool) -> QuantizedWeight:
+def new_weight(
+    values: Tensor, encoding: Encoding, noise_key: int, residual_bits: int, preserve_init: bool
+) -> QuantizedWeight:
     """Round to nearest, and remember the memory format for `plain_as_before`."""
-    weight = QuantizedWeight._from_values(values.detach(), encoding, noise_key, preserve_init)
+    weight = QuantizedWeight._from_values(values.detach(), encoding, noise_key, residual_bits, preserve_init)
     weight._payload.plain_strides = plain_strides(values)
     return weight
 
@@ -81,23 +93,53 @@ def in_format_of(weight: QuantizedWeight, values: Tensor) -> QuantizedWeight:
     return weight._like_self(values)
 
 
-def initial_values(tensor: Tensor) -> Tensor | None:
-    """The flat buffer of unrounded values that `preserve_init` keeps, if there is one."""
-    return tensor._payload.initial if isinstance(tensor, QuantizedTensor) else None
+def unrounded_values(tensor: Tensor) -> Tensor | None:
+    """The flat buffer of them, as `preserve_init` keeps it, if there is one."""
+    return tensor._payload.unrounded if isinstance(tensor, QuantizedTensor) else None
 
 
-def drop_initial_values(tensor: Tensor) -> None:
-    if isinstance(tensor, QuantizedTensor):
-        tensor._payload.initial = None
+def has_residual(tensor: Tensor) -> bool:
+    return isinstance(tensor, QuantizedTensor) and tensor._payload.with_residual is not None
 
 
-def set_master(tensor: Tensor, master: Tensor | None) -> None:
-    """Tell a weight that an optimizer trains it, and which FP32 master it has. The master is not kept alive."""
-    if isinstance(tensor, QuantizedTensor):
-        tensor._payload.master = None if master is None else weakref.ref(master)
-        tensor._payload.is_shadow = False
+def is_full_width(tensor: Tensor) -> bool:
+    """Whether a quantized weight has unrounded values or a master."""
+    return isinstance(tensor, QuantizedTensor) and tensor._payload.is_full_width
+
+
+def takes_as_it_is(weight: QuantizedWeight, value: Tensor) -> bool:
+    """Whether `value` is in the weight's format, or is an average and the weight a copy that may become one."""
+    if not isinstance(value, QuantizedWeight):
+        return False
+    return value._encoding == weight._encoding or (value._payload.is_average and weight._payload.is_copy)
+
+
+def start_residual(weight: QuantizedTensor, noise: Noise | None = None) -> None:
+    weight._payload.start_residual(noise)
+
+
+def start_training(weight: QuantizedTensor, noise: Noise, is_captured: bool) -> None:
+    """An optimizer without masters is about to update the weight."""
+    weight._payload.unlink()
+    weight._payload.start_training(noise)
+    weight._payload.is_captured |= is_captured
+
+
+def move_into_master(weight: QuantizedTensor, master: Tensor) -> None:
+    """Bring the master up to date with the weight, and link the two."""
+    weight._payload.move_into(master)
+
+
+def link_master(weight: QuantizedTensor, master: Tensor) -> None:
+    """The master replaces the weight's residual, and arithmetic on the weight updates it. It is not kept alive."""
+    weight._payload.link(master)
+
+
+def unlink_master(weight: QuantizedTensor) -> None:
+    """The weight keeps the master's values until its next update."""
+    weight._payload.unlink()
 
 
 def most_exact(tensor: QuantizedTensor, device: torch.device | None = None) -> Tensor:
-    """A plain copy of the unrounded initial values while they are kept, and otherwise of the values in FP32."""
+    """A plain copy of the exact values, in FP32 or in the dtype of the unrounded ones."""
     return tensor._most_exact(device)

@@ -21,10 +21,11 @@ class DeferredValues(Tensor):
     weight: QuantizedTensor
     _memory: Tensor | None
     _is_decoded: bool
+    _is_exact: bool
 
-    def __new__(cls, weight: QuantizedTensor) -> "DeferredValues":
+    def __new__(cls, weight: QuantizedTensor, is_exact: bool = False) -> "DeferredValues":
         self = compat.make_wrapper(cls, weight.shape, None, 0, torch.float32, torch.device("cpu"))
-        self.weight, self._memory, self._is_decoded = weight, None, False
+        self.weight, self._memory, self._is_decoded, self._is_exact = weight, None, False, is_exact
         return self
 
     def _reserved(self) -> Tensor:
@@ -35,7 +36,8 @@ class DeferredValues(Tensor):
 
     def _decoded(self) -> Tensor:
         if not self._is_decoded:
-            compat.copy_across(self._reserved(), self.weight.dequantize(torch.float32))
+            values = self.weight._most_exact() if self._is_exact else self.weight.dequantize(torch.float32)
+            compat.copy_across(self._reserved(), values)
             self._is_decoded = True
         return self._reserved()
 

@@ -11,12 +11,14 @@ import torch
 from torch import Tensor
 
 from lowbit import compat
-from lowbit.formats.catalog import CODECS, FORMAT_NAMES, FORMAT_VERSION, check_version
+from lowbit.formats.catalog import CODECS, FORMAT_NAMES, FORMAT_VERSION, check_version, residual_bits_for
 from lowbit.formats.codec import Codec, Encoding
 from lowbit.formats.dtypes import dtype_name, dtype_named
 from lowbit.formats.layout import Layout, are_counts, check_block_size
-from lowbit.kernels.convert import convert, decode
+from lowbit.formats.residual import ResidualCodec
+from lowbit.kernels.convert import decode
 from lowbit.kernels.packed import Packed
+from lowbit.kernels.residuals import without_residual
 from lowbit.notices import warn_once
 from lowbit.tensor.payload import Payload
 from lowbit.tensor.window import Window, window_of
@@ -132,10 +134,11 @@ class QuantizedTensor(Tensor):
 
     @property
     def stored_bytes(self) -> int:
-        return self._payload.packed.region(self._window.region).nbytes
+        """Those of the codes, the scales and a trained weight's residual."""
+        return self._payload.exact.region(self._window.region).nbytes
 
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
-        """A plain copy of the values, outside autograd, in `dtype` or else this tensor's own."""
+        """A plain copy of the values that layers see, outside autograd, in `dtype` or else this tensor's own."""
         packed, dtype = self._payload.packed.region(self._window.region), dtype or self.dtype
         if self._window.fills_region:
             return decode(packed, dtype, (self.shape, self.stride()))
@@ -146,57 +149,46 @@ class QuantizedTensor(Tensor):
         return region_values.as_strided(self.shape, self.stride(), region_values.storage_offset() + self._window.offset)
 
     def _most_exact(self, device: torch.device | None = None) -> Tensor:
-        """A plain copy of the unrounded initial values while they are kept, and otherwise of the values in FP32."""
-        if self._payload.initial is None:
-            return self.dequantize(torch.promote_types(self.dtype, torch.float32)).to(device)
-        return self._select(self._payload.initial_in(self._window.region)).to(device or self.device, copy=True)
+        """A plain copy of the exact values, in at least FP32 or else in the dtype of the unrounded ones."""
+        dtype = torch.promote_types(self.dtype, torch.float32)
+        if not self._payload.knows_more or not self.numel():
+            return self.dequantize(dtype).to(device)
+        values = self._select(self._payload.exact_in(self._window.region))
+        dtype = dtype if self._payload.unrounded is None else values.dtype
+        return values.to(device or self.device, dtype, copy=not self._window.fills_region)
 
     def _note_gradient(self) -> None:
-        """Aliases such as `.data` have no gradient of their own, so the payload remembers it for them."""
-        payload = self._payload
-        payload.is_trainable |= self.requires_grad
-        if (payload.initial is not None or payload.is_shadow) and self.is_leaf and self.grad is not None:
-            payload.has_had_gradient, payload.is_shadow = payload.initial is not None, False
+        """Aliases such as `.data` have no gradient of their own, so a weight's payload remembers it for them."""
 
-    def _before_update(self) -> None:
-        """Once training has begun with no master weights, initial values have no use."""
-        self._note_gradient()
-        if self._payload.has_had_gradient:
-            self._payload.initial = None
-        if self._kind == "weight" and compat.is_within(compat.Need.ROUNDING_NOTICE):
-            self._payload.is_shadow = False  # a copy that is merged into is no average
-            warn_once(
-                f"lowbit rounds {self.format} weights again when an adapter is merged into them, which adds noise and "
-                "cannot be undone. Call lowbit.dequantize_(model) first, or keep the adapter apart."
-            )
+    def _before_update(self, accumulates: bool, blends: bool) -> bool:
+        """Called before a change in place. Some changes add up over many steps, and some of those make averages.
 
-    def _warn_if_average(self) -> None:
-        if self._payload.is_shadow:
-            warn_once(
-                "lowbit rounds each update of a copy of quantized weights, so an average such as an EMA gathers noise "
-                "and gains nothing. Call lowbit.dequantize_(ema_model), or copy each weight with p.dequantize()."
-            )
+        Returns whether the result has to go through `_write_first_sum`.
+        """
+        return False
+
+    def _write_first_sum(self, values: Tensor) -> None:
+        raise NotImplementedError
+
+    def _assign(self, values: Tensor) -> None:
+        """Replace the values with plain ones, rounded to nearest."""
+        self._write(values, stochastic=False)
 
     def _write(self, values: Tensor, stochastic: bool) -> None:
-        """Round plain `values`, which must broadcast to this tensor's shape, into its codes."""
+        """Make plain `values`, which must broadcast to this tensor's shape, its exact values."""
         values = values.detach().expand(self.shape)
         if not self._encoding.codec.holds_negatives and has_negatives(values):
             raise ValueError(
                 "Cannot write negative values to non-negative quantized state. Create it with signed=True."
             )
         payload, region = self._payload, self._window.region
-        target = payload.packed.region(region)
-        if compat.is_traced(target.codes):
+        if compat.is_traced(payload.packed.codes):
             raise NotImplementedError("A quantized tensor cannot be changed inside torch.compile. Do it outside.")
-        if payload.initial is not None:
-            # Master weights start from these values, and must round to exactly the stored weights.
-            compat.copy_across(self._select(payload.initial_in(region)), values)
-            stochastic = False
         if self._packed is None:
-            around = decode(target, torch.float32) if payload.initial is None else payload.initial_in(region).float()
-            self._select(around).copy_(values)
+            around = payload.exact_in(region)
+            compat.copy_across(self._select(around), values)
             values = around
-        convert(target, values, payload.next_noise(region) if stochastic else None)
+        payload.write(region, values, stochastic)
 
     @classmethod
     @compat.never_compiled
@@ -241,7 +233,7 @@ class QuantizedTensor(Tensor):
         return (self.dequantize() if force else raw_values(self)).numpy(force=force)
 
     def share_memory_(self) -> Self:
-        self._payload.packed.map(Tensor.share_memory_)
+        self._payload.exact.map(Tensor.share_memory_)
         return self
 
     def is_shared(self) -> bool:
@@ -255,9 +247,9 @@ class QuantizedTensor(Tensor):
     def data(self, value: Tensor) -> None:
         # PyTorch alone would change the wrapper's shape, dtype and device, and leave the payload behind.
         self._note_gradient()
-        quantized = value if type(value) is type(self) else self._replacement(value)
-        assert isinstance(quantized, QuantizedTensor)
-        quantized._payload.is_shadow = self._payload.is_shadow  # it takes this tensor's place, and is no second copy
+        is_alike = isinstance(value, type(self)) and value._payload.is_average == self._payload.is_average
+        quantized = cast(QuantizedTensor, value) if is_alike else self._replacement(value)
+        quantized._payload.take_place_of(self._payload)
         compat.set_data(self, quantized)
         self._attach(quantized._payload)
 
@@ -298,11 +290,10 @@ class QuantizedTensor(Tensor):
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         self._note_gradient()
         payload = copy.deepcopy(self._payload, memo)
-        payload.master = None
-        payload.note_copy_of(self._payload)
         twin = type(self)(payload, self.shape, self.dtype, self.stride(), int(self.storage_offset()))
         twin.requires_grad_(self.requires_grad)
-        twin.grad = copy.deepcopy(self.grad, memo) if self.is_leaf else None
+        if self.is_leaf and not isinstance(self, torch.nn.Parameter):  # as for plain tensors
+            twin.grad = copy.deepcopy(self.grad, memo)
         vars(twin).update(copy.deepcopy({k: v for k, v in vars(self).items() if k not in vars(twin)}, memo))
         return twin
 
@@ -310,14 +301,16 @@ class QuantizedTensor(Tensor):
         return rebuild, (self._fields(),)
 
     def _fields(self) -> dict[str, Any]:
-        payload = self._payload
+        payload, packed = self._payload, self._payload.storable()
+        is_usual = payload.residual_bits == residual_bits_for(self._encoding.codec)
         return {
-            "format_version": self._encoding.codec.version,
+            "format_version": packed.encoding.codec.version,
             "kind": self._kind,
-            "codec": self._encoding.codec.name,
+            "codec": packed.encoding.codec.name,
             "block_size": self.block_size,
-            "layout": tuple(payload.packed.layout),
-            **payload.packed.named_buffers,
+            "layout": tuple(packed.layout),
+            **packed.named_buffers,
+            **({} if is_usual or payload.is_average else {"residual_bits": payload.residual_bits}),
             "noise": (payload.noise_key, payload.roundings),
             "shape": tuple(self.shape),
             "strides": self.stride(),
@@ -329,7 +322,7 @@ class QuantizedTensor(Tensor):
 
 
 def _buffer_property(name: str) -> property:
-    return property(lambda tensor: tensor._payload.packed.named_buffers.get(name))
+    return property(lambda tensor: tensor._payload.exact.named_buffers.get(name))
 
 
 # `torch.compile` finds a subclass's inner tensors as its attributes.
@@ -347,11 +340,14 @@ def rebuild(fields: dict[str, Any]) -> Tensor:
                 raise ValueError(f"its {name} is {fields[name]!r}")
         encoding = Encoding(CODECS[fields["codec"]], fields["block_size"])
         packed = Packed(encoding, Layout(*fields["layout"]), *(fields[name] for name in encoding.codec.buffer_names))
-        cls = QuantizedTensor._kinds[fields["kind"]]
+        cls, shown = QuantizedTensor._kinds[fields["kind"]], without_residual(packed)
         (key, roundings), dtype = fields["noise"], dtype_named(fields["dtype"])
-        if encoding.codec not in cls._codecs or not dtype.is_floating_point:
+        if shown.encoding.codec not in cls._codecs or not dtype.is_floating_point:
             raise ValueError(f"no {cls._kind} is in {encoding.codec} and appears as {dtype}")
-        tensor = cls(Payload(packed, key, roundings), fields["shape"], dtype, fields["strides"], fields["offset"])
+        payload = Payload(shown, key, roundings, residual_bits_for(shown.encoding.codec, fields.get("residual_bits")))
+        if isinstance(encoding.codec, ResidualCodec):
+            payload.residual_bits, payload.with_residual = encoding.codec.residual_bits, packed
+        tensor = cls(payload, fields["shape"], dtype, fields["strides"], fields["offset"])
         if fields["is_parameter"]:
             return torch.nn.Parameter(tensor, fields["requires_grad"])
         return tensor.requires_grad_(fields["requires_grad"])

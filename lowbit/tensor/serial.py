@@ -21,13 +21,14 @@ from lowbit.tensor.quantized import QuantizedTensor, rebuild
 _MAGIC = b"lowbit"
 _VERSION = 2  # of the stored format that added this form
 _START = struct.Struct("<6sHI")  # the magic, the format version, and the length of the description
-_DESCRIBED = ("kind", "codec", "block_size", "layout", "noise", "shape", "strides", "offset", "dtype")
+_DESCRIBED = ("kind", "codec", "block_size", "layout", "noise", "shape", "strides", "offset", "dtype", "residual_bits")
 
 
-def describe(tensor: QuantizedTensor) -> dict[str, Any]:
-    """What `from_description` needs beside the buffers. It fits in JSON."""
+def describe(tensor: QuantizedTensor) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """The buffers, and what `from_description` needs beside them. That fits in JSON."""
     fields = tensor._fields()
-    return {name: fields[name] for name in _DESCRIBED}
+    buffers = {name: fields[name] for name in CODECS[fields["codec"]].buffer_names}
+    return buffers, {name: fields[name] for name in _DESCRIBED if name in fields}
 
 
 def from_description(description: dict[str, Any], buffers: dict[str, Tensor]) -> Any:
@@ -36,10 +37,11 @@ def from_description(description: dict[str, Any], buffers: dict[str, Tensor]) ->
 
 
 def serialize(tensor: QuantizedTensor) -> Tensor:
-    text, packed = json.dumps(describe(tensor)).encode(), tensor._payload.packed
-    start = _START.pack(_MAGIC, max(_VERSION, packed.encoding.codec.version), len(text))
+    buffers, description = describe(tensor)
+    text = json.dumps(description).encode()
+    start = _START.pack(_MAGIC, max(_VERSION, CODECS[description["codec"]].version), len(text))
     header = torch.frombuffer(bytearray(start + text), dtype=torch.uint8)
-    return torch.cat([header, *(buffer.cpu().flatten().view(torch.uint8) for buffer in packed.buffers)])
+    return torch.cat([header, *(buffer.cpu().flatten().view(torch.uint8) for buffer in buffers.values())])
 
 
 def is_serialized(value: Any) -> bool:

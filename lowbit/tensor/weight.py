@@ -8,62 +8,185 @@ import torch
 from torch import Tensor
 
 from lowbit import compat
-from lowbit.formats.catalog import WEIGHT_FORMATS, weight_encoding
+from lowbit.formats.catalog import AVERAGE_CODEC, WEIGHT_FORMATS, residual_bits_for, weight_encoding
 from lowbit.formats.codec import Encoding
+from lowbit.formats.layout import Layout
 from lowbit.formats.noise import noise_key
-from lowbit.kernels.convert import FLOAT_DTYPES
+from lowbit.kernels.convert import FLOAT_DTYPES, convert, decode
+from lowbit.kernels.packed import Packed
+from lowbit.kernels.residuals import fit_residual, with_residual, without_residual
+from lowbit.notices import warn_once
 from lowbit.tensor import all_gather
 from lowbit.tensor.quantized import QuantizedTensor, plain
 
+_LAST_BIT = 3e-7  # a scale that is fitted again may differ by this much
+
 
 class QuantizedWeight(QuantizedTensor, kind="weight"):
-    """A low-bit weight, as `quantize` and `quantize_` make. In-place updates round stochastically, so they add up.
+    """A low-bit weight, as `quantize` and `quantize_` make.
+
+    Layers and `dequantize()` see its format. From its first update on it also has `residual_bits` more, in which
+    small updates add up. Arithmetic in place acts on that exact value, and copies of the weight carry it.
 
     Example:
-        >>> weight = lowbit.quantize(torch.ones(8, 128), "int8")
-        >>> weight.add_(0.5).dequantize().mean()
-        tensor(1.5000)
+        >>> weight = lowbit.quantize(torch.randn(8, 128), "int8")
+        >>> weight.stored_bytes, weight.add_(0.001).stored_bytes
+        (1088, 1600)
     """
 
-    _codecs = [encoding.codec for encoding in WEIGHT_FORMATS.values()]
+    _codecs = [*(encoding.codec for encoding in WEIGHT_FORMATS.values()), AVERAGE_CODEC]
+    _attached: tuple[Packed, Packed | None]
 
     fsdp_pre_all_gather = all_gather.pack_shard
     fsdp_post_all_gather = all_gather.unpack_gathered
 
     @classmethod
-    def _from_values(cls, values: Tensor, encoding: Encoding, key: int, preserve_init: bool = False) -> QuantizedWeight:
+    def _from_values(
+        cls, values: Tensor, encoding: Encoding, key: int, residual_bits: int, preserve_init: bool = False
+    ) -> QuantizedWeight:
+        """Rounded to nearest. It gets a residual now only if `values` is a weight that has been trained."""
         weight = cls._zeros(encoding, values.shape, values.dtype, values.device, key)
+        payload = weight._payload
+        payload.residual_bits = residual_bits
+        exact = values._most_exact() if isinstance(values, QuantizedTensor) else values
         if preserve_init:
-            weight._payload.keep_initial_values(values.dtype)
-        weight._write(values._most_exact() if isinstance(values, QuantizedTensor) else values, stochastic=False)
+            payload.keep_unrounded(exact.dtype)
+        weight._write(exact, stochastic=False)
+        if isinstance(values, QuantizedTensor) and values._payload.is_trained:
+            if values._encoding == encoding and values._packed:  # a value halfway between two levels keeps its own
+                payload.packed.copy_(values._packed)
+            if residual_bits:
+                payload.with_residual = with_residual(payload.packed, residual_bits)
+                fit_residual(payload.with_residual, exact.float())
         return weight
 
-    def _like_self(self, values: Tensor) -> QuantizedWeight:
-        """`values`, rounded to nearest in this weight's format."""
-        payload = self._payload
-        weight = self._from_values(values, self._encoding, payload.noise_key, payload.initial is not None)
-        weight._payload.continue_noise_of(payload)
-        return weight
+    @property
+    def residual_bits(self) -> int:
+        """How many bits it holds below its format once it is trained, unless it has a master."""
+        return self._payload.residual_bits
+
+    @property
+    def _packed(self) -> Packed | None:
+        if self._attached[0] is not self._payload.packed:  # it has become an average, through another view
+            self._attach(self._payload)
+        return self._attached[1]
+
+    @_packed.setter
+    def _packed(self, blocks: Packed | None) -> None:
+        self._attached = self._payload.packed, blocks
 
     def data_ptr(self) -> int:
         return self.codes.data_ptr() if compat.is_called_by(compat.Need.DISTINCT_ADDRESS) else 0
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        if isinstance(self, torch.nn.Parameter) and compat.is_within(compat.Need.PLAIN_COPY):
+            return torch.nn.Parameter(plain_as_before(self, exact=True), self.requires_grad)
+        return super().__deepcopy__(memo)
+
+    def _note_gradient(self) -> None:
+        payload = self._payload
+        if not payload.has_had_gradient and (self.requires_grad or isinstance(self, torch.nn.Parameter)):
+            payload.is_trainable = self.requires_grad
+            if self.is_leaf and self.grad is not None:
+                payload.is_trainable, payload.has_had_gradient, payload.is_copy = True, True, False
+
+    def _before_update(self, accumulates: bool, blends: bool) -> bool:
+        self._note_gradient()
+        payload = self._payload
+        if compat.is_traced(payload.packed.codes):
+            return False
+        if compat.is_within(compat.Need.ROUNDING_NOTICE):
+            warn_once(
+                f"lowbit rounds {self.format} weights again when an adapter is merged into them, which adds noise and "
+                "cannot be undone. Call lowbit.dequantize_(model) first, or keep the adapter apart."
+            )
+        elif payload.is_copy and blends:
+            payload.widen()
+        elif payload.has_had_gradient and accumulates:
+            payload.start_training()
+        else:
+            return accumulates and bool(payload.residual_bits) and not (payload.knows_more or payload.is_average)
+        return False
+
+    def _write_first_sum(self, values: Tensor) -> None:
+        """A frozen weight's average with itself is still on its levels, and must cost nothing."""
+        if values.is_meta or self._are_levels(values, tolerance=1e-5):
+            self._write(values, stochastic=False)
+        else:
+            change = values - self.dequantize(values.dtype)
+            self._payload.start_residual()
+            self._write(change.add_(self._most_exact()), stochastic=True)
+
+    def _assign(self, values: Tensor) -> None:
+        if self._packed is None or compat.is_traced(self.codes):
+            self._write(values, stochastic=False)
+        else:
+            torch.ops.aten.copy_(self.detach(), self._like_self(values.expand(self.shape), self.device))
+
+    def _like_self(self, values: Tensor, device: torch.device | None = None) -> QuantizedWeight:
+        """`values`, rounded to nearest, and held as exactly as this weight's are. Levels need no more than codes."""
+        own, is_quantized = self._payload, isinstance(values, QuantizedTensor)
+        values = (values if values.dtype in FLOAT_DTYPES else values.float()).detach().to(device)
+        weight = self._from_values(values, self._encoding, own.noise_key, own.residual_bits)
+        payload = weight._payload
+        payload.continue_noise_of(own)
+        payload.widened_from = own.widened_from
+        may_be_trained = own.residual_bits and values.dtype == torch.float32 and not is_quantized
+        if values.is_meta or own.is_average or not (own.knows_more or may_be_trained):
+            if own.unrounded is not None:
+                payload.keep_unrounded(own.unrounded.dtype)
+            return weight
+        exact = values._most_exact() if isinstance(values, QuantizedTensor) else values
+        if _holds(payload.packed, exact):
+            return weight
+        if own.residual_bits and not is_quantized:
+            fine = with_residual(payload.packed.map(Tensor.clone), own.residual_bits)
+            convert(fine, exact)
+            # A trained weight's exact values, as plain checkpoints and broadcasts have them, bring its residual back.
+            if _holds(fine, exact) or (own.with_residual and not own.is_full_width):
+                payload.packed, payload.with_residual = without_residual(fine), fine
+                return weight
+        if own.is_full_width:
+            payload.with_residual = None
+            payload.keep_unrounded(exact.dtype)
+            compat.copy_across(payload.unrounded_in(payload.whole).view(exact.shape), exact)
+        return weight
+
+    def _rounded(self, values: Tensor) -> Packed:
+        packed = Packed.zeros(self._encoding, Layout.of(values.shape), values.device)
+        convert(packed, values)
+        return packed
+
+    def _are_levels(self, values: Tensor, tolerance: float = _LAST_BIT) -> bool:
+        """Under its own scales if it is a part of a weight, and otherwise under any."""
+        if self._packed is None:
+            return torch.allclose(values, self.dequantize(values.dtype), rtol=tolerance, atol=0)
+        return _holds(self._rounded(values), values, tolerance)
 
     def _replacement(self, values: Tensor) -> QuantizedWeight:
         check_weight(values, "The new data")
         if values.shape == self.shape and values.device == self.device and self._packed is not None:  # an update
             updated = cast(QuantizedWeight, self.detach().to(values.dtype, copy=True))
-            updated._payload.is_shadow = self._payload.is_shadow
+            updated._payload.take_place_of(self._payload)
             return cast(QuantizedWeight, updated.copy_(values.detach()))
         return self._like_self(values)
 
 
-def quantize(tensor: Tensor, format: str, *, block_size: int | None = None, seed: int = 0) -> QuantizedWeight:
+def _holds(packed: Packed, values: Tensor, tolerance: float = _LAST_BIT) -> bool:
+    """Whether it decodes to these values."""
+    return torch.allclose(decode(packed, values.dtype).view(values.shape), values, rtol=tolerance, atol=0)
+
+
+def quantize(
+    tensor: Tensor, format: str, *, block_size: int | None = None, residual_bits: int | None = None, seed: int = 0
+) -> QuantizedWeight:
     """Round one tensor to the nearest values of a weight format.
 
     Args:
         tensor: Finite FP32, BF16 or FP16 values. The result reports the same dtype.
         format: "int12", "int8", "fp8", "nf4" or "fp4".
         block_size: How many values share a scale: a power of two from 16 to 4096.
+        residual_bits: 0, 4 or 8 more bits for each value, from its first update on. None makes 12 in all.
         seed: Selects the noise with which later updates are rounded.
 
     Example:
@@ -71,9 +194,10 @@ def quantize(tensor: Tensor, format: str, *, block_size: int | None = None, seed
         576
     """
     encoding = weight_encoding(format, block_size)
+    residual_bits = residual_bits_for(encoding.codec, residual_bits)
     check_weight(tensor, "The tensor")
     check_finite(tensor, "The tensor")
-    return QuantizedWeight._from_values(tensor.detach(), encoding, noise_key(seed))
+    return QuantizedWeight._from_values(tensor.detach(), encoding, noise_key(seed), residual_bits)
 
 
 def check_weight(tensor: Any, name: str) -> None:
@@ -102,9 +226,10 @@ def plain_strides(weight: Tensor) -> tuple[int, ...] | None:
     return None if weight.is_contiguous() else torch.empty_like(weight, device="meta").stride()
 
 
-def plain_as_before(weight: Tensor) -> Tensor:
+def plain_as_before(weight: Tensor, exact: bool = False) -> Tensor:
     """Codes are always row-major. This decodes them into the weight's earlier memory format, such as channels_last."""
-    values, strides = plain(weight), plain_strides(weight)
+    values = weight._most_exact().to(weight.dtype) if exact and isinstance(weight, QuantizedTensor) else plain(weight)
+    strides = plain_strides(weight)
     if strides is None or values is weight:
         return values
     order = sorted(range(weight.dim()), key=lambda dim: -strides[dim])

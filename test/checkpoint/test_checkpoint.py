@@ -47,8 +47,8 @@ def test_it_loads_in_any_precision(source, target, tmp_path):
     expected, loaded = snapshot(*saved)[1]["up.weight"], snapshot(*resumed)[1]["up.weight"]
     if bits == 24:
         torch.testing.assert_close(loaded, expected, rtol=2**-16, atol=0)
-    elif bits is None and weights:
-        assert_same(loaded, lowbit.quantize(expected, weights).dequantize())
+    elif bits is None and weights:  # in 12 bits, and exactly if it was in this format
+        assert relative_error(loaded, expected) <= (0 if RECIPES[source][1:4:2] == (weights, None) else 0.003)
     else:
         assert_same(loaded, expected if bits else expected.to(dtype).float())
     for key in ("exp_avg", "exp_avg_sq"):
@@ -129,8 +129,8 @@ DAMAGE = {
     "manifest.json is damaged: its checksum": lambda path: flip_a_bit(
         path / "manifest.json", (path / "manifest.json").read_text().index("0.999") + 4
     ),
-    "manifest.json has format version 3": lambda path: (path / "manifest.json").write_text(
-        json.dumps(json.loads((path / "manifest.json").read_text()) | {"format_version": 3})
+    "manifest.json has format version 4": lambda path: (path / "manifest.json").write_text(
+        json.dumps(json.loads((path / "manifest.json").read_text()) | {"format_version": 4})
     ),
 }
 

@@ -74,7 +74,7 @@ ROUTES = {
 }
 
 
-@scenario(ROUTES, ["bf16+32", "fp8+32"])
+@scenario(ROUTES, ["bf16+32", "fp8+32", "fp8"])
 def resume(path, route, recipe):
     saved, resumed = advance(*build(recipe, line()), 3), build(recipe, line(), seed=1)
     ROUTES[route](path, saved, resumed)

@@ -20,6 +20,7 @@ RECIPES = {  # dtype, weight format, master bits
     "bf16": (torch.bfloat16, None, None),
     "bf16+32": (torch.bfloat16, None, 32),
     "fp8+32": (torch.float32, "fp8", 32),
+    "fp8": (torch.float32, "fp8", None),
     "nf4": (torch.bfloat16, "nf4", None),
     "int12": (torch.bfloat16, "int12", None),
 }

@@ -4,6 +4,7 @@ Run it once for each new version. The files of a released version never change.
 """
 
 import copy
+import itertools
 import pickle
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from lowbit.formats.catalog import FORMAT_VERSION
 from lowbit.tensor import serial
 
 WEIGHT_FORMATS = {1: ["fp8", "int8", "nf4", "fp4"], 2: ["fp8", "int8", "nf4", "fp4", "int12"]}  # by version
+WEIGHT_FORMATS[3] = WEIGHT_FORMATS[2]
 
 
 def build(version):
@@ -33,6 +35,11 @@ def build(version):
     model["fp16"] = nn.Parameter(torch.randn(5).half())
     groups += [{"params": [model["fp16"]], "master_weight_bits": 32}]
     groups += [{"params": [model["int12"]], "state_format": "4bit"}] if version > 1 else []
+    if version > 2:
+        for format, bits in itertools.product(formats, (4, 8)):
+            weight = lowbit.quantize(torch.randn(3, 133).bfloat16(), format, residual_bits=bits)
+            model[f"{format}+{bits}"] = nn.Parameter(weight)
+            groups.append({"params": [model[f"{format}+{bits}"]]})
     return model, lowbit.optim.AdamW8bit(groups, lr=0.01)
 
 
@@ -80,6 +87,7 @@ if __name__ == "__main__":
     values = torch.randn(2, 300) * torch.logspace(-9, 0, 300)
     values[0].abs_()
     mixed = {format: lowbit.QuantizedState.from_tensor(values, format, signed=None) for format in FORMATS}
+    mixed["average"] = model["int12"].detach()[:3].clone().lerp_(model["int8+8"].detach(), 0.25)
     torch.save(
         {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "mixed": mixed}, folder / "state_dicts.pt"
     )
@@ -87,7 +95,8 @@ if __name__ == "__main__":
     lowbit.save_safetensors(model.state_dict(), folder / "model.safetensors")
     packed = {name: serial.serialize(model.state_dict()[name]) for name in WEIGHT_FORMATS[FORMAT_VERSION]}
     save_file(packed, folder / "pretrained.safetensors")
-    torch.save(contents(model, optimizer) | {"mixed": decoded(mixed)}, folder / "expected.pt")
+    shown = decoded(model.state_dict())
+    torch.save(contents(model, optimizer) | {"mixed": decoded(mixed), "shown": shown}, folder / "expected.pt")
 
     model, optimizer = build_converted()
     train(optimizer, 3)

@@ -83,7 +83,7 @@ def exports(tmp_path_factory):
 def test_an_export_is_exact_or_says_by_how_much_it_is_not(case, exports):
     (opened, expected, report, said, size), bound = exports[case], case[4]
     if case == ("mixtral", "nf4", None, NF4, 0):
-        assert "cannot hold 3 in low bit" in said[0]
+        assert "cannot hold 2 in low bit" in said[0]
     else:
         assert size < 0.4
         assert len(said) == (bound > 0)

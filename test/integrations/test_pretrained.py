@@ -77,7 +77,8 @@ def test_modules_can_be_left_out_and_a_new_head_stays_plain(tmp_path):
     names = quantized_names(load(source, LowbitConfig("int8", ["lm_head", "self_attn", "layers.0.mlp.up_proj"])))
     assert names == {f"model.layers.0.mlp.{name}_proj.weight" for name in ("gate", "down")}
     with pytest.warns(UserWarning, match="no module 'proj'"):
-        assert len(quantized_names(load(source, LowbitConfig("int8", ["proj"])))) == 8
+        assert len(quantized_names(load(source, LowbitConfig("int8", ["proj"])))) == 7
+    assert "lm_head.weight" in quantized_names(load(source, LowbitConfig("int12")))
     with pytest.raises(ValueError, match="No weight was chosen"):
         load(source, LowbitConfig("int8", ["model", "lm_head"]))
 
@@ -101,11 +102,12 @@ def test_bad_options_shapes_and_bytes_are_refused(tmp_path):
             load(folder, config, intermediate_size=512)
 
     state = safetensors.load_file(tmp_path / "packed/model.safetensors")
-    model, whole = load(tmp_path / "packed"), state["lm_head.weight"]
+    name = "model.layers.0.mlp.up_proj.weight"
+    model, whole = load(tmp_path / "packed"), state[name]
     future = whole.clone().index_fill_(0, torch.tensor(6), 99)
     for damaged, message in ((whole[:-1], "damaged"), (whole[:20], "damaged"), (future, "Upgrade lowbit")):
         with pytest.raises(ValueError, match=message):
-            model.load_state_dict(state | {"lm_head.weight": damaged})
+            model.load_state_dict(state | {name: damaged})
 
 
 def test_a_device_map_plans_with_the_quantized_size_and_may_use_the_disk(tmp_path):
@@ -146,7 +148,46 @@ def test_the_trainer_fine_tunes_it_all_and_resumes_exactly_from_a_small_checkpoi
         trainer.train(resume_from_checkpoint=checkpoint)
     assert loss_of(model) < before - 0.3
     assert_same(resumed.state_dict(), model.state_dict())
-    assert size_of(tmp_path / "a/checkpoint-3") < 0.45 * size_of(source)
+    assert size_of(tmp_path / "a/checkpoint-3") < 0.5 * size_of(source)  # 1.56 bytes of 4, and the plain tables
+
+
+@pytest.mark.parametrize("optimizer", [(AdamW8bit, {"lr": 1e-4}), (AdamW8bit, {"lr": 1e-4, "master_weight_bits": 32})])
+def test_after_quantize_the_trainers_checkpoints_are_exact_and_its_final_save_is_served(optimizer, tmp_path):
+    source = published(tmp_path)
+    model, resumed = (lowbit.quantize_(load(source), "nf4", preserve_init=True) for _ in range(2))
+    optimizers = []
+    for each, folder, checkpoint in ((model, "a", None), (resumed, "b", tmp_path / "a/checkpoint-3")):
+        trainer = trainer_for(each, tmp_path / folder, optimizer)
+        trainer.train(resume_from_checkpoint=checkpoint)
+        optimizers.append(trainer.optimizer)  # they own the masters
+    assert_same(*map(lowbit.full_precision_state_dict, (resumed, model)))
+    trainer.save_model(tmp_path / "final")
+    assert_same(load(tmp_path / "final").state_dict(), lowbit.dequantize_state_dict(model.state_dict()))
+
+    trainer.state.best_model_checkpoint = str(tmp_path / "a/checkpoint-3")
+    trainer._load_best_model()
+    best = safetensors.load_file(tmp_path / "a/checkpoint-3/model.safetensors")
+    assert_same(lowbit.full_precision_state_dict(resumed), best)
+
+
+def test_a_checkpoint_whose_head_is_packed_loads_into_a_plain_head(tmp_path):
+    source = published(tmp_path)
+    earlier = lowbit.quantize_(load(source, LowbitConfig("nf4")), "nf4", lambda _, name: name == "lm_head")
+    earlier.save_pretrained(tmp_path / "packed")
+    model = load(source, LowbitConfig("nf4"))
+    model.load_state_dict(safetensors.load_file(tmp_path / "packed/model.safetensors"))
+    assert "lm_head.weight" in quantized_names(load(tmp_path / "packed")) - quantized_names(model)
+    assert_same(logits(model), logits(earlier))
+
+
+@pytest.mark.parametrize("is_quantized_first", [True, False])
+def test_what_peft_trains_is_plain(is_quantized_first, tmp_path):
+    model = load(published(tmp_path), LowbitConfig("int12") if is_quantized_first else None)
+    config = peft.LoraConfig(target_modules=["q_proj"], modules_to_save=["lm_head", "down_proj"])
+    model = peft.get_peft_model(model, config)
+    model = model if is_quantized_first else lowbit.quantize_(model, "int12")
+    assert {type(param) for param in model.parameters() if param.requires_grad} == {torch.nn.Parameter}
+    assert len(quantized_names(model)) == 8
 
 
 def test_a_state_dict_that_is_passed_is_what_is_saved(tmp_path):

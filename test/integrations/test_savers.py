@@ -41,7 +41,7 @@ def test_an_adapter_is_saved_and_loaded_without_decoding_its_base(decodes, tmp_p
 def test_save_pretrained_holds_one_shard_at_a_time(decodes, tmp_path):
     model = lowbit.quantize_(new_model(num_hidden_layers=4), "nf4")
     model.save_pretrained(tmp_path, max_shard_size="300KB")
-    assert len(decodes) == 29
+    assert len(decodes) == 28
     assert max(decodes) <= 5
     assert_same(load(tmp_path).state_dict(), lowbit.full_precision_state_dict(model))
 

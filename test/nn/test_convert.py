@@ -59,7 +59,7 @@ def test_the_model_keeps_its_classes_keys_ties_and_flags(format):
     before, params = copy.deepcopy(model), list(model.parameters())
     assert quantize_(model, format) is model
     assert quantized_names(model) == [
-        *("embedding.weight", "attention.in_proj_weight", "attention.out_proj.weight", "odd.weight", "frozen.weight")
+        *("convolution.weight", "attention.in_proj_weight", "attention.out_proj.weight", "odd.weight", "frozen.weight")
     ]
     assert [type(module) for module in model.modules()] == [type(module) for module in before.modules()]
     assert list(model.state_dict()) == list(before.state_dict())
@@ -240,19 +240,6 @@ def test_moves_and_casts_carry_the_payload(format, second_device):
     assert_same(layer.cpu().weight, before)
 
 
-@every_format
-@pytest.mark.filterwarnings("ignore:lowbit rounds each update of a copy")
-def test_weight_averaging(format):
-    layer = quantize_(nn.Linear(300, 200), format)
-    averaged, history = torch.optim.swa_utils.AveragedModel(layer), []
-    for _ in range(4):
-        layer.weight.data.add_(0.01)
-        history.append(layer.weight.dequantize())
-        averaged.update_parameters(layer)
-    assert relative_error(averaged.module.weight, torch.stack(history).mean(0)) < 2.5 * ROUNDING_ERROR[format]
-    assert (averaged.module.weight - torch.stack(history).mean(0)).mean().abs() < 2e-4
-
-
 @pytest.mark.parametrize(
     ("prepare", "options", "message"),
     [
@@ -286,7 +273,7 @@ def test_recurrent_layers_convert_train_and_convert_back(cls):
     quantize_(layer, "int8", everything)
     assert len(quantized_names(layer)) == 2
     for _ in range(2):
-        expected = outputs_and_gradients(dequantize_(copy.deepcopy(layer)), call, inputs)
+        expected = outputs_and_gradients(dequantize_(copy.deepcopy(layer), exact=False), call, inputs)
         assert_close(outputs_and_gradients(layer, call, inputs), expected, 1e-5)
         lowbit.optim.AdamW8bit(layer.parameters(), lr=0.1).step()
 

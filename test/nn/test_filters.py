@@ -47,13 +47,18 @@ def test_matrices_can_be_part_of_another_filter():
     assert converted(model) == ["conv.weight", "gate.weight", "up.weight"]  # a gate without experts is no router
 
 
-@pytest.mark.parametrize(
-    ("large", "remedy"),
-    [(nn.Conv2d(16, 16, 3), "lowbit.filters.matrices"), (nn.Embedding(99, 16), "a filter of your own")],
-)
-def test_the_default_says_when_it_leaves_out_most_of_a_model(large, remedy):
-    model = nn.Sequential(large, nn.Linear(16, 16))
-    with pytest.warns(UserWarning, match=rf"leaves out \d\d% of this model, such as '0.weight'. Pass {remedy}"):
+@pytest.mark.parametrize("format", ["int12", "int8", "nf4"])
+@pytest.mark.parametrize(("head", "is_head"), [("classifier", True), ("fc", True), ("head", True), ("last", False)])
+def test_heads_stay_plain_with_8_bits_or_fewer(format, head, is_head):
+    block = nn.ModuleDict({"fc": nn.Linear(16, 64), "output": nn.Linear(64, 16)})
+    model = lowbit.quantize_(nn.ModuleDict({"block": block, head: nn.Linear(16, 4), "drop": nn.Dropout()}), format)
+    heads = [] if is_head and format != "int12" else [f"{head}.weight"]
+    assert converted(model) == ["block.fc.weight", "block.output.weight", *heads]
+
+
+def test_the_default_says_when_it_leaves_out_most_of_a_model():
+    model = nn.Sequential(nn.Embedding(99, 16), nn.Linear(16, 16))
+    with pytest.warns(UserWarning, match=r"\d\d% of this model, such as '0.weight'. Pass a filter_fn"):
         lowbit.quantize_(model, "int8")
     assert converted(model) == ["1.weight"]
     lowbit.quantize_(model, "int12", lambda _, name: name == "1")  # a user's own choice gets no warning

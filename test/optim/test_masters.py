@@ -79,7 +79,7 @@ def test_preserved_values_become_the_masters_and_are_freed(dtype, on_meta):
 def test_preserved_values_follow_a_load_and_stay_on_the_cpu(second_device):
     layer, other = lowbit.quantize_(nn.Linear(300, 20), "fp8", preserve_init=True), nn.Linear(300, 20)
     layer.load_state_dict(other.state_dict())
-    assert layer.to(second_device).weight._payload.initial.is_cpu
+    assert layer.to(second_device).weight._payload.unrounded.is_cpu
     assert_same(lowbit.full_precision_state_dict(layer.cpu()), dict(other.state_dict()))
 
 
@@ -161,8 +161,9 @@ def test_constraining_some_weights_after_each_step_lets_the_others_train(format,
 
 def test_replaced_weights_leave_no_trace_of_their_masters():
     model, optimizer = advance(*build("nf4+32"), 2)
-    model.load_state_dict(Net().state_dict())
-    assert_same(snapshot(model, optimizer)[1]["down.weight"], model.down.weight.dequantize(torch.float32))
+    model.load_state_dict(other := Net().state_dict())
+    assert_same(snapshot(model, optimizer)[1]["down.weight"], other["down.weight"])
+    assert_same(model.down.weight.dequantize(torch.float32), lowbit.quantize(other["down.weight"], "nf4").dequantize())
 
 
 def test_values_preserved_after_a_warm_up_in_bf16_are_used():

@@ -7,7 +7,7 @@ import weakref
 
 import pytest
 import torch
-from helpers import assert_same, relative_error, through_file, train
+from helpers import assert_same, drift, exact, relative_error, through_file, train
 from torch import nn
 from torch.optim import swa_utils
 
@@ -20,25 +20,28 @@ def quantized_layer(format="fp8", **options):
 
 
 def by_diffusers(model, **options):
-    ema = pytest.importorskip("diffusers.training_utils").EMAModel(model.parameters(), **options)
-    return lambda: ema.step(model.parameters())
+    ema = pytest.importorskip("diffusers.training_utils").EMAModel(model.parameters(), decay=0.99, **options)
+    ema.optimization_step = 100_000  # past the warm-up
+    return ema.shadow_params[0], lambda: ema.step(model.parameters())
 
 
 def by_pytorch(model, **options):
     averaged = swa_utils.AveragedModel(model, **options)
-    return lambda: averaged.update_parameters(model)
+    return averaged.module.weight, lambda: averaged.update_parameters(model)
 
 
 def by_hand(shadow, update):
     def make(model):
         average = shadow(model)
-        return lambda: update(average, model.weight.detach())
+        return average, torch.no_grad()(lambda: update(average, model.weight.detach()))
 
     return make
 
 
 def loaded_twin(model):
-    twin = quantized_layer().requires_grad_(False)
+    twin = nn.Linear(133, 40, bias=False, dtype=model.weight.dtype).requires_grad_(False)
+    if isinstance(model.weight, lowbit.QuantizedWeight):
+        lowbit.quantize_(twin, model.weight.format)
     twin.load_state_dict(model.state_dict())
     return twin.weight
 
@@ -47,38 +50,129 @@ AVERAGES = {
     "EMAModel": by_diffusers,
     "EMAModel, foreach": lambda model: by_diffusers(model, foreach=True),
     "AveragedModel": by_pytorch,
-    "AveragedModel, EMA": lambda model: by_pytorch(model, multi_avg_fn=swa_utils.get_ema_multi_avg_fn()),
+    "AveragedModel, EMA": lambda model: by_pytorch(model, multi_avg_fn=swa_utils.get_ema_multi_avg_fn(0.99)),
+    "AveragedModel, EMA of one tensor": lambda model: by_pytorch(model, avg_fn=swa_utils.get_ema_avg_fn(0.99)),
     "state dict": by_hand(
-        lambda model: model.state_dict()["weight"].clone(), lambda x, w: x.mul_(0.9).add_(w, alpha=0.1)
+        lambda model: model.state_dict()["weight"].clone(), lambda x, w: x.mul_(0.99).add_(w, alpha=0.01)
     ),
-    "other dtype": by_hand(lambda model: model.weight.detach().double(), lambda x, w: x.lerp_(w.double(), 0.1)),
-    "assigned": by_hand(lambda model: copy.deepcopy(model).weight, lambda x, w: setattr(x, "data", 0.9 * x + 0.1 * w)),
-    "second model": by_hand(loaded_twin, lambda x, w: x.lerp_(w, 0.1)),
+    "other dtype": by_hand(lambda model: model.weight.detach().double(), lambda x, w: x.lerp_(w.double(), 0.01)),
+    "assigned": by_hand(
+        lambda model: copy.deepcopy(model).weight, lambda x, w: setattr(x, "data", 0.99 * x.data + 0.01 * w)
+    ),
+    "second model": by_hand(loaded_twin, lambda x, w: x.lerp_(w, 0.01)),
 }
 
 
 @pytest.mark.parametrize("name", AVERAGES)
-def test_a_quantized_average_warns_once(name):
-    model = quantized_layer()
-    update, optimizer = AVERAGES[name](model), AdamW8bit(model.parameters(), lr=0.01)
-    with pytest.warns(UserWarning, match=r"average such as an EMA.*dequantize_") as said:  # noqa: PT031
-        for step in range(3):
-            train(optimizer, 1, step)
-            update()
-    assert len([each for each in said if "lowbit" in str(each.message)]) == 1
-
-
-def test_both_remedies_give_the_exact_average():
-    model = quantized_layer()
-    averaged = lowbit.dequantize_(swa_utils.AveragedModel(model))
-    by_weight, seen, optimizer = model.weight.dequantize(), [], AdamW8bit(model.parameters(), lr=0.01)
-    for step in range(20):
+@pytest.mark.parametrize(("format", "bits"), [("int12", None), ("fp8", None), ("nf4", None), ("int8", 32)])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_an_average_follows_that_of_the_exact_values_in_fp32(name, format, bits, dtype):
+    model, twin = quantized_layer(format, preserve_init=bool(bits)).to(dtype), nn.Linear(133, 40, bias=False)
+    optimizer = train(AdamW8bit(model.parameters(), lr=3e-4, master_weight_bits=bits), 1)
+    start = twin.weight.data.copy_(model.weight.data).clone()
+    (average, update), (expected, update_twin) = AVERAGES[name](model), AVERAGES[name](twin)
+    for step in range(1, 40):
         train(optimizer, 1, step)
-        averaged.update_parameters(model)
-        by_weight.lerp_(model.weight.detach(), 1 / (step + 1))
-        seen.append(model.weight.dequantize().double())
-    for average in (averaged.module.weight, by_weight):
-        assert relative_error(average, torch.stack(seen).mean(0)) < 1e-6
+        twin.weight.data.copy_(model.weight.data)
+        update(), update_twin()
+    assert drift([average], [expected], [start]) < (0.001 if dtype == torch.float32 else 0.1)
+    assert average.dtype == (torch.float64 if name == "other dtype" else dtype)
+    assert model.weight.format == format
+
+
+def test_an_average_is_what_its_model_computes_with_and_survives_a_resume(tmp_path):
+    def build():
+        torch.manual_seed(0)
+        model = quantized_layer("nf4")
+        return nn.ModuleList([model, swa_utils.AveragedModel(model)]), AdamW8bit(model.parameters(), lr=1e-4)
+
+    def run(models, optimizer, start):
+        for step in range(start, start + 4):
+            train(optimizer, 1, step)
+            models[1].update_parameters(models[0])
+        return models[1](torch.eye(133))
+
+    models, optimizer = build()
+    assert_same(run(models, optimizer, 0).t(), exact(models[1].module.weight))
+    saved = through_file([models.state_dict(), optimizer.state_dict()])
+    lowbit.save_checkpoint(tmp_path, models, optimizer)
+    expected, from_dicts, from_folder = run(models, optimizer, 4), build(), build()
+    for target, state in zip(from_dicts, saved):
+        target.load_state_dict(state)
+    lowbit.load_checkpoint(tmp_path, *from_folder)
+    assert_same([run(*from_dicts, 4), run(*from_folder, 4)], [expected, expected])
+
+
+@pytest.mark.parametrize("name", [name for name in AVERAGES if name not in ("other dtype", "EMAModel, foreach")])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_average_of_a_frozen_weight_is_that_weight(name, dtype):
+    model = quantized_layer("nf4").to(dtype).requires_grad_(False)
+    average, update = AVERAGES[name](model)
+    for _ in range(5):
+        update()
+    assert average.stored_bytes == model.weight.stored_bytes
+    assert relative_error(exact(average), model.weight) < 1e-5
+
+
+@pytest.mark.parametrize("name", ["EMAModel", "AveragedModel, EMA"])
+def test_an_average_follows_a_weight_that_is_unfrozen_later(name):
+    model = quantized_layer("nf4").requires_grad_(False)
+    average, update = AVERAGES[name](model)
+    update()
+    train(AdamW8bit(model.requires_grad_().parameters()), 1)
+    expected = exact(average).lerp(exact(model.weight), 0.01)
+    update()
+    assert relative_error(average, expected) < 1e-6
+
+
+def test_an_average_that_is_loaded_keeps_its_training():
+    model = quantized_layer("nf4")
+    optimizer, (average, update) = AdamW8bit(model.parameters()), by_pytorch(model)
+    for step in range(3):
+        train(optimizer, 1, step)
+        update()
+    model.load_state_dict({"weight": average})
+    assert relative_error(exact(model.weight), average) < 0.002
+
+
+def swap_by_copies(first, second):
+    """As Lightning's WeightAveraging does around each validation."""
+    held = second.data.clone()
+    second.data.copy_(first.data)
+    first.data.copy_(held)
+
+
+def swap_by_assignment(first, second):
+    first.data, second.data = second.data, first.data
+
+
+@pytest.mark.parametrize("swap", [swap_by_copies, swap_by_assignment])
+@pytest.mark.parametrize("bits", [None, 32])
+def test_swapping_an_average_in_and_out_loses_nothing(swap, bits):
+    model = quantized_layer("nf4", preserve_init=bool(bits))
+    optimizer = AdamW8bit(model.parameters(), lr=1e-4, master_weight_bits=bits)
+    average, update = by_pytorch(model)
+    for step in range(3):
+        train(optimizer, 1, step)
+        update()
+    before = [exact(model.weight), exact(average)]
+    swap(model.weight, average)
+    assert_same([exact(average), exact(model.weight)], before)
+    swap(model.weight, average)
+    assert_same([exact(model.weight), exact(average)], before)
+    assert (model.weight.format, average.format) == ("nf4", "fp32")
+    train(optimizer, 1, 3)
+    assert_same(exact(average), before[1])
+    assert (exact(model.weight) - before[0]).abs().max() < 5e-4
+
+
+@pytest.mark.parametrize("build", [torch.optim.AdamW, AdamW8bit])
+def test_a_copy_that_was_changed_returns_to_its_format_when_it_is_trained(build):
+    twin = copy.deepcopy(quantized_layer("int8"))
+    twin.weight.data.add_(0.01)
+    assert twin.weight.format == "fp32"
+    train(build(twin.parameters()), 1)
+    assert (twin.weight.format, twin.weight.residual_bits) == ("int8", 4)
 
 
 @pytest.mark.parametrize("build", [torch.optim.AdamW, AdamW8bit])
@@ -91,6 +185,9 @@ def test_copies_that_are_frozen_moved_or_trained_stay_small_and_silent(build):
         train(build(trained.parameters()), 2).zero_grad()
         trained.weight.add_(0.1)
         model.bfloat16().weight.add_(0.1)
+        reference.weight.copy_(reference.weight * (torch.rand(40, 133) < 0.5))
+    assert [each.weight.format for each in (model, reference, trained)] == ["fp8"] * 3
+    assert reference.weight.stored_bytes < trained.weight.stored_bytes
 
 
 def with_masters(format="fp8"):
@@ -98,7 +195,7 @@ def with_masters(format="fp8"):
     return model, train(AdamW8bit(model.parameters(), master_weight_bits=32), 2)
 
 
-def exact(model, optimizer):
+def known(model, optimizer):
     return lowbit.full_precision_state_dict(model, optimizer)["weight"]
 
 
@@ -118,10 +215,10 @@ CHANGES = {
 @torch.no_grad()
 def test_arithmetic_acts_on_the_master(format, name):
     model, optimizer = with_masters(format)
-    expected = exact(model, optimizer)
+    expected = known(model, optimizer)
     for tensor in (model.weight, expected):
         CHANGES[name](tensor)
-    assert_same(exact(model, optimizer), expected)
+    assert_same(known(model, optimizer), expected)
     assert_same(model.weight.dequantize(), lowbit.quantize(expected, format).dequantize())
 
 
@@ -129,7 +226,7 @@ def test_arithmetic_acts_on_the_master(format, name):
 @torch.no_grad()
 def test_it_does_so_before_the_first_step_of_a_resumed_run(route, tmp_path):
     saved, (model, optimizer) = with_masters(), with_masters()
-    before = exact(*saved)
+    before = known(*saved)
     if route == "state dicts":
         for target, source in zip((model, optimizer), saved):
             target.load_state_dict(through_file(source.state_dict()))
@@ -139,7 +236,7 @@ def test_it_does_so_before_the_first_step_of_a_resumed_run(route, tmp_path):
     else:
         model, optimizer = copy.deepcopy(saved)
     model.weight.add_(1e-4)
-    assert_same([exact(model, optimizer), exact(*saved)], [before + 1e-4, before])
+    assert_same([known(model, optimizer), known(*saved)], [before + 1e-4, before])
 
 
 def test_a_weight_does_not_keep_its_master_alive():
@@ -164,6 +261,6 @@ def test_validating_with_schedule_free_costs_nothing():
             if validates:
                 optimizer.eval()
                 optimizer.train()
-        return exact(model, optimizer)
+        return known(model, optimizer)
 
     assert relative_error(run(validates=True), run(validates=False)) < 1e-5

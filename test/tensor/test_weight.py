@@ -9,6 +9,7 @@ from helpers import (
     ROUNDING_ERROR,
     WEIGHT_FORMATS,
     assert_same,
+    exact,
     flat,
     gradient,
     relative_error,
@@ -86,10 +87,11 @@ def test_scales_do_not_creep(format, dtype):
 )
 def test_updates_far_below_one_level_add_up(format, update):
     weight = parameter(format).detach()
-    start = values(weight)
+    update(weight)  # it starts the residual
+    start = exact(weight)
     for _ in range(100):
         update(weight)
-    moved = values(weight) - start
+    moved = exact(weight) - start
     assert moved.mean().item() == pytest.approx(0.1, abs=4 * moved.std().item() / moved.numel() ** 0.5 + 1e-4)
     assert moved.std() < 0.3
 

@@ -20,6 +20,7 @@ from lowbit.integrations.export.layouts import LAYOUTS, ForeignLayout, Matrix
 from lowbit.integrations.export.report import ExportReport
 from lowbit.notices import warn_once
 from lowbit.optim.params import shard_like
+from lowbit.optim.state.spec import MASTER
 from lowbit.tensor import QuantizedWeight
 
 _LAST_BITS = 1e-6  # a scale that is computed again may differ in its last bit
@@ -101,12 +102,20 @@ def _plain(run: Run, tensors: dict[str, Tensor], report: ExportReport) -> dict[s
     copies: dict[int, Tensor] = {}
     for name, tensor in tensors.items():
         if id(tensor) not in copies:
-            values = full_precision(tensor, run.state_of(tensor))
+            values = _values(tensor, run.state_of(tensor))
             copies[id(tensor)] = values.to(tensor.dtype)
             if isinstance(compat.local(tensor), QuantizedWeight):
                 report.unpacked.append(name)
                 report.errors[name] = _error(copies[id(tensor)], values)
     return {name: copies[id(tensor)] for name, tensor in tensors.items()}
+
+
+def _values(tensor: Tensor, state: dict[str, Any]) -> Tensor:
+    """Those that the layers see, unless the optimizer's `state` has a master."""
+    shard = compat.local(tensor)
+    if isinstance(shard, QuantizedWeight) and MASTER not in state:
+        return gathered(shard_like(tensor, shard.dequantize(torch.float32))).cpu()
+    return full_precision(tensor, state)
 
 
 def _packable(skeleton: Any, tensors: dict[str, Tensor], layout: type[ForeignLayout]) -> dict[str, Matrix]:
@@ -136,10 +145,7 @@ def _packed(
     skeleton: Any, name: str, weight: Tensor, state: dict[str, Any], matrix: Matrix, layout: ForeignLayout
 ) -> tuple[dict[str, Tensor], float]:
     """The tensors that stand for a weight, and their error. Fused experts are written one by one."""
-    if layout.agrees_with(matrix):  # a master would only round to these values again
-        values = gathered(shard_like(weight, compat.local(weight).dequantize(torch.float32))).cpu()
-    else:
-        values = full_precision(weight, state)
+    values = _values(weight, {} if layout.agrees_with(matrix) else state)  # a master would only round to the same
     values = values.t().contiguous() if matrix.format == "transposed" else values
     parts = revert_weight_conversion(skeleton, {name: values}) if values.dim() == 3 else {name: values}
     tensors: dict[str, Tensor] = {}

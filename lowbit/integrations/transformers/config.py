@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from transformers.quantizers import register_quantization_config
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from lowbit.formats.catalog import weight_encoding
+from lowbit.formats.catalog import residual_bits_for, weight_encoding
 from lowbit.nn.matmul import check_matmul
 
 METHOD = "lowbit"
@@ -22,6 +22,7 @@ class LowbitConfig(QuantizationConfigMixin):
         modules_to_not_convert: Modules to leave plain, with all inside them. Each is a whole name, as
             "model.layers.0", or some consecutive parts of one, as "lm_head" or "mlp.down_proj".
         block_size: How many weights share a scale: a power of two from 16 to 4096.
+        residual_bits: 0, 4 or 8 more bits for each weight, from its first update on. None makes 12 in all.
         preserve_init: Keep the unrounded values on the CPU, until an optimizer takes them as its master weights.
         seed: Selects the noise with which stock optimizers' updates are rounded.
         matmul: "int8" or "fp8" runs the products of the linear layers, but not the head's, on 8-bit operands.
@@ -38,6 +39,7 @@ class LowbitConfig(QuantizationConfigMixin):
         modules_to_not_convert: Sequence[str] | None = None,
         *,
         block_size: int | None = None,
+        residual_bits: int | None = None,
         preserve_init: bool = False,
         seed: int = 0,
         matmul: str | None = None,
@@ -49,7 +51,9 @@ class LowbitConfig(QuantizationConfigMixin):
         check_matmul(matmul)
         if quant_method != METHOD:
             raise ValueError(f"This is the config of {quant_method!r}, not lowbit's. Use that library's class.")
+        encoding = weight_encoding(format, block_size)
+        residual_bits_for(encoding.codec, residual_bits)
         self.quant_method = METHOD  # type: ignore[assignment]
-        self.format, self.block_size = format, weight_encoding(format, block_size).block_size
+        self.format, self.block_size = format, encoding.block_size
         self.modules_to_not_convert, self.preserve_init, self.seed = names, preserve_init, seed
-        self.matmul = matmul
+        self.residual_bits, self.matmul = residual_bits, matmul

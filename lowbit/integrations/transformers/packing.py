@@ -44,7 +44,7 @@ def _from_gathered(shard: QuantizedWeight, values: Tensor) -> Tensor:
     """Gathering decodes a weight to its apparent dtype. Other FP32 values, such as masters, are written as they are."""
     weight = access.in_format_of(shard, values)
     if values.dtype == torch.float32:
-        return weight if weight.dequantize().allclose(values, rtol=1e-6, atol=0) else values
+        return weight if access.most_exact(weight).allclose(values, rtol=1e-6, atol=0) else values
     warn_once(
         f"lowbit gets a sharded model's weights in {values.dtype} here, so saving rounds them once more. "
         "lowbit.save_checkpoint and export_pretrained gather them exactly."

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from transformers.quantizers import HfQuantizer, register_quantizer
 
 from lowbit import compat
-from lowbit.formats.catalog import weight_encoding
+from lowbit.formats.catalog import residual_bits_for, weight_encoding
 from lowbit.formats.noise import noise_key
 from lowbit.integrations.transformers.config import METHOD, LowbitConfig
 from lowbit.integrations.transformers.packing import packed_state_dict
@@ -30,6 +30,7 @@ class LowbitQuantizer(HfQuantizer):
     def __init__(self, quantization_config: LowbitConfig, **options: Any) -> None:
         super().__init__(quantization_config, **options)
         self._encoding = weight_encoding(quantization_config.format, quantization_config.block_size)
+        self._residual_bits = residual_bits_for(self._encoding.codec, quantization_config.residual_bits)
         self._unread: set[str] = set()  # the chosen weights
         self._shapes: dict[str, torch.Size] = {}
         self._devices: dict[str, Any] = {}  # by module or parameter
@@ -48,7 +49,7 @@ class LowbitQuantizer(HfQuantizer):
     def _process_model_before_weight_loading(self, model: Any, **_: Any) -> None:
         self._shapes = {name: param.shape for name, param in model.named_parameters()}
         skipped = self.quantization_config.modules_to_not_convert
-        chosen = convert.choose_weights(model, filters.matrices)
+        chosen = convert.choose_weights(model, filters.matrices, self._encoding.codec.bits)
         names = [name for name, _ in model.named_parameters(remove_duplicate=False)]
         if unknown := [each for each in skipped if not any(_is_under(name, each) for name in names)]:
             warn_once(f"lowbit finds no module {unknown[0]!r} to leave plain. Use a name from model.named_modules().")
@@ -99,7 +100,7 @@ class LowbitQuantizer(HfQuantizer):
         check_finite(values, f"Weight {name!r}")
         config = self.quantization_config
         key = noise_key(config.seed, name)
-        return access.new_weight(values.contiguous(), self._encoding, key, config.preserve_init)
+        return access.new_weight(values.contiguous(), self._encoding, key, self._residual_bits, config.preserve_init)
 
     def _unpacked(self, model: nn.Module, name: str, stored: Tensor) -> Tensor:
         if not serial.is_serialized(stored):

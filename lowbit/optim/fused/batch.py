@@ -106,9 +106,9 @@ class Batch:
                 raise TypeError("A gradient is not sharded like its parameter.")
             columns = {name: compat.shards_of(column) for name, column in columns.items()}
         if isinstance(storages["weight"], Encoding) and any(
-            x is not None for x in map(access.initial_values, columns["weight"])
+            x is not None for x in map(access.unrounded_values, columns["weight"])
         ):
-            raise TypeError("A weight has new initial values, which have yet to become its master.")
+            raise TypeError("A weight has new unrounded values, which have yet to become its master.")
         for name, storage in storages.items():
             if isinstance(storage, Encoding):
                 columns[name] = list(map(access.operand_of if name == "weight" else access.blocks_of, columns[name]))

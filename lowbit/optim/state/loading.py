@@ -97,6 +97,13 @@ class Loader:
             ) from None
         return state
 
+    def release_masters(self) -> None:
+        """A weight that is about to lose its master, and gets no other, keeps its values."""
+        for ref in param_refs(self._store.optimizer):
+            weight = compat.local(ref.param)
+            if isinstance(weight, QuantizedTensor) and MASTER not in self._states.get(ref.position, ()):
+                access.unlink_master(weight)
+
     def install(self) -> None:
         for ref in param_refs(self._store.optimizer):
             self._store.load(ref, self._states.pop(ref.position, {}).items())

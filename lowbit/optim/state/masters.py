@@ -1,5 +1,6 @@
 """Master weights: the exact values that an optimizer updates, and that the model's weights are rounded from."""
 
+import math
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from lowbit import compat
 from lowbit.formats.layout import Layout
 from lowbit.kernels.masters import converted, exact_values, set_exact_values
 from lowbit.notices import warn_once
-from lowbit.optim.params import ParamRef, shard_like
+from lowbit.optim.params import ParamRef, noise_for, shard_like
 from lowbit.optim.state.placement import pinned, state_device
 from lowbit.optim.state.spec import MASTER
 from lowbit.tensor import QuantizedTensor, access
@@ -59,25 +60,24 @@ def exact_shard(param: Tensor, state: dict[str, Any], device: torch.device | Non
     weight, master = compat.local(param), shard_of(state.get(MASTER))
     if master is not None and master.dtype != torch.float32 and not _has_low_bits(weight):
         master = None  # the weight has changed its dtype since
-    if master is None and access.initial_values(weight) is not None:
-        master = access.most_exact(weight, device).float()
+    if access.is_full_width(weight):
+        return access.most_exact(weight, device).float().contiguous()
     return exact_values(Layout.of(weight.shape), access.operand_of(weight), master, device).view(weight.shape)
 
 
 def is_known_exactly(param: Tensor, state: dict[str, Any]) -> bool:
-    """Whether `exact_shard` knows more than the weight holds."""
-    return MASTER in state or access.initial_values(compat.local(param)) is not None
+    """Whether `exact_shard` knows more than the weight's codes and residual can hold."""
+    return MASTER in state or access.is_full_width(compat.local(param))
 
 
 def start_from(ref: ParamRef, state: dict[str, Any], values: Tensor) -> None:
     """Make `values` this rank's master, and derive the weight from it."""
     weight = compat.local(ref.param)
     master = torch.empty(weight.shape, dtype=master_dtype(ref), device=state_device(ref))
-    exact = values.dequantize(torch.float32) if isinstance(values, QuantizedTensor) else values.float()
-    set_exact_values(Layout.of(weight.shape), access.operand_of(weight), master, exact)
     state[MASTER] = pinned(ref, for_state(ref.param, master))
     link(ref.param, state)
-    access.drop_initial_values(weight)
+    exact = access.most_exact(values) if isinstance(values, QuantizedTensor) else values
+    set_exact_values(Layout.of(weight.shape), access.operand_of(weight), shard_of(state[MASTER]), exact.float())
 
 
 def adopt(ref: ParamRef, saved: Tensor) -> Tensor | None:
@@ -92,33 +92,42 @@ def adopt(ref: ParamRef, saved: Tensor) -> Tensor | None:
 
 
 def prepare_master(ref: ParamRef, state: dict[str, Any]) -> None:
-    """Create, convert or drop the master to suit the group."""
+    """Create, convert or drop the master to suit the group. A quantized weight without one gets its residual."""
     dtype, weight, master = master_dtype(ref), compat.local(ref.param), shard_of(state.get(MASTER))
     device = state_device(ref)
     if dtype == torch.float32 and ref.group["master_weight_bits"] == 24:
         warn_once("Under FSDP1, lowbit keeps whole FP32 masters, so master_weight_bits=24 saves nothing. Use FSDP2.")
     if dtype is None:
+        if isinstance(weight, QuantizedTensor):
+            access.start_training(weight, noise_for(ref, 0, "residual"), bool(ref.group.get("capturable")))
         state.pop(MASTER, None)
-    elif master is None or master.dtype != dtype:
-        if isinstance(weight, QuantizedTensor) and access.initial_values(weight) is None:
+        return
+    if master is None and isinstance(weight, QuantizedTensor):
+        if not (access.is_full_width(weight) or access.has_residual(weight)):
             warn_once(
                 "lowbit's master weights start from weights that were already rounded. "
                 "Call quantize_(..., preserve_init=True) to start them from the original values."
             )
+            access.start_residual(weight, noise_for(ref, 0, "residual"))
+        state[MASTER] = pinned(
+            ref, for_state(ref.param, torch.full(weight.shape, math.nan, dtype=dtype, device=device))
+        )
+    elif master is None or master.dtype != dtype:
         exact = exact_shard(ref.param, state, device)
         state[MASTER] = pinned(ref, for_state(ref.param, converted(exact, dtype, device)))
     elif master.device != device or not compat.local(state[MASTER]).is_contiguous():
         state[MASTER] = adopt(ref, state[MASTER])
     else:
         state[MASTER] = pinned(ref, state[MASTER])
-    link(ref.param, state)
-    access.drop_initial_values(weight)
+    if isinstance(weight, QuantizedTensor):
+        access.move_into_master(weight, compat.local(state[MASTER]))
 
 
 def link(param: Tensor, state: dict[str, Any]) -> None:
-    """Lets arithmetic from outside the optimizer update the master along with the weight."""
-    master = compat.local(state.get(MASTER))
-    access.set_master(compat.local(param), master if master is not None and master.dtype == torch.float32 else None)
+    """Make a master that was loaded the weight's exact value."""
+    weight, master = compat.local(param), compat.local(state.get(MASTER))
+    if isinstance(weight, QuantizedTensor) and master is not None and master.dtype == torch.float32:
+        access.link_master(weight, master)
 
 
 def _has_low_bits(weight: Tensor) -> bool:

@@ -8,10 +8,21 @@ import torch
 
 from lowbit import compat
 from lowbit.tensor.gradient import QuantizedGradient
-from lowbit.tensor.ops import arithmetic, collectives, copies, fallback, gradients, layers, operands, products, views
+from lowbit.tensor.ops import (
+    arithmetic,
+    assignment,
+    collectives,
+    copies,
+    fallback,
+    gradients,
+    layers,
+    operands,
+    products,
+    views,
+)
 from lowbit.tensor.quantized import QuantizedTensor
 
-_HANDLERS = arithmetic.HANDLERS | collectives.HANDLERS | copies.HANDLERS | layers.HANDLERS
+_HANDLERS = arithmetic.HANDLERS | assignment.HANDLERS | collectives.HANDLERS | copies.HANDLERS | layers.HANDLERS
 _HANDLERS |= operands.HANDLERS | products.HANDLERS | views.HANDLERS
 
 
@@ -27,7 +38,9 @@ def handler_for(op: compat.Op) -> Callable[..., Any]:
         return views.view
     if torch.Tag.inplace_view in op.tags:
         return views.refuse_reshaping_in_place
-    return fallback.on_decoded_values if compat.may_write(op) else fallback.read_only
+    if compat.may_write(op):
+        return fallback.on_decoded_values
+    return arithmetic.elementwise if fallback.name_of(op) in arithmetic.ELEMENTWISE else fallback.read_only
 
 
 QuantizedTensor._handler_for = handler_for

@@ -17,7 +17,7 @@ def communicate(op: compat.Op, first: Any, /, *args: Any, **kwargs: Any) -> Any:
 
     A c10d operator writes its first argument in the background, and its schema does not say so.
     """
-    decode = _exact if compat.is_within(compat.Need.EXACT_TRANSFER) else plain
+    decode = _exact if compat.is_within(compat.Need.EXACT_TRANSFER) else _exact_as_it_appears
     buffers = compat.map_tensors(decode, first)
     result = op(buffers, *compat.map_tensors(plain, args), **kwargs)
     name = op.overloadpacket.__name__
@@ -25,7 +25,7 @@ def communicate(op: compat.Op, first: Any, /, *args: Any, **kwargs: Any) -> Any:
         if isinstance(tensor, QuantizedTensor) and name != "send":
             (result[-1] if isinstance(result, tuple) else result).wait()
             if not torch.equal(buffer, decode(tensor)):
-                tensor._write(buffer, stochastic=False)
+                tensor._assign(buffer)
                 if name in ("broadcast_", "recv_") and buffer.itemsize == 2:
                     warn_once(
                         "lowbit rounded a quantized tensor again after it arrived in 16 bits, so it differs slightly "
@@ -38,11 +38,23 @@ def concatenate(op: compat.Op, tensors: list[Tensor], *args: Any) -> Tensor:
     """DDP joins weights to broadcast them, and copies the result back. That must lose nothing."""
     if compat.is_within(compat.Need.EXACT_TRANSFER):
         return op([_exact(tensor).float() for tensor in tensors], *args)
+    if all(tensor.dim() == 1 for tensor in tensors):  # a copy, as `parameters_to_vector` makes. Layers join matrices
+        return op(list(map(_exact_as_it_appears, tensors)), *args)
     return on_decoded_values(op, tensors, *args)
+
+
+def gather(op: compat.Op, tensor: QuantizedTensor, *args: Any) -> Tensor:
+    """DTensor pads and gathers with these. In FP32, a full state dict can carry the residual."""
+    is_exact = tensor.dtype == torch.float32 and tensor._payload.with_residual and not tensor._payload.is_full_width
+    return op(_exact(tensor) if is_exact and compat.is_within(compat.Need.EXACT_GATHER) else plain(tensor), *args)
 
 
 def _exact(tensor: Tensor) -> Tensor:
     return tensor._most_exact().float() if isinstance(tensor, QuantizedTensor) else tensor
+
+
+def _exact_as_it_appears(tensor: Tensor) -> Tensor:
+    return tensor._most_exact().to(tensor.dtype) if isinstance(tensor, QuantizedTensor) else tensor
 
 
 def _refuse_flattening() -> None:
@@ -55,4 +67,9 @@ def _refuse_flattening() -> None:
 
 compat.on_fsdp1_inspection(QuantizedTensor, _refuse_flattening)
 
-HANDLERS: dict[compat.Op, Callable[..., Any]] = {torch.ops.aten.cat.default: concatenate}
+HANDLERS: dict[compat.Op, Callable[..., Any]] = {
+    torch.ops.aten.cat.default: concatenate,
+    torch.ops.aten.constant_pad_nd.default: gather,
+}
+if torch.distributed.is_available():
+    HANDLERS[compat.functional_all_gather()] = gather

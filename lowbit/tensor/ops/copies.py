@@ -7,9 +7,7 @@ import torch
 from torch import Tensor
 
 from lowbit import compat
-from lowbit.kernels.convert import FLOAT_DTYPES, convert
-from lowbit.kernels.packed import Packed
-from lowbit.tensor.ops.fallback import widened
+from lowbit.kernels.convert import FLOAT_DTYPES
 from lowbit.tensor.ops.views import detach
 from lowbit.tensor.payload import Payload
 from lowbit.tensor.quantized import QuantizedTensor, plain
@@ -33,10 +31,16 @@ def to_copy(op: compat.Op, tensor: QuantizedTensor, **options: Any) -> Tensor:
     if tensor.numel() < tensor._payload.packed.layout.numel and compat.is_within(compat.Need.PADDING):
         payload = Payload(tensor._payload.packed.map(move))
         return type(tensor)(payload, tensor.shape, dtype, tensor.stride(), int(tensor.storage_offset()))
-    result = _copy(tensor, dtype, move)
-    if not isinstance(tensor, torch.nn.Parameter):  # `Module.to` replaces a parameter, and keeps no second copy
-        result._payload.note_copy_of(tensor._payload)
-    return result
+    tensor._note_gradient()
+    payload, region = tensor._payload, tensor._window.region
+    if tensor.requires_grad and torch.is_grad_enabled() and device == tensor.device:  # a layer's cast, as in autocast
+        return _over(payload.shown_copy(region, move), tensor, dtype)
+    # `Module.to` replaces a parameter and keeps no second copy. The optimizer still has the master.
+    is_parameter = isinstance(tensor, torch.nn.Parameter)
+    twin = payload.exact_copy(region, move, copies_master=not is_parameter)
+    if not is_parameter:
+        twin.mark_as_copy()
+    return _over(twin, tensor, dtype)
 
 
 def clone(op: compat.Op, tensor: QuantizedTensor, memory_format: torch.memory_format | None = None) -> Tensor:
@@ -50,55 +54,9 @@ def _can_share_layout(tensor: QuantizedTensor, memory_format: torch.memory_forma
     return tensor.is_contiguous() or (tensor._window.is_dense and memory_format in (None, torch.preserve_format))
 
 
-def _copy(tensor: QuantizedTensor, dtype: torch.dtype, copy: Callable[[Tensor], Tensor]) -> QuantizedTensor:
-    payload = tensor._payload.copy_of(tensor._window.region, copy)
+def _over(payload: Payload, tensor: QuantizedTensor, dtype: torch.dtype) -> QuantizedTensor:
+    """The tensor's view of a payload that is a copy of its region."""
     return type(tensor)(payload, tensor.shape, dtype, tensor.stride(), tensor._window.offset)
-
-
-def copy_into(op: compat.Op, target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
-    """Needed by loading, in every pairing of plain and quantized tensors. One format copies exactly."""
-    blocks = source._packed if isinstance(source, QuantizedTensor) and source.shape == target.shape else None
-    if not isinstance(target, QuantizedTensor):
-        if blocks and target.dtype in (source.dtype, torch.float32) and target.dtype in FLOAT_DTYPES:
-            convert(target, blocks)
-        else:
-            target.copy_(widened(source))
-        return target
-
-    if isinstance(source, QuantizedTensor):
-        _copy_quantized(target, source, blocks, non_blocking)
-    else:
-        is_update = isinstance(target, QuantizedWeight) and _is_update(target, source)
-        if is_update:
-            target._before_update()
-            target._warn_if_average()
-        target._write(source, stochastic=is_update)
-    return target
-
-
-def _copy_quantized(
-    target: QuantizedTensor, source: QuantizedTensor, blocks: Packed | None, non_blocking: bool
-) -> None:
-    if source._payload.is_trainable and not target.requires_grad and not target._payload.is_trainable:
-        target._payload.is_shadow = True
-    if source._encoding == target._encoding:
-        target._payload.continue_noise_of(source._payload)
-    if source._payload.initial is None and target.numel() == target._payload.packed.layout.numel:
-        target._payload.initial = None  # rounded weights replace the initial ones
-    needs_check = source._encoding.codec.holds_negatives and not target._encoding.codec.holds_negatives
-    if not (blocks and target._packed) or needs_check or target._payload.initial is not None:
-        target._write(source._most_exact(), stochastic=False)
-    elif source._encoding == target._encoding:
-        target._packed.copy_(blocks, non_blocking)
-    else:
-        convert(target._packed, blocks)
-
-
-def _is_update(target: QuantizedWeight, source: Tensor) -> bool:
-    """Optimizers copy updated weights, which need unbiased rounding. Values that are levels already need none."""
-    if source.is_meta or source.dtype not in FLOAT_DTYPES or compat.is_within(compat.Need.NEAREST):
-        return False
-    return not torch.equal(QuantizedWeight._from_values(source.detach(), target._encoding, key=0).dequantize(), source)
 
 
 def new_like(op: compat.Op, tensor: QuantizedTensor, *size: Any, **options: Any) -> Tensor:
@@ -108,8 +66,10 @@ def new_like(op: compat.Op, tensor: QuantizedTensor, *size: Any, **options: Any)
     if dtype not in _APPEARANCES or (isinstance(tensor, QuantizedWeight) and not _replaces_weight(op, options)):
         return torch.zeros(shape, dtype=dtype, device=device)
     new = tensor._zeros(tensor._encoding, shape, dtype, device, tensor._payload.noise_key)
-    if tensor._payload.initial is not None:
-        new._payload.keep_initial_values(tensor._payload.initial.dtype)
+    model = tensor._payload
+    new._payload.residual_bits, new._payload.is_trainable = model.residual_bits, model.is_trainable
+    if model.unrounded is not None:
+        new._payload.keep_unrounded(model.unrounded.dtype)
     return new
 
 
@@ -124,19 +84,18 @@ def pin(op: compat.Op, tensor: QuantizedTensor, *args: Any) -> Any:
     """Needed by CPU offloading and by checkpoint writers."""
     if op is aten.is_pinned.default:
         return op(tensor.codes, *args)
-    return _copy(tensor, tensor.dtype, lambda part: op(part, *args))
+    return _over(tensor._payload.exact_copy(tensor._window.region, lambda part: op(part, *args)), tensor, tensor.dtype)
 
 
 def record_stream(op: compat.Op, tensor: QuantizedTensor, stream: Any) -> None:
     """Needed by prefetching on a second stream, whose work must end before the allocator reuses the bytes."""
-    for buffer in tensor._payload.packed.buffers:
+    for buffer in tensor._payload.exact.buffers:
         op(buffer, stream)
 
 
 HANDLERS: dict[compat.Op, Callable[..., Any]] = {
     aten._to_copy.default: to_copy,
     aten.clone.default: clone,
-    aten.copy_.default: copy_into,
     aten.empty_like.default: new_like,
     aten.zeros_like.default: new_like,
     aten.new_empty.default: new_like,

@@ -1,0 +1,27 @@
+"""The codec that does not round."""
+
+import torch
+
+from lowbit.formats.codec import Buffer, Codec, Encoded
+from lowbit.formats.noise import Rounding
+from lowbit.ir import Expr, as_float, as_int, constant
+
+
+class FP32Codec(Codec):
+    """Whole floats, for averages of weights. An average moves too little in a step for any narrower format."""
+
+    name, bits, scale_count, version = "fp32", 32, 1, 3
+    proportional_to_scales = True
+
+    @property
+    def buffers(self) -> tuple[Buffer, ...]:
+        return Buffer("codes", torch.float32, 32), super().buffers[1]
+
+    def encode(self, value: Expr, block_size: int, rounding: Rounding) -> Encoded:
+        return self.read(as_int(value), (constant(1.0, "float"),))
+
+    def read(self, stored_code: Expr, scales: tuple[Expr, ...]) -> Encoded:
+        return Encoded(stored_code, scales, constant(True, "bool"))
+
+    def decode(self, encoded: Encoded) -> Expr:
+        return as_float(encoded.code) * encoded.scales[0]

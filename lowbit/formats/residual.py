@@ -1,0 +1,147 @@
+"""Weight codecs with residual bits, which place a value between two levels of its format.
+
+The codes and scales are the format's own, so without the residual the same buffers decode to the nearest level. The
+residual is a signed fraction of the gap to the next level. Small updates add up in it until the code changes.
+"""
+
+from __future__ import annotations
+
+from itertools import pairwise
+
+import torch
+
+from lowbit.formats.absmax import AbsmaxCodec, E4M3Codec, LinearCodec
+from lowbit.formats.codec import Buffer, Codec, Encoded, Items
+from lowbit.formats.floats import apply_sign_bit, with_sign_bit
+from lowbit.formats.noise import NEAREST, Rounding, fraction_of
+from lowbit.formats.tabular import NF4_LEVELS, E2M1Codec, FullCodec, NF4Codec, count_below
+from lowbit.ir import (
+    Expr,
+    clamp,
+    fma,
+    is_finite,
+    lookup,
+    minimum,
+    round_to_int,
+    sign_extend,
+    to_float,
+    truncate,
+    where,
+    with_sign_of,
+)
+
+
+class ResidualCodec(AbsmaxCodec):
+    """Its code is `base`'s code times 2 ** `residual_bits`, plus the residual."""
+
+    version = 3
+
+    def __init__(self, base: AbsmaxCodec, residual_bits: int) -> None:
+        super().__init__(f"{base.name}+{residual_bits}", base.bits + residual_bits)
+        self.base, self.residual_bits = base, residual_bits
+        self._steps = 1 << residual_bits  # from one level to the next
+
+    @property
+    def largest_level(self) -> float:
+        return self.base.largest_level
+
+    @property
+    def nan_code(self) -> int:
+        return self.base.nan_code * self._steps
+
+    @property
+    def buffers(self) -> tuple[Buffer, ...]:
+        return *self.base.buffers, Buffer("residual", torch.uint8, self.residual_bits)
+
+    def is_nan(self, code: Expr) -> Expr:
+        return self.base.is_nan(self._base_code(code))
+
+    def to_items(self, encoded: Encoded) -> Items:
+        return {**self.base.to_items(encoded._replace(code=self._base_code(encoded.code))), "residual": [encoded.code]}
+
+    def from_items(self, items: Items) -> Encoded:
+        held = self.base.from_items(items)
+        residual = sign_extend(items["residual"][0], self.residual_bits)
+        return held._replace(code=(held.code << self.residual_bits) + residual)
+
+    def nearest_residual(self, held: Encoded, value: Expr) -> Expr:
+        """The residual that comes nearest to `value`, while the code and the scale stay as they are."""
+        code, (scale,) = self._base_code(held.code), held.scales
+        fine = self.code_of(minimum(abs(value) * (1.0 / scale), self.largest_level), value, NEAREST)
+        residual = clamp(fine - (code << self.residual_bits), -self._steps // 2, self._steps // 2 - 1)
+        return where(is_finite(value) & (scale > 0.0), self._allowed(code, residual), 0)
+
+    def random_residual(self, held: Encoded, dither: Expr) -> Expr:
+        """Uniform within the level. The block's largest value set the scale, so that one is known exactly."""
+        code, residual = self._base_code(held.code), dither >> (32 - self.residual_bits)
+        is_unknown = (abs(self.base.level_of(code)) < self.largest_level) & (held.scales[0] > 0.0)
+        return where(is_unknown, self._allowed(code, residual), 0)
+
+    def _allowed(self, base_code: Expr, residual: Expr) -> Expr:
+        return residual
+
+    def _base_code(self, code: Expr) -> Expr:
+        return (code + self._steps // 2) >> self.residual_bits
+
+
+class _LinearResidual(ResidualCodec):
+    def code_of(self, magnitude: Expr, sign: Expr, rounding: Rounding) -> Expr:
+        steps = float(self._steps)
+        if rounding.dither is None:
+            return round_to_int(with_sign_of(magnitude * steps, sign))
+        position = fma(magnitude, steps, fraction_of(rounding.dither))
+        return truncate(with_sign_of(minimum(position, self.largest_level * steps), sign))
+
+    def level_of(self, code: Expr) -> Expr:
+        return to_float(code) * (1 / self._steps)
+
+
+class _FloatResidual(ResidualCodec):
+    """The same float type with a longer mantissa. The residual adds to the magnitude."""
+
+    def __init__(self, base: E4M3Codec | E2M1Codec, residual_bits: int) -> None:
+        super().__init__(base, residual_bits)
+        self._magnitudes = base.magnitudes._replace(mantissa_bits=base.magnitudes.mantissa_bits + residual_bits)
+
+    def code_of(self, magnitude: Expr, sign: Expr, rounding: Rounding) -> Expr:
+        return with_sign_bit(self._magnitudes.encode(minimum(magnitude, self.largest_level), rounding), sign, self.bits)
+
+    def level_of(self, code: Expr) -> Expr:
+        return apply_sign_bit(self._magnitudes.decode(code & ((1 << (self.bits - 1)) - 1)), code, self.bits)
+
+    def _allowed(self, base_code: Expr, residual: Expr) -> Expr:
+        is_below_zero = (self.base.level_of(base_code) == 0.0) & (residual < 0)
+        return where(is_below_zero, ~residual, residual)
+
+
+class _E2M1Residual(_FloatResidual, FullCodec):
+    pass
+
+
+class _NF4Residual(ResidualCodec, FullCodec):
+    _GAPS = tuple(high - low for low, high in pairwise(NF4_LEVELS))
+
+    def code_of(self, magnitude: Expr, sign: Expr, rounding: Rounding) -> Expr:
+        value = with_sign_of(magnitude, sign)
+        below = count_below(value, [level - 1e-6 for level in NF4_LEVELS[1:]])  # a level is not below itself
+        density = lookup([*(self._steps / gap for gap in self._GAPS), 0.0], below)
+        offset = 0.5 if rounding.dither is None else fraction_of(rounding.dither)
+        return (below << self.residual_bits) + truncate(fma(value - lookup(NF4_LEVELS, below), density, offset))
+
+    def level_of(self, code: Expr) -> Expr:
+        below = code >> self.residual_bits
+        step = lookup([*(gap / self._steps for gap in self._GAPS), 0.0], below)
+        return fma(to_float(code & (self._steps - 1)), step, lookup(NF4_LEVELS, below))
+
+
+def with_residual(base: Codec, residual_bits: int) -> ResidualCodec:
+    match base:
+        case LinearCodec():
+            return _LinearResidual(base, residual_bits)
+        case E4M3Codec():
+            return _FloatResidual(base, residual_bits)
+        case E2M1Codec():
+            return _E2M1Residual(base, residual_bits)
+        case NF4Codec():
+            return _NF4Residual(base, residual_bits)
+    raise TypeError(f"{base} is no weight codec.")
