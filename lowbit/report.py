@@ -2,27 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from lowbit import compat
 from lowbit.formats.catalog import MIN_QUANTIZED_SIZE
-from lowbit.optim.base import LowBitOptimizer, method_of, unwrapped
+from lowbit.nn.gradients import gradient_to_come
+from lowbit.optim.backward import steps_in_backward
+from lowbit.optim.base import LowBitOptimizer, method_of, store_of, unwrapped
 from lowbit.optim.params import ParamRef, param_refs
 from lowbit.optim.peer_options import overrides_of
 from lowbit.optim.state import storage
+from lowbit.optim.state.forecast import state_to_come
+from lowbit.optim.state.placement import state_device
 from lowbit.optim.state.spec import MASTER
-from lowbit.tensor import QuantizedTensor, access
+from lowbit.tensor import QuantizedTensor, QuantizedWeight, access
 
 _NAMES_SHOWN = 3
 
 
 @dataclass(frozen=True, repr=False)
 class MemoryReport:
-    """What this process holds now. Each dict of sizes has the keys weights, gradients, state and masters."""
+    """What this process holds. Each dict of sizes has the keys weights, gradients, state and masters."""
 
     parameters: int
     bytes: dict[str, int]
@@ -61,7 +66,8 @@ def memory_report(
 
     Args:
         model: The module, whose weights and gradients are counted.
-        optimizer: One or a list. Their state and masters are counted too. There is none before the first step.
+        optimizer: One or a list. Their state and masters are counted too. Before the first step, so is all that the
+            step will allocate: gradients, residuals, state and masters.
 
     Example:
         >>> lowbit.memory_report(lowbit.quantize_(model, "int8")).bytes["weights"]
@@ -86,14 +92,50 @@ def memory_report(
     gradients = [param.grad for param in names if param.grad is not None]
     held = {"weights": names, "gradients": gradients, "state": state, "masters": exact}
     in_fp32 = held | {"gradients": [param for param in names if param.requires_grad], "masters": []}
-    return MemoryReport(
-        _elements(names),
-        {name: _bytes(tensors) for name, tensors in held.items()},
-        {name: 4 * _elements(tensors) for name, tensors in in_fp32.items()},
-        unquantized,
-        {name: _bytes(x for x in tensors if compat.local(x).is_cpu) for name, tensors in held.items()},
-        [f"{type(each).__name__} steps {method_of(each)}" for each in dict.fromkeys(map(unwrapped, listed))],
-    )
+    sizes = {name: bytes_of(tensors) for name, tensors in held.items()}
+    fp32_sizes = {name: 4 * _elements(tensors) for name, tensors in in_fp32.items()}
+    host_sizes = {name: bytes_of(x for x in tensors if compat.local(x).is_cpu) for name, tensors in held.items()}
+    methods = []
+    for owner in dict.fromkeys(map(unwrapped, listed)):
+        methods.append(f"{type(owner).__name__} steps {method_of(owner)}")
+        if not any(own.keys() - {MASTER} for own in owner.state.values() if isinstance(own, dict)):
+            coming = list(_first_step_of(owner))
+            for each in coming:
+                sizes[each.part] += each.size
+                host_sizes[each.part] += each.size * each.is_on_host
+                fp32_sizes[each.part] += 4 * each.elements
+            is_known = all(each.is_known for each in coming)
+            methods[-1] += ". What its first step allocates is counted" + ("" if is_known else ", but not its state")
+    return MemoryReport(_elements(names), sizes, fp32_sizes, unquantized, host_sizes, methods)
+
+
+class _Change(NamedTuple):
+    part: str
+    size: int
+    is_on_host: bool
+    elements: int = 0  # of state
+    is_known: bool = True
+
+
+def _first_step_of(optimizer: torch.optim.Optimizer) -> Iterator[_Change]:
+    store = store_of(optimizer)
+    for ref in (each for each in param_refs(optimizer) if each.param.requires_grad):
+        weight, state = compat.local(ref.param), state_to_come(store, ref)
+        is_on_host = weight.is_cpu or (isinstance(optimizer, LowBitOptimizer) and state_device(ref).type == "cpu")
+        if ref.param.grad is None and not steps_in_backward(optimizer):
+            yield _Change("gradients", bytes_of([gradient_to_come(ref.param)]), weight.is_cpu)
+        if state is None:
+            yield _Change("state", 0, is_on_host, is_known=False)
+        for key, value in (state or {}).items():
+            if key != MASTER:
+                yield _Change("state", bytes_of([value]), is_on_host, value.numel())
+            elif MASTER not in optimizer.state.get(ref.param, ()):
+                yield _Change("masters", bytes_of([value]), is_on_host)
+        if isinstance(weight, QuantizedWeight):
+            if (unrounded := access.unrounded_values(weight)) is not None:
+                yield _Change("masters", -unrounded.nbytes, unrounded.is_cpu)
+            if not access.has_residual(weight) and not ref.group.get("master_weight_bits"):
+                yield _Change("weights", weight.numel() * weight.residual_bits // 8, weight.is_cpu)
 
 
 def _why_unquantized(optimizer: torch.optim.Optimizer, ref: ParamRef, key: str, value: object) -> str | None:
@@ -117,7 +159,7 @@ def _elements(tensors: Iterable[Tensor]) -> int:
     return sum(compat.local(tensor).numel() for tensor in tensors)
 
 
-def _bytes(tensors: Iterable[Tensor]) -> int:
+def bytes_of(tensors: Iterable[Tensor]) -> int:
     total = 0
     for shard in map(compat.local, tensors):
         if isinstance(shard, QuantizedTensor):

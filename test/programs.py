@@ -51,7 +51,7 @@ PROGRAMS = {
     "split masters": adamw("8bit", BF16, BF16, torch.int16),
     "masters": adamw("4bit", weight_encoding("nf4"), FP16, FP32),
     "sgd": record(
-        StepKernel(SGDRule(True), can_skip=True),
+        StepKernel(SGDRule(True, True), can_skip=True),
         weight=BF16,
         grad=BF16,
         momentum_buffer=state_encoding("8bit", True),

@@ -63,6 +63,7 @@ def test_only_compat_uses_private_api_and_only_tensor_looks_inside_a_tensor():
     everything, outside_tensor = sources_outside("compat"), sources_outside("tensor")
     allowed = {"_replace", "_fields", "_make"}  # a NamedTuple's
     allowed |= {"_keep_in_fp32_modules", "_hf_peft_config_loaded", "_weight_conversions"}  # transformers'
+    allowed |= {"_keep_in_fp32_modules_strict", "_init_weights"}
     allowed |= {"_cache"}  # Numba's, in kernels/cpu/cache.py
     allowed |= {
         "_fused_",

@@ -1,3 +1,4 @@
+import pytest
 import torch
 from expecttest import assert_expected_inline
 from helpers import train
@@ -46,3 +47,38 @@ def test_it_names_bitsandbytes_options_as_the_reason():
     reasons = lowbit.memory_report(model, train(lowbit.optim.AdamW8bit(groups), 1)).unquantized
     assert reasons["as its optim_bits is 32"][0] == "0.weight:exp_avg"
     assert reasons["as it has under 20000 elements"][0] == "1.weight:exp_avg"
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lowbit.optim.AdamW4bit,
+        lambda params: lowbit.optim.AdamW8bit(params, master_weight_bits=32),
+        lambda params: lowbit.optim.SGD8bit(params, momentum=0),
+        lowbit.optim.Muon8bit,
+        torch.optim.AdamW,
+        lambda params: lowbit.quantize_optimizer_(torch.optim.RMSprop(params, momentum=0.9), "8bit"),
+    ],
+)
+@pytest.mark.parametrize("quantizes_gradients", [False, True])
+def test_before_the_first_step_it_counts_what_that_step_allocates(build, quantizes_gradients):
+    model = torch.nn.Sequential(torch.nn.Linear(256, 128), torch.nn.Linear(128, 256)).bfloat16()
+    lowbit.quantize_(model, "nf4", lambda _, name: name == "0", preserve_init=True)
+    if quantizes_gradients:
+        lowbit.quantize_gradients_(model)
+    optimizer = build(model.parameters())
+    before = lowbit.memory_report(model, optimizer)
+    assert not optimizer.state
+    model(torch.ones(256).bfloat16()).sum().backward()
+    optimizer.step()
+    after = lowbit.memory_report(model, optimizer)
+    assert before.bytes == pytest.approx(after.bytes, abs=64)  # the step counts
+    assert "first step" in str(before)
+    assert "first step allocates" not in str(after)
+
+
+def test_sgd_without_momentum_has_no_state_but_its_count():
+    param = torch.nn.Parameter(torch.ones(64, 128))
+    param.grad, optimizer = torch.ones(64, 128), lowbit.optim.SGD8bit([param], lr=0.5)
+    optimizer.step()
+    assert (optimizer.state[param].keys(), param.mean()) == ({"step"}, 0.5)

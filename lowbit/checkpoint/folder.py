@@ -61,9 +61,9 @@ def commit(root: Path, data_folder: str, contents: Json) -> None:
     with draft.open("r+b") as file:  # never creates it: a draft that is gone means that the data is gone too
         file.write(serialize(contents, version_of(contents)))
         flush(file)
-    _flush_folder(root / data_folder)
+    flush_folder(root / data_folder)
     draft.replace(root / MANIFEST)
-    _flush_folder(root)
+    flush_folder(root)
 
 
 def check_sizes(root: Path, contents: Json) -> None:
@@ -106,7 +106,7 @@ def _bytes_of(tensor: Tensor) -> memoryview:
     return memoryview(tensor.as_strided([tensor.numel()], [1]).view(torch.uint8).numpy().data)
 
 
-def _flush_folder(path: Path) -> None:
+def flush_folder(path: Path) -> None:
     if os.name != "posix":
         return
     try:

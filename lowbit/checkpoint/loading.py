@@ -17,6 +17,7 @@ from lowbit.checkpoint.ranks import Ranks
 from lowbit.checkpoint.run import Optimizers, Run
 from lowbit.checkpoint.stored import Stored
 from lowbit.optim.base import LowBitOptimizer, store_of
+from lowbit.optim.interrupts import deferring_interrupts
 from lowbit.optim.options import OWN_OPTIONS
 from lowbit.optim.params import ParamRef, param_refs, shard_like
 from lowbit.optim.state import masters
@@ -50,7 +51,7 @@ def _load(path: Any, model: nn.Module, optimizers: Optimizers, ranks: Ranks, clo
         except _Mismatch as error:
             raise ValueError(f"The checkpoint at {root} does not fit: {error}. Nothing was loaded.") from None
         extra = _read_whole(saved["extra"])
-    with ranks.failing_together():
+    with deferring_interrupts(), ranks.failing_together():
         try:
             for step in steps:
                 step()

@@ -2,7 +2,6 @@
 
 import json
 import os
-import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -11,9 +10,10 @@ import torch
 from torch import Tensor
 
 from lowbit import compat
+from lowbit.checkpoint.drafts import drafting
 from lowbit.checkpoint.records import check_savable, put_together, take_apart
 from lowbit.formats.catalog import CODECS, FORMAT_VERSION, check_version, version_for
-from lowbit.tensor import QuantizedTensor, access
+from lowbit.tensor import QuantizedTensor, access, serial
 
 
 def save_safetensors(state_dict: Mapping[str, Tensor], path: str | os.PathLike[str]) -> None:
@@ -74,6 +74,8 @@ def load_safetensors(path: str | os.PathLike[str]) -> dict[str, Tensor]:
             )
             for name, description in header.get("quantized", {}).items()
         }
+        for name, tensor in quantized.items():
+            serial.check_intact(tensor, f"{name!r} in {path}")
         tensors |= quantized
         return tensors | {name: tensors[first] for name, first in header.get("ties", {}).items()}
     except (json.JSONDecodeError, KeyError, TypeError, AttributeError, RecursionError) as error:
@@ -106,12 +108,9 @@ def _unshared(buffers: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 def _write(buffers: dict[str, Tensor], path: Path, metadata: dict[str, str]) -> None:
-    """Beside the target first, so that a failure leaves an earlier file whole."""
     from safetensors.torch import save_file
 
-    with tempfile.TemporaryDirectory(prefix=".lowbit-", dir=path.parent) as scratch:
-        draft = Path(scratch, path.name)
-        save_file(buffers, os.fspath(draft), metadata)
-        with draft.open("r+b") as file:
-            os.fsync(file.fileno())
-        draft.replace(path)
+    if not path.parent.is_dir():
+        raise FileNotFoundError(f"{path.parent} is no folder. Create it first.")
+    with drafting(path.parent) as draft:
+        save_file(buffers, os.fspath(draft / path.name), metadata)

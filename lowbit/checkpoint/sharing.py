@@ -28,9 +28,9 @@ def saving(root: Path) -> Iterator[str]:
     """Yields the name of a new data folder that holds an empty draft of the manifest. Afterwards, tidies up."""
     root.mkdir(parents=True, exist_ok=True)
     replaced = _folders_to_replace(root)
-    name = _signed(secrets.token_hex(8))
+    name = signed(secrets.token_hex(8))
     try:
-        with _lease(root / name):
+        with lease(root / name):
             (root / name).mkdir(exist_ok=True)
             (root / name / MANIFEST).touch()
             yield name
@@ -50,27 +50,27 @@ def loading(root: Path) -> Iterator[bytes]:
         try:
             with ExitStack() as leases:
                 for folder in filter(Path.is_dir, folders):
-                    leases.enter_context(_lease(folder))
+                    leases.enter_context(lease(folder))
                 if manifest.read_bytes(root) == data:  # or a save got in before the lease
                     yield data
                     return
         finally:
             for folder in folders if (root / MANIFEST).exists() else ():
-                if _is_signed(folder.name):  # a save that finished meanwhile had to leave it
+                if is_signed(folder.name):  # a save that finished meanwhile had to leave it
                     _delete_if_unused(folder)
 
 
-def _signed(stem: str) -> str:
+def signed(stem: str) -> str:
     """A name that ends in a hash of its start, which shows that lowbit chose it."""
     return f"data-{stem}{hashlib.sha256(b'lowbit' + stem.encode(errors='replace')).hexdigest()[:16]}"
 
 
-def _is_signed(name: str) -> bool:
-    return name == _signed(name.removeprefix("data-")[:16])
+def is_signed(name: str) -> bool:
+    return name == signed(name.removeprefix("data-")[:16])
 
 
 def _signed_folders(root: Path) -> list[str]:
-    return [path.name for path in root.glob("data-*") if _is_signed(path.name)]
+    return [path.name for path in root.glob("data-*") if is_signed(path.name)]
 
 
 def _folders_in(data: bytes) -> set[str]:
@@ -97,7 +97,7 @@ def _folders_to_replace(root: Path) -> set[str]:
 
 
 @contextmanager
-def _lease(folder: Path) -> Iterator[None]:
+def lease(folder: Path) -> Iterator[None]:
     """Where no lease can be had, the checkpoint is still safe, but a save or load may be refused halfway."""
     path = folder / f"lease-{secrets.token_hex(8)}"
     lock = FileLock(path)
@@ -117,7 +117,7 @@ def _lease(folder: Path) -> Iterator[None]:
             path.unlink()
 
 
-def _is_leased(folder: Path) -> bool:
+def is_leased(folder: Path) -> bool:
     for path in folder.iterdir():
         if _LEASE.fullmatch(path.name):
             try:
@@ -137,13 +137,13 @@ def _is_current(folder: Path) -> bool:
 
 def _delete_if_unused(folder: Path) -> None:
     with suppress(OSError):  # someone else is deleting it too. What stays behind goes with the next save
-        if folder.is_symlink() or _is_current(folder) or _is_leased(folder):
+        if folder.is_symlink() or _is_current(folder) or is_leased(folder):
             return
         files = [path for path in folder.iterdir() if _OWN_FILE.fullmatch(path.name)]
         # A saver commits by moving its draft. So once the draft is gone, the folder either is the checkpoint
         # already or never will be, even on a file system whose locks do not reach other machines.
         (folder / MANIFEST).unlink(missing_ok=True)
-        if not _is_current(folder) and not _is_leased(folder):
+        if not _is_current(folder) and not is_leased(folder):
             for path in files:
                 path.unlink(missing_ok=True)
             folder.rmdir()

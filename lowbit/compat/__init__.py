@@ -1,6 +1,6 @@
 """Every branch on PyTorch's version and every use of its private API, each with its reason."""
 
-from lowbit.compat.backward import CompiledGraphs, gradient_hooks, live_instances, reducing_wrapper
+from lowbit.compat.backward import CompiledGraphs, gradient_hooks, is_in_backward, live_instances, reducing_wrapper
 from lowbit.compat.callers import CALLERS, Caller, Need, is_called_by, is_within
 from lowbit.compat.dtensor import (
     dtensor_like,
@@ -18,6 +18,7 @@ from lowbit.compat.dtensor import (
 from lowbit.compat.fsdp1 import is_flattened_by_fsdp1, on_fsdp1_inspection
 from lowbit.compat.modules import (
     can_swap,
+    detach_computed_weights,
     is_compiled,
     metadata_of,
     reattach_gradient_hooks,
@@ -59,6 +60,7 @@ from lowbit.compat.tensors import (
     all_fit,
     allowing_views,
     bump_versions,
+    check_data_assignments,
     copy_across,
     extent_of,
     get_data,

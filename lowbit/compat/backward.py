@@ -16,8 +16,12 @@ def gradient_hooks(param: Tensor) -> list[Any]:
     return list((param._post_accumulate_grad_hooks or {}).values())
 
 
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
 def live_instances(classes: type | tuple[type, ...]) -> list[Any]:
-    """This takes a while, so it is not for every step."""
+    """This takes a while, so it is not for every step. It breaks a `tuple(generator)` in progress on another thread."""
     return [each for each in gc.get_objects() if issubclass(type(each), classes)]
 
 
@@ -45,7 +49,7 @@ class CompiledGraphs:
     def hold_most_of(self, sizes: Mapping[int, int]) -> bool:
         """Whether one new graph does so for most of the elements. `sizes` is by each parameter's id."""
         bases = torch.autograd.function.BackwardCFunction.__subclasses__()
-        classes = tuple(cls for cls in bases if cls.__name__ == _COMPILED_NODE)
+        classes = tuple([cls for cls in bases if cls.__name__ == _COMPILED_NODE])
         is_new, self._examined = len(classes) != self._examined, len(classes)
         for node in live_instances(classes) if is_new else ():
             try:

@@ -30,6 +30,7 @@ class Need(enum.Enum):
     DISTINCT_ADDRESS = "data_ptr() is the address of the codes, where it is usually 0"
     STORAGE_ERROR = "untyped_storage() raises an error that names the remedy"
     REFUSAL = "a quantized weight raises an error when the caller inspects it, before it can be flattened"
+    UNSCALING_STEP = "an optimizer says that it unscales gradients, for which Lightning would refuse to clip them"
     MUON_ERROR = "Muon raises an error if it finds no matrix, where it usually takes AdamW for vectors"
 
 
@@ -67,6 +68,7 @@ CALLERS = [
     Caller(Need.EXACT_TRANSFER, _ZERO, "ZeRO makes replicas equal after each step", "_broadcast_params_from_rank"),
     Caller(Need.EXACT_GATHER, _FULL_STATE_DICTS, "a run resumes from a full state dict", "_gather_state_dict"),
     Caller(Need.REFUSAL, _FSDP1, "FSDP1 joins weights into one plain tensor", "_get_orig_params"),
+    Caller(Need.UNSCALING_STEP, "torch.amp.grad_scaler", "it then does not wait for the device"),
     Caller(Need.MUON_ERROR, "deepspeed.runtime.zero", "DeepSpeed's ZeRO steps flat copies of the parameters"),
     Caller(Need.MUON_ERROR, "deepspeed.runtime.bf16_optimizer", "so does its stage 1 with FP32 gradients"),
 ]

@@ -55,6 +55,13 @@ def swap_in(param: nn.Parameter, values: Tensor, class_attributes: Collection[st
     reattach_gradient_hooks(param)
 
 
+def detach_computed_weights(model: nn.Module) -> None:
+    """Pruning and the legacy weight norm keep their last result, whose graph holds the parameters. A hook renews it."""
+    for module in (each for each in model.modules() if each._forward_pre_hooks):
+        computed = {name: x for name, x in vars(module).items() if isinstance(x, Tensor) and not x.is_leaf}
+        vars(module).update({name: tensor.detach() for name, tensor in computed.items()})
+
+
 @contextmanager
 def without_weak_references(model: nn.Module) -> Iterator[None]:
     """Recurrent layers keep weak references to their weights, and a tensor that has one cannot be swapped."""

@@ -8,15 +8,17 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from lowbit.compat.callers import Need, is_within
+
 _Class = TypeVar("_Class", bound=type)
 _SCALER_FLAG = "_step_supports_amp_scaling"
 # Attributes that PyTorch itself sets on an optimizer.
 BOOKKEEPING = ("_step_count", "_opt_called", "_warned_capturable_if_run_uncaptured", _SCALER_FLAG)
 
 
-def add_to_each(tensors: list[Tensor], amount: int | Tensor) -> None:
+def add_to_each(tensors: list[Tensor], amounts: Tensor) -> None:
     """One launch for all, where a loop would make one for each."""
-    torch._foreach_add_(tensors, [amount] * len(tensors) if isinstance(amount, Tensor) else amount)
+    torch._foreach_add_(tensors, amounts.unbind())
 
 
 def is_initialised_optimizer(optimizer: Any) -> bool:
@@ -64,7 +66,7 @@ def asked_by_grad_scaler(answer: Callable[[Any], bool]) -> Callable[[_Class], _C
 
     class Flag:  # unlike a property, it yields to an attribute of the instance
         def __get__(self, optimizer: Any, owner: type | None = None) -> bool:
-            return optimizer is not None and answer(optimizer)
+            return optimizer is not None and is_within(Need.UNSCALING_STEP) and answer(optimizer)
 
     def decorate(cls: _Class) -> _Class:
         setattr(cls, _SCALER_FLAG, Flag())

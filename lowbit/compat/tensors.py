@@ -16,6 +16,8 @@ _PLAIN_CLASSES = (Tensor, torch.nn.Parameter)
 _ALWAYS_FUNCTIONAL = ("lazy", "xla")  # devices whose tensors PyTorch wraps as it does those that it traces
 _VIRTUAL = (*_ALWAYS_FUNCTIONAL, "meta")  # devices whose tensors have no memory of their own
 
+_LIBRARY = torch.library.Library("aten", "IMPL")
+
 # Before 2.4, `.to(device, dtype)` with an unchanged dtype can skip `_to_copy` on a wrapper subclass.
 TO_SKIPS_DISPATCH = TORCH_VERSION < (2, 4)
 
@@ -87,6 +89,21 @@ def get_data(tensor: Tensor) -> Tensor:
 
 def set_data(tensor: Tensor, value: Tensor) -> None:
     vars(torch._C.TensorBase)["data"].__set__(tensor, value)
+
+
+def check_data_assignments(check: Callable[[Tensor, Tensor], None]) -> None:
+    """Call `check(tensor, value)` before `tensor.data = value`, if either is a subclass with its own operators.
+
+    PyTorch would give a plain tensor a wrapper's null pointer. It first asks this operator whether the two are alike.
+    """
+    key = torch._C.DispatchKey.PythonTLSSnapshot  # only such subclasses have it
+
+    def are_alike(tensor: Tensor, value: Tensor) -> bool:
+        check(tensor, value)
+        with torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(key)), torch._C._DisableTorchDispatch():
+            return torch._has_compatible_shallow_copy_type(tensor, value)
+
+    _LIBRARY.impl("_has_compatible_shallow_copy_type", are_alike, key.name)
 
 
 def has_own_dispatch(tensor: Tensor) -> bool:

@@ -1,10 +1,14 @@
 """Tells the layers below what they have to know about other libraries, by name."""
 
+import weakref
+from typing import Any
+
 from torch import nn
 
 from lowbit.compat import CALLERS, Caller, Need
 from lowbit.nn.convert import OBSERVERS
 from lowbit.nn.filters import ADAPTER_NAMES, HEAD_FINDERS, TRANSPOSED_LINEARS
+from lowbit.report import bytes_of
 
 CALLERS += [
     Caller(Need.PLAIN_STATE_DICT, "transformers", "save_pretrained and the Trainer write safetensors"),
@@ -59,3 +63,28 @@ def _tell_peft(model: nn.Module, is_quantized: bool) -> None:
 
 
 OBSERVERS.append(_tell_peft)
+
+
+class _Footprint:
+    """Takes the place of a model's `get_memory_footprint`, which counts each weight by its dtype."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model: Any = weakref.ref(model)  # a cycle would keep the weights' memory until the next collection
+
+    def __call__(self, return_buffers: bool = True) -> int:
+        model = self._model()
+        return bytes_of([*model.parameters(), *(model.buffers() if return_buffers else ())])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickles of whole models name this class."""
+        return _Footprint, (self._model(),)
+
+
+def _keep_footprint_true(model: nn.Module, is_quantized: bool) -> None:
+    for module in (each for each in model.modules() if hasattr(type(each), "get_memory_footprint")):
+        vars(module).pop("get_memory_footprint", None)
+        if is_quantized:
+            vars(module)["get_memory_footprint"] = _Footprint(module)
+
+
+OBSERVERS.append(_keep_footprint_true)

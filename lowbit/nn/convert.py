@@ -2,10 +2,11 @@
 
 from collections import Counter
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils import parametrize
 
 from lowbit import compat
 from lowbit.formats.catalog import residual_bits_for, weight_encoding
@@ -120,6 +121,7 @@ def _replace(
     products: dict[nn.Module, str | None],
 ) -> None:
     """One weight at a time, so that the model never exists twice."""
+    compat.detach_computed_weights(model)
     with compat.without_weak_references(model):
         _check_swappable(model, weights)
         try:
@@ -152,10 +154,23 @@ def choose_weights(model: nn.Module, filter_fn: Callable[[nn.Module, str], bool]
             param
             for module_name, module in model.named_modules()
             if filter_fn(module, module_name)
-            for name, param in module.named_parameters(recurse=False)
+            for name, param in _own_weights(module).items()
             if "bias" not in name and (isinstance(param, nn.UninitializedParameter) or param.dim() >= 2)
         }
     return {name: param for name, param in model.named_parameters() if param in chosen}
+
+
+def _own_weights(module: nn.Module) -> dict[str, nn.Parameter]:
+    """Under a parametrization, that is the largest tensor that the weight is computed from. A gain stays plain."""
+    if isinstance(module, parametrize.ParametrizationList):
+        return {}
+    own = dict(module.named_parameters(recurse=False))
+    weights = {name: x for name, x in own.items() if not (name.endswith("_g") and f"{name[:-2]}_v" in own)}
+    parametrized: Any = module.parametrizations if parametrize.is_parametrized(module) else {}
+    for name, originals in parametrized.items():
+        if params := list(originals.parameters(recurse=False)):
+            weights[name] = max(reversed(params), key=Tensor.numel)
+    return weights
 
 
 def _refuse_torchao_config(format: object) -> None:

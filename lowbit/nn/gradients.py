@@ -48,7 +48,15 @@ def quantize_gradients_(
 
 
 def quantizes_gradients(model: nn.Module) -> bool:
-    return any(map(_has_hook, model.parameters()))
+    return any(map(_hook_of, model.parameters()))
+
+
+def gradient_to_come(param: Tensor) -> Tensor:
+    """This rank's part of the gradient as it will be held, on the meta device."""
+    shard, hook = compat.local(param), _hook_of(param)
+    if hook is None or param.numel() < MIN_QUANTIZED_SIZE:
+        return torch.empty(shard.shape, dtype=getattr(param, "grad_dtype", None) or param.dtype, device="meta")
+    return access.zeros(QuantizedGradient, hook.owner._encoding, shard.shape, "meta")
 
 
 class GradientQuantizer:
@@ -93,7 +101,7 @@ class GradientQuantizer:
                 continue
             if param.numel() >= MIN_QUANTIZED_SIZE:
                 self._sizes[id(param)] = param.numel()
-            if not _has_hook(param):
+            if not _hook_of(param):
                 hook = _Hook(self, noise_key(self._seed, "gradient", position))
                 self._hooks.append(param.register_post_accumulate_grad_hook(hook))
             compat.reattach_gradient_hooks(param)
@@ -160,8 +168,8 @@ class _Hook(NamedTuple):
         self.owner._quantize(param, self.key)
 
 
-def _has_hook(param: Tensor) -> bool:
-    return any(isinstance(hook, _Hook) and not hook.owner._is_stopped for hook in compat.gradient_hooks(param))
+def _hook_of(param: Tensor) -> _Hook | None:
+    return next((x for x in compat.gradient_hooks(param) if isinstance(x, _Hook) and not x.owner._is_stopped), None)
 
 
 def _is_plain_dense(shard: Tensor | None) -> bool:

@@ -43,10 +43,13 @@ def linear_cross_entropy(
         >>> hidden, targets = model[0](torch.randn(4, 256)), torch.tensor([0, 7, 3, -100])
         >>> lowbit.linear_cross_entropy(hidden, model[1].weight, targets, model[1].bias).backward()
     """
+    if targets.is_floating_point() or targets.is_complex() or targets.dtype == torch.bool:
+        raise TypeError(f"The targets are {targets.dtype}. Pass the classes' numbers, not probabilities.")
+    targets = targets.long()  # a narrower type would wrap ignore_index and the number of classes round
     _check(hidden, weight, targets, bias, ignore_index, reduction)
     rows, is_counted = hidden.reshape(-1, hidden.shape[-1]), targets.flatten() != ignore_index
     rows = rows.to(product_dtype(rows, rows))
-    losses = _Losses.apply(rows, weight, bias, torch.where(is_counted, targets.flatten(), 0).long())
+    losses = _Losses.apply(rows, weight, bias, torch.where(is_counted, targets.flatten(), 0))
     losses = torch.where(is_counted, losses, 0.0)
     if reduction == "none":
         return losses.view(targets.shape)
@@ -66,8 +69,6 @@ def _check(hidden: Tensor, weight: Tensor, targets: Tensor, bias: Tensor | None,
         raise ValueError(
             f"Expected the shapes (..., features), (classes, features), (...) and (classes,), not {shapes}."
         )
-    if targets.is_floating_point():
-        raise TypeError(f"The targets are {targets.dtype}. Pass the classes' numbers, not probabilities.")
     if targets.is_cpu and (((targets < 0) | (targets >= len(weight))) & (targets != ignored)).any():
         raise IndexError(f"A target is outside the head's {len(weight)} classes. Give it the value of ignore_index.")
 

@@ -50,6 +50,13 @@ def choose_products(
     return {module: matmul if name in taken else None for name, module in owners.items()}
 
 
+def choose_recorded_products(model: nn.Module, by_name: dict[str, str], prefix: str) -> dict[nn.Module, str | None]:
+    """The same from a record. The model may have lost or gained a wrapper, whose `prefix` the names start with."""
+    by_name = {name.removeprefix(f"{prefix}."): matmul for name, matmul in by_name.items()}
+    layers = {name.removeprefix(f"{prefix}."): x for name, x in model.named_modules() if _can_take_matmul(x)}
+    return {layers[name]: matmul for name, matmul in by_name.items() if name in layers}
+
+
 def _can_take_matmul(module: nn.Module) -> bool:
     """Only where lowbit knows what `forward` computes. Attention uses its output layer's weight, and never calls it."""
     cls = _original_class(module)

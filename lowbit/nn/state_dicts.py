@@ -23,13 +23,20 @@ def update_hooks(module: nn.Module, is_quantized: bool) -> None:
     compat.set_state_dict_hooks(module, _decode_for_hugging_face, _round_incoming_weights, is_needed)
 
 
+def _own_parameters(module: nn.Module) -> list[tuple[str, nn.Parameter]]:
+    """A parametrization that is added later moves a weight into a child, which has no hooks."""
+    parametrizations = getattr(module, "parametrizations", None)
+    moved = parametrizations.named_parameters("parametrizations") if isinstance(parametrizations, nn.Module) else ()
+    return [*module.named_parameters(recurse=False), *moved]
+
+
 def _decode_for_hugging_face(module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
     """Some savers can write only plain tensors. Released pickles of whole models name this function and the next."""
     if not compat.is_called_by(compat.Need.PLAIN_STATE_DICT) or compat.is_called_by(compat.Need.QUANTIZED_STATE_DICT):
         return
     # Weak, so that a saver frees each weight that it has written and removed.
     decoded = getattr(state, "__dict__", {}).setdefault("_decoded_weights", _WeakValues())
-    for name, weight in module.named_parameters(recurse=False):
+    for name, weight in _own_parameters(module):
         if isinstance(weight, QuantizedWeight) and prefix + name in state:
             values = decoded.get(id(weight))  # ties are recognised by their shared memory
             state[prefix + name] = decoded[id(weight)] = _for_saver(weight) if values is None else values
@@ -50,7 +57,7 @@ def _for_saver(weight: QuantizedWeight) -> Tensor:
 def _round_incoming_weights(module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any, *_: Any) -> None:
     # Left alone, `copy_` could take the values for an update, and `assign=True` would put plain weights in.
     is_assigned = metadata.get("assign_to_params_buffers")
-    for name, param in module.named_parameters(recurse=False):
+    for name, param in _own_parameters(module):
         value = state.get(prefix + name)
         if serial.is_serialized(value):  # the Trainer resumes by loading a packed folder's tensors as they are
             value = state[prefix + name] = serial.deserialize(cast(Tensor, value), param.dtype)

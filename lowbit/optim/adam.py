@@ -44,6 +44,8 @@ from lowbit.optim.peer_options import has_l2_decay, warn_of_l2_decay
 
 # Feeding back a rounding error never makes a step longer than this many learning rates.
 _LONGEST_CORRECTED_STEP = 3.0
+# Where exact Adam has no longest step, one with a 4-bit second moment is capped at this many.
+_LONGEST_4BIT_STEP = 10.0
 
 
 @dataclass(frozen=True)
@@ -70,6 +72,7 @@ class AdamRule(Rule):
         beta1, beta2 = map(float, group["betas"])
         # The bias corrections are folded into the scalars, so that no element pays for them.
         correction1, correction2 = 1 - beta1**step, (1 - beta2**step) ** 0.5
+        longest = _largest_ratio(beta1, beta2, step)
         return {
             "beta1": beta1,
             "beta2": beta2,
@@ -81,7 +84,8 @@ class AdamRule(Rule):
             "step_size": -lr * correction2 / correction1,
             "later_steps": correction1 * beta1 / (1 - beta1),
             "longest_corrected": _LONGEST_CORRECTED_STEP * correction1 / correction2,
-            "longest_exact": _largest_ratio(beta1, beta2, step),
+            "longest_exact": longest,
+            "longest_4bit": longest if beta1**2 < beta2 else _LONGEST_4BIT_STEP * correction1 / correction2,
         }
 
     def apply(
@@ -122,7 +126,10 @@ def adam_ratio(
     length = abs(m) * inverse
     lost = store_momentum(exp_avg, m, grad, CappedStep(denominator, length, scalars.longest_corrected))
     # Exact moments never give a ratio above `longest_exact`. A larger one means that v was rounded far down.
-    bound = maximum(minimum(length, scalars.longest_exact), scalars.longest_corrected)
+    is_coarse = isinstance(exp_avg_sq, PackedSlot) and exp_avg_sq.codec.bits == 4
+    bound = maximum(
+        minimum(length, scalars.longest_4bit if is_coarse else scalars.longest_exact), scalars.longest_corrected
+    )
     return clamp(fma(lost, scalars.later_steps, m) * inverse, -bound, bound), inverse
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import math
 import threading
 import weakref
 from collections import OrderedDict
@@ -19,18 +21,29 @@ from lowbit.optim.base import GradientControl, LowBitOptimizer, step_params, unw
 from lowbit.optim.clipping import RunningClip
 from lowbit.optim.converted.traits import check_supported, traits_of
 from lowbit.optim.host_gradients import host_gradients_of
+from lowbit.optim.interrupts import Deferral
 from lowbit.optim.params import ParamRange, ParamRef, param_refs, restrict_params
+from lowbit.optim.rehearsal import Rehearsal
+
+_NO_SCALER = "GradScaler cannot work with step_in_backward. Train in BF16, or use quantize_gradients_."
+_SEVERAL_PASSES = (
+    "Call step() after each backward pass, or run all but the last under `with handle.accumulate():`, "
+    "and checkpoint with use_reentrant=False."
+)
 
 
 def step_in_backward(optimizer: torch.optim.Optimizer, *, max_norm: float | None = None) -> StepInBackward:
     """Update each parameter during `backward()`, and free its gradient. The training loop can stay as it is.
 
+    The first iteration's gradients are held until `step()`. If the loop clips them or runs several backward passes,
+    it goes on stepping there, and warns.
+
     Args:
         optimizer: A lowbit, converted or stock optimizer that treats each parameter on its own, or accelerate's
             wrapper around one, whose accumulation is then followed.
-        max_norm: The loop's own `clip_grad_norm_` finds no gradients, so clip here. Each gradient is multiplied by
+        max_norm: Clip here, in place of the loop's own `clip_grad_norm_`. Each gradient is multiplied by
             `min(1, max_norm / max(last step's norm, norm of this step's gradients so far))`, and a non-finite one is
-            skipped. `math.inf` clips nothing. None does not even measure the norm, and warns.
+            skipped. `math.inf` says that the loop only measures the norm. None does not measure it.
 
     Example:
         >>> optimizer = lowbit.optim.AdamW8bit(model.parameters())
@@ -45,8 +58,8 @@ def step_in_backward(optimizer: torch.optim.Optimizer, *, max_norm: float | None
         raise ValueError(f"max_norm must be a number above zero, not {max_norm!r}. math.inf turns clipping off.")
     wrapper, optimizer = optimizer, unwrapped(optimizer)
     if wrapper is not optimizer and getattr(wrapper, "scaler", None) is not None:
-        raise RuntimeError("GradScaler cannot work with step_in_backward. Train in BF16, or use quantize_gradients_.")
-    if any(getattr(hook, "__self__", None).__class__ is _Stepper for hook in compat.step_pre_hooks(optimizer)):
+        raise RuntimeError(_NO_SCALER)
+    if steps_in_backward(optimizer):
         raise RuntimeError("This optimizer already steps in backward. Call remove() on the earlier handle.")
     if host_gradients_of(optimizer):
         raise RuntimeError("step_in_backward leaves no gradients to offload. Leave out offload_gradients=True.")
@@ -56,12 +69,11 @@ def step_in_backward(optimizer: torch.optim.Optimizer, *, max_norm: float | None
             f"{type(optimizer).__name__} may need all gradients at once, or count its calls. If it treats each "
             "parameter on its own, say so first with quantize_optimizer_(..., granularity='parameter')."
         )
-    if max_norm is None:
-        warn_once(
-            "Under lowbit.step_in_backward the gradients are gone before the loop can clip them, so clip_grad_norm_ "
-            "does nothing. Pass max_norm to clip during backward, or max_norm=math.inf if you do not clip."
-        )
     return StepInBackward(optimizer, max_norm, getattr(wrapper, "gradient_state", None))
+
+
+def steps_in_backward(optimizer: torch.optim.Optimizer) -> bool:
+    return any(getattr(hook, "__self__", None).__class__ is _Stepper for hook in compat.step_pre_hooks(optimizer))
 
 
 def can_step_alone(optimizer: torch.optim.Optimizer) -> bool:
@@ -84,6 +96,15 @@ class StepInBackward:
     def grad_norm(self) -> Tensor | None:
         """The global norm of the latest step's gradients, before clipping. None without `max_norm`."""
         return self._stepper.clip.norm if self._stepper.clip else None
+
+    @property
+    def is_active(self) -> bool:
+        """False once the first iteration has shown that the loop needs its gradients until `step()`."""
+        return self._stepper.is_active
+
+    def fall_back_silently(self) -> None:
+        """For callers that have another way to save the gradients' memory."""
+        self._stepper.warns = False
 
     @contextmanager
     def accumulate(self) -> Iterator[None]:
@@ -114,21 +135,23 @@ class _KeepAlive:
 class _Stepper:
     """The hooks. Python's garbage collector cannot see through a tensor's hooks, so they hold everything weakly.
 
-    A script that never calls `step()` may keep no reference to its optimizer. So until the first call, the parameters
-    keep it alive through an ordinary attribute.
+    A script that never calls `step()` must hear that it has to, and may keep no reference to its optimizer. So until
+    the first call, the parameters keep it alive through an ordinary attribute.
     """
 
     _owners: weakref.WeakValueDictionary[int, _Stepper] = weakref.WeakValueDictionary()  # by each parameter's id
 
     def __init__(self, optimizer: torch.optim.Optimizer, max_norm: float | None, schedule: Any) -> None:
         """`schedule.sync_gradients` is a wrapper's way to say whether this backward pass is the last of a step."""
-        self.is_accumulating = self._is_checked = False
+        self.is_accumulating = self._is_checked = self._is_in_step = False
+        self.is_active = self.warns = True
+        self._rehearsal: Rehearsal | None = Rehearsal(shows_gradients=max_norm in (None, math.inf))
+        self._deferral = Deferral(functools.partial(_call, weakref.WeakMethod(self._is_half_stepped)))
         self.clip = None if max_norm is None else RunningClip(optimizer, float(max_norm))
         self._schedule, self._graphs = schedule, compat.CompiledGraphs()
         self._optimizer = weakref.ref(optimizer)
         self._lock = threading.Lock()  # autograd has a thread for each device
         self._stepped: set[int] = set()
-        self._stepped_twice: ParamRef | None = None
         self._refs: dict[int, ParamRef] = {}
         self._hooks: dict[int, Any] = {}
         self._scaler_flag = compat.let_grad_scaler_through(optimizer, True)
@@ -144,6 +167,9 @@ class _Stepper:
 
     def remove(self) -> None:
         self._stop_keeping_alive()
+        if self._rehearsal:
+            list(self._rehearsal.release())
+        self._deferral.stop()
         _remove_all(self._hooks)
         for hook in self._optimizer_hooks:
             hook.remove()
@@ -171,21 +197,49 @@ class _Stepper:
         for ref in self._refs.values():
             ref.param.grad = None
         if self.clip:
-            self.clip.end_step(optimizer)
+            self.clip.end_step()
+        self._is_in_step = False
+        self._stepped.clear()
+        self._deferral.stop()
+
+    def _is_half_stepped(self) -> bool:
+        has_more = compat.is_in_backward() or any(ref.param.grad is not None for ref in self._refs.values())
+        return self._is_in_step or (bool(self._stepped) and has_more)
 
     def _step(self, param: Tensor) -> None:
         optimizer, ref = self._optimizer(), self._refs.get(id(param))
         is_accumulating = self.is_accumulating or not getattr(self._schedule, "sync_gradients", True)
-        if is_accumulating or param.grad is None or optimizer is None or ref is None:
+        if not self.is_active or param.grad is None or optimizer is None or ref is None:
             return
-        compat.wait_for_offloaded(param.grad)
         with self._lock:
-            if not self._stepped:
-                self._examine_backward()
-            if id(param) in self._stepped:
-                self._stepped_twice = ref
-            self._stepped.add(id(param))
-            self._apply(optimizer, ref)
+            if id(param) in self._stepped or (self._rehearsal and self._rehearsal.holds(param)):
+                self._note_second_pass(ref)
+            elif not is_accumulating:
+                compat.wait_for_offloaded(param.grad)
+                self._take(optimizer, ref)
+
+    def _take(self, optimizer: torch.optim.Optimizer, ref: ParamRef) -> None:
+        if not self._stepped:
+            self._examine_backward()
+        if self._rehearsal:
+            self._rehearsal.hold(ref, has_state=bool(optimizer.state.get(ref.param)))
+            return
+        if not self._stepped:
+            self._deferral.start()
+        self._stepped.add(id(ref.param))
+        self._apply(optimizer, ref)
+
+    def _note_second_pass(self, ref: ParamRef) -> None:
+        if self._rehearsal and self._rehearsal.shows_gradients:
+            self._fall_back("runs several backward passes before step()", _SEVERAL_PASSES)
+        else:
+            ref.param.grad = None
+            raise RuntimeError(f"step_in_backward would update {ref} twice before step(). {_SEVERAL_PASSES}")
+
+    def _fall_back(self, reason: str, remedy: str) -> None:
+        self.is_active = False
+        if self.warns:
+            warn_once(f"This loop {reason}, so lowbit.step_in_backward steps in step(), and saves nothing. {remedy}")
 
     @torch.no_grad()
     def _apply(self, optimizer: torch.optim.Optimizer, ref: ParamRef) -> None:
@@ -201,38 +255,48 @@ class _Stepper:
         param.grad = None
 
     def _before_step(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
-        """The last backward pass may have missed some parameters. `step` would apply their gradients unclipped."""
-        self._end_iteration(optimizer)
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
+        if hasattr(optimizer, "found_inf"):
+            raise RuntimeError(_NO_SCALER)
 
-        def apply_the_rest() -> Any:
-            loss = closure() if closure else None
-            for ref in reversed(self._refs.values()):
-                if ref.param.grad is not None:
-                    self._apply(optimizer, ref)
+        def then_apply_the_rest() -> Any:
+            loss = closure()
+            self._apply_the_rest(optimizer)
             return loss
 
-        if self.clip and closure:
-            return (args[0], apply_the_rest, *args[2:]), {name: x for name, x in kwargs.items() if name != "closure"}
-        if self.clip:
-            apply_the_rest()
+        if closure:
+            return (args[0], then_apply_the_rest, *args[2:]), {
+                name: x for name, x in kwargs.items() if name != "closure"
+            }
+        self._apply_the_rest(optimizer)
         return None
 
-    def _end_iteration(self, optimizer: torch.optim.Optimizer) -> None:
-        twice, self._stepped_twice = self._stepped_twice, None
-        self._stepped.clear()
+    def _apply_the_rest(self, optimizer: torch.optim.Optimizer) -> None:
+        """The last backward pass may have missed some parameters. `step` would apply their gradients unclipped."""
         self._stop_keeping_alive()
-        if hasattr(optimizer, "found_inf"):
-            raise RuntimeError(
-                "GradScaler cannot work with step_in_backward: the scaled gradients have already been applied. "
-                "Train in BF16 without a scaler, and restart from the last checkpoint."
-            )
-        if twice:
-            raise RuntimeError(
-                f"step_in_backward updated {twice} more than once since the last step(). Run all but the last "
-                "backward pass under `with handle.accumulate():`, and checkpoint with use_reentrant=False."
-            )
         self._watch_parameters(optimizer)
+        self._is_in_step = True
+        try:
+            self._deferral.start()
+            if self._rehearsal and any(self._rehearsal.holds(ref.param) for ref in self._refs.values()):
+                self._end_rehearsal(optimizer, self._rehearsal)
+            for ref in reversed(self._refs.values()) if self.clip else ():
+                if ref.param.grad is not None:
+                    self._apply(optimizer, ref)
+        except BaseException:
+            self._is_in_step = False
+            self._deferral.stop()
+            raise
+
+    def _end_rehearsal(self, optimizer: torch.optim.Optimizer, rehearsal: Rehearsal) -> None:
+        if self.is_active and (rehearsal.were_changed() if self.clip else rehearsal.were_written()):
+            self._fall_back(
+                "changes the gradients after backward, as clipping does",
+                "Pass max_norm to clip during backward, or max_norm=math.inf if the loop only measures the norm.",
+            )
+        self._rehearsal = None
+        for held in rehearsal.release():
+            self._apply(optimizer, self._refs.get(id(held.param), held))
 
     def _examine_backward(self) -> None:
         if not self._is_checked and (wrapper := compat.reducing_wrapper(self._refs)):
@@ -248,9 +312,8 @@ class _Stepper:
             )
 
 
-def _call(method: weakref.WeakMethod[Any], param: Tensor) -> None:
-    if step := method():
-        step(param)
+def _call(method: weakref.WeakMethod[Any], *args: Any) -> Any:
+    return live(*args) if (live := method()) else None
 
 
 def _remove_all(hooks: dict[int, Any]) -> None:

@@ -13,7 +13,7 @@ from lowbit import compat
 from lowbit.kernels.backends import backend_for
 from lowbit.optim.host_gradients import host_gradients_of
 from lowbit.optim.interrupts import deferring_interrupts
-from lowbit.optim.params import Group, ParamRange, param_ranges
+from lowbit.optim.params import Group, ParamRange, param_ranges, renew_seed
 from lowbit.optim.peer_options import REMEMBERED_OVERRIDES, registered_for
 from lowbit.optim.state import masters
 from lowbit.optim.state.loading import Loader
@@ -90,6 +90,7 @@ class LowBitOptimizer(torch.optim.Optimizer):
             for ref in added.refs():
                 if ref.param.requires_grad:
                     store.check_param(ref)
+            renew_seed(added.group)
         except BaseException:
             self.param_groups.pop()
             raise
@@ -108,12 +109,6 @@ class LowBitOptimizer(torch.optim.Optimizer):
         wait_for_offloaded_state(self)
         return loss
 
-    def zero_grad(self, *args: Any, **kwargs: Any) -> None:
-        """As in PyTorch. Gradients that wait on the host are dropped too."""
-        if held := host_gradients_of(self):
-            held.clear()
-        super().zero_grad(*args, **kwargs)
-
     def state_dict(self) -> dict[str, Any]:
         """As in PyTorch. Quantized state stays quantized, and offloaded state stays on the host."""
         wait_for_offloaded_state(self)
@@ -125,6 +120,7 @@ class LowBitOptimizer(torch.optim.Optimizer):
         # The stock method would cast every tensor to its parameter's dtype, so it only gets the groups.
         loader = Loader(self._lowbit_store())
         with (
+            deferring_interrupts(),
             self.register_load_state_dict_pre_hook(lambda _, saved: loader.check(saved)),
             self.register_load_state_dict_pre_hook(lambda *_: loader.release_masters()),
             self.register_load_state_dict_post_hook(lambda _: loader.install(), prepend=True),

@@ -27,28 +27,24 @@ class RunningClip:
         self.max_norm = max_norm
         self.norm: Tensor | None = None  # of the latest step's gradients, non-finite ones included
         self._finite_norm: Tensor | None = None  # of the step that is under way
-        self._counted: set[int] = set()
+        self._last_norm: Any = 0.0
         optimizer.param_groups[0].setdefault(LAST_NORM, torch.zeros((), dtype=torch.float32, device="cpu"))
 
     def control_for(self, optimizer: torch.optim.Optimizer, param: Tensor) -> GradientControl:
-        if id(param) in self._counted:  # the script never calls `step()`
-            self.end_step(optimizer)
-        self._counted.add(id(param))
+        group = optimizer.param_groups[0]
+        if self._finite_norm is None:
+            self._last_norm = group.get(LAST_NORM, 0.0)
         norm = _norm_of(param.grad)
         is_finite = norm.isfinite()
         finite = torch.where(is_finite, norm, 0.0)
         if self._finite_norm is not None and self.norm is not None:
             norm, finite = norm.hypot(self.norm.to(norm)), finite.hypot(self._finite_norm.to(norm))
-        self.norm, self._finite_norm = norm, finite
-        group = optimizer.param_groups[0]
-        group[LAST_NORM] = last = torch.as_tensor(group.get(LAST_NORM, 0.0)).to(norm)
-        return GradientControl((self.max_norm / (finite.maximum(last) + _EPSILON)).clamp(max=1.0), ~is_finite)
+        self.norm, self._finite_norm, group[LAST_NORM] = norm, finite, finite
+        floor = finite.maximum(torch.as_tensor(self._last_norm).to(norm))
+        return GradientControl((self.max_norm / (floor + _EPSILON)).clamp(max=1.0), ~is_finite)
 
-    def end_step(self, optimizer: torch.optim.Optimizer) -> None:
-        if self._finite_norm is not None:
-            optimizer.param_groups[0][LAST_NORM] = self._finite_norm
+    def end_step(self) -> None:
         self._finite_norm = None
-        self._counted.clear()
 
 
 def _norm_of(gradient: Any) -> Tensor:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from lowbit import compat
 from lowbit.optim.params import ParamRange, param_ranges, param_refs, shard_like
-from lowbit.optim.state.placement import fetched
+from lowbit.tensor.host_gradient import HostGradient
 
 _ATTRIBUTE = "_lowbit_host_gradients"
 
@@ -27,7 +27,6 @@ class HostGradients:
     _owners: weakref.WeakValueDictionary[int, HostGradients] = weakref.WeakValueDictionary()  # by each parameter's id
 
     def __init__(self, optimizer: torch.optim.Optimizer, minimal_size: int) -> None:
-        self._held: dict[int, Tensor] = {}
         self._is_checked = False
         self._params = {
             id(ref.param): ref.param
@@ -45,18 +44,24 @@ class HostGradients:
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()  # a copy's parameters have no hooks, so it keeps its gradients on the device
 
-    def clear(self) -> None:
-        self._held.clear()
-
     def in_turn(self, optimizer: torch.optim.Optimizer) -> Iterator[list[ParamRange]]:
         """What to step: first all that stayed on the device, then one parameter at a time with its gradient back."""
-        if any(ref.param.grad is not None for ref in param_refs(optimizer)):
-            yield param_ranges(optimizer)
-        for param, group, position in param_refs(optimizer):
-            if (shard := self._held.pop(id(param), None)) is not None:
-                param.grad = shard_like(param, fetched(shard, param.device))
+        refs = list(param_refs(optimizer))
+        held = [(ref, shard) for ref in refs if isinstance(shard := compat.local(ref.param.grad), HostGradient)]
+        try:
+            for ref, _ in held:
+                ref.param.grad = None
+            if any(ref.param.grad is not None for ref in refs):
+                yield param_ranges(optimizer)
+            while held:
+                (param, group, position), shard = held[0]
+                param.grad = shard_like(param, shard.fetched())
                 yield [ParamRange([param], group, position)]
                 param.grad = None
+                del held[0]
+        finally:  # a step that fails loses no gradient
+            for ref, shard in held:
+                ref.param.grad = shard_like(ref.param, shard)
 
     @staticmethod
     def _take(reference: weakref.ref[HostGradients], param: Tensor) -> None:
@@ -68,15 +73,11 @@ class HostGradients:
                 f"offload_gradients=True would take each rank's gradients before {wrapper} averages them. Leave it out."
             )
         self._is_checked = True
-        if id(param) in self._held:
-            raise RuntimeError(
-                "offload_gradients=True cannot accumulate gradients. Call the optimizer's step() or zero_grad() "
-                "after each backward pass, or leave the option out."
-            )
-        if compat.placements(grad) == compat.placements(param):  # otherwise it has yet to be reduced, in the step
+        shard = compat.local(grad)
+        # One that is placed otherwise has yet to be reduced, in the step.
+        if compat.placements(grad) == compat.placements(param) and not isinstance(shard, HostGradient):
             compat.wait_for_offloaded(grad)
-            self._held[id(param)] = compat.local(grad).to("cpu", non_blocking=grad.is_cuda)
-            param.grad = None
+            param.grad = shard_like(param, HostGradient(shard.cpu(), shard.device))
 
 
 def _refuse_grad_scaler(optimizer: torch.optim.Optimizer, *_: Any) -> None:

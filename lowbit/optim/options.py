@@ -12,6 +12,9 @@ from lowbit.notices import warn_once
 from lowbit.optim.params import Group
 from lowbit.optim.peer_options import PEER_OPTIONS, without_unsupported
 
+# Attributes of an optimizer: the names of the arguments that it was built with, and of each group's own options.
+GIVEN_OPTIONS, GIVEN_BY_GROUP = "_lowbit_given", "_lowbit_given_by_group"
+
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
@@ -72,6 +75,8 @@ def refusing_unknown_keywords(function: _Function) -> _Function:
     def checked(*args: Any, **kwargs: Any) -> Any:
         kwargs = without_unsupported(kwargs)
         check_keywords(type(args[0]).__name__ if function.__name__ == "__init__" else function.__name__, kwargs, known)
+        if function.__name__ == "__init__":  # the outermost constructor has the user's own arguments
+            vars(args[0]).setdefault(GIVEN_OPTIONS, {*known[: len(args)], *kwargs})
         return function(*args, **kwargs)
 
     return cast(_Function, checked)

@@ -17,6 +17,8 @@ from lowbit.tensor import QuantizedTensor, access
 
 Group = dict[str, Any]
 
+_FIRST_STEPS = "_lowbit_first_steps"  # an attribute of a parameter: how many optimizers have begun to step it
+
 
 class ParamRef(NamedTuple):
     """A parameter and its place in the optimizer, which names it in errors and keys its rounding noise."""
@@ -74,6 +76,16 @@ def restrict_params(
 def shard_like(model: Tensor, shard: Tensor, shape: Sequence[int] | None = None) -> Tensor:
     """`shard` as this rank's part of a tensor that is distributed as `model` is, if it is."""
     return compat.dtensor_like(model, shard, torch.Size(shape or model.shape)) if compat.is_dtensor(model) else shard
+
+
+def note_first_step(param: Tensor) -> None:
+    vars(param)[_FIRST_STEPS] = vars(param).get(_FIRST_STEPS, 0) + 1
+
+
+def renew_seed(group: Group) -> None:
+    """A new optimizer counts from step 1 again. With the last one's seed and gradients, it would round the same way."""
+    if earlier := max((vars(param).get(_FIRST_STEPS, 0) for param in group["params"]), default=0):
+        group["seed"] = noise_key(group["seed"], earlier)
 
 
 def noise_for(ref: ParamRef, step: int = 0, *purpose: str) -> Noise:

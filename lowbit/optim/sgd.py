@@ -16,9 +16,9 @@ from lowbit.optim.options import require_momentum, require_non_negative
 @dataclass(frozen=True)
 class SGDRule(Rule):
     nesterov: bool
+    has_momentum: bool
 
     family = "SGD"
-    state = {"momentum_buffer": StateSpec()}
 
     @classmethod
     def of(cls, group: Group) -> SGDRule:
@@ -26,7 +26,11 @@ class SGDRule(Rule):
         require_momentum(group)
         if group["nesterov"] and (group["dampening"] or not group["momentum"]):
             raise ValueError("nesterov=True needs a momentum and no dampening.")
-        return cls(bool(group["nesterov"]))
+        return cls(bool(group["nesterov"]), bool(group["momentum"]))
+
+    @property
+    def state(self) -> dict[str, StateSpec]:
+        return {"momentum_buffer": StateSpec()} if self.has_momentum else {}
 
     def scalars(self, group: Group, lr: Number, step: Number) -> dict[str, Number]:
         momentum = float(group["momentum"])
@@ -39,9 +43,11 @@ class SGDRule(Rule):
             "later_steps": momentum ** (1 + self.nesterov) / (1 - momentum),
         }
 
-    def apply(self, trace: Trace, weight: Expr, grad: Expr, momentum_buffer: Slot) -> Expr:
+    def apply(self, trace: Trace, weight: Expr, grad: Expr, momentum_buffer: Slot | None = None) -> Expr:
         scalars = trace.scalars
         grad = fma(weight, scalars.weight_decay, grad)
+        if momentum_buffer is None:
+            return fma(grad, scalars.step_size, weight)
         velocity = fma(grad, scalars.gradient_share, momentum_buffer.value * scalars.momentum)
         lost = store_momentum(momentum_buffer, velocity, grad * scalars.horizon)
         direction = fma(velocity, scalars.momentum, grad) if self.nesterov else velocity

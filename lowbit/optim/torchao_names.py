@@ -8,7 +8,6 @@ from typing import Any, NoReturn
 import torch
 from torch.optim.optimizer import ParamsT
 
-from lowbit.notices import warn_once
 from lowbit.optim import adam
 from lowbit.optim.backward import can_step_alone
 from lowbit.optim.base import LowBitOptimizer
@@ -40,8 +39,8 @@ class CPUOffloadOptimizer(metaclass=_RecognisesItsResults):
     Args:
         params: Parameters, or groups of them.
         optimizer_class: One of lowbit's classes, which keeps its format, or any other, whose state is then FP32.
-        offload_gradients: Also move each gradient to the host as soon as it is complete. That rules out accumulation,
-            clipping and `GradScaler`.
+        offload_gradients: Also move each gradient to the host as soon as it is complete. Clipping and accumulation
+            fetch one at a time. `GradScaler` raises.
         minimal_size: Parameters with fewer elements keep their state and gradients on the device.
         kwargs: Passed to `optimizer_class`.
 
@@ -77,10 +76,6 @@ class CPUOffloadOptimizer(metaclass=_RecognisesItsResults):
         for options in (optimizer.defaults, *optimizer.param_groups):
             options.update({"offload": True, MINIMAL_OFFLOADED_SIZE: minimal_size})
         if offload_gradients:
-            warn_once(
-                "With offload_gradients=True, lowbit moves gradients to the host before the loop can clip them, so "
-                "clip_grad_norm_ misses them. To clip, leave it out and use lowbit.step_in_backward with max_norm."
-            )
             HostGradients(optimizer, minimal_size)
         return optimizer
 

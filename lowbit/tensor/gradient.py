@@ -4,16 +4,21 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from lowbit.formats.codec import Encoding
 from lowbit.kernels.convert import accumulate
-from lowbit.tensor.quantized import QuantizedTensor, plain
+from lowbit.tensor.quantized import FOLLOWING_BLOCKS, QuantizedTensor, plain
+
+# Each sum adds its rounding error. After this many, a gradient is held in FP32 until it is zeroed.
+MOST_ROUNDED_SUMS = 32
 
 
 class QuantizedGradient(QuantizedTensor, kind="gradient"):
     """What `quantize_gradients_` puts in `p.grad`. Sums round stochastically, and scaling does not round at all.
 
+    A sum of more than 32 micro-batches is held in FP32.
     Optimizers make their state from gradients, so every copy of one is a plain tensor, and so is a saved one.
 
     Example:
@@ -25,6 +30,7 @@ class QuantizedGradient(QuantizedTensor, kind="gradient"):
 
     _codecs = ()  # none that a file may hold
     _chooses_handlers = True
+    _packed = FOLLOWING_BLOCKS
 
     @classmethod
     def _from_values(cls, values: Tensor, encoding: Encoding, key: int) -> QuantizedGradient:
@@ -34,11 +40,15 @@ class QuantizedGradient(QuantizedTensor, kind="gradient"):
         return gradient
 
     def _add(self, values: Tensor) -> None:
+        if self._payload.roundings >= MOST_ROUNDED_SUMS:
+            self._payload.widen()
         assert self._packed is not None
-        accumulate(self._packed, plain(values.detach()), self._payload.next_noise(self._window.region))
+        values = plain(values.detach())
+        values = values.float() if values.dtype == torch.float64 else values
+        accumulate(self._packed, values, self._payload.next_noise(self._window.region))
 
     def _replacement(self, values: Tensor) -> QuantizedGradient:
-        return self._from_values(values, self._encoding, self._payload.noise_key)
+        return self._from_values(values, self._payload.widened_from or self._encoding, self._payload.noise_key)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.dequantize().__reduce_ex__(protocol)

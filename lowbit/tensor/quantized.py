@@ -63,6 +63,7 @@ class QuantizedTensor(Tensor):
 
     _payload: Payload
     _window: Window
+    _attached: tuple[Packed, Packed | None]  # see `FOLLOWING_BLOCKS`
     _packed: Packed | None  # the window's blocks, if they hold nothing else and in the same order
 
     __torch_function__ = compat.NO_TORCH_FUNCTION
@@ -321,6 +322,20 @@ class QuantizedTensor(Tensor):
         }
 
 
+def _current_blocks(tensor: Any) -> Packed | None:
+    if tensor._attached[0] is not tensor._payload.packed:
+        tensor._attach(tensor._payload)
+    return tensor._attached[1]
+
+
+def _attach_blocks(tensor: Any, blocks: Packed | None) -> None:
+    tensor._attached = tensor._payload.packed, blocks
+
+
+# `_packed` for the subclasses whose payload may widen to FP32, and so get other buffers, through any of its views.
+FOLLOWING_BLOCKS: Any = property(_current_blocks, _attach_blocks)
+
+
 def _buffer_property(name: str) -> property:
     return property(lambda tensor: tensor._payload.exact.named_buffers.get(name))
 
@@ -376,5 +391,14 @@ def has_negatives(values: Tensor) -> bool:
     return bool((values < 0).any()) if math.isnan(smallest) else smallest < 0
 
 
+def _refuse_as_plain_data(tensor: Tensor, value: Tensor) -> None:
+    if isinstance(value, QuantizedTensor) and not isinstance(tensor, QuantizedTensor):
+        raise TypeError(
+            "A quantized tensor cannot become a plain one's data. Use plain.data.copy_(quantized), or assign "
+            "quantized.dequantize()."
+        )
+
+
+compat.check_data_assignments(_refuse_as_plain_data)
 rebuild.__module__ = "lowbit.tensor"
 compat.allow_unpickling(rebuild)

@@ -6,11 +6,14 @@ A loader that does not know this form finds a tensor of the wrong shape, and so 
 import json
 import math
 import struct
+import zlib
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from lowbit import compat
 from lowbit.formats.catalog import CODECS, FORMAT_VERSION, check_version
 from lowbit.formats.codec import Encoding
 from lowbit.formats.dtypes import dtype_name
@@ -38,10 +41,25 @@ def from_description(description: dict[str, Any], buffers: dict[str, Tensor]) ->
 
 def serialize(tensor: QuantizedTensor) -> Tensor:
     buffers, description = describe(tensor)
-    text = json.dumps(description).encode()
+    data = [buffer.cpu().flatten().view(torch.uint8) for buffer in buffers.values()]
+    text = json.dumps(description | {"crc32": _checksum(description, data)}).encode()
     start = _START.pack(_MAGIC, max(_VERSION, CODECS[description["codec"]].version), len(text))
-    header = torch.frombuffer(bytearray(start + text), dtype=torch.uint8)
-    return torch.cat([header, *(buffer.cpu().flatten().view(torch.uint8) for buffer in buffers.values())])
+    return torch.cat([torch.frombuffer(bytearray(start + text), dtype=torch.uint8), *data])
+
+
+def _checksum(description: dict[str, Any], data: Iterable[Tensor]) -> int:
+    checksum = zlib.crc32(json.dumps(description).encode())
+    for part in data:
+        checksum = zlib.crc32(part.cpu().numpy().data, checksum)
+    return checksum
+
+
+def check_intact(tensor: Any, subject: str) -> None:
+    """What can be checked without a checksum. A NaN scale is how 4-bit weights hold NaN, which is of no more use."""
+    if not tensor._payload.packed.has_valid_scales():
+        raise ValueError(f"{subject} has scales that are negative or not finite. Load another copy, or an earlier one.")
+    if not compat.is_writable(tensor):
+        raise ValueError(f"{subject} is damaged: its strides are {tensor.stride()}. Restore it from another copy.")
 
 
 def is_serialized(value: Any) -> bool:
@@ -58,7 +76,16 @@ def deserialize(stored: Tensor, dtype: torch.dtype) -> QuantizedTensor:
         encoding = Encoding(CODECS[description["codec"]], description["block_size"])
         expected = outline(encoding, Layout(*description["layout"]))
         parts = stored[_START.size + length :].split([kind.itemsize * math.prod(shape) for _, kind, shape in expected])
+        checksum = description.pop("crc32", None)  # version 2 has none
+        if checksum not in (None, _checksum(description, parts)):
+            raise ValueError("its checksum is wrong")
         buffers = {name: part.clone().view(kind).view(shape) for (name, kind, shape), part in zip(expected, parts)}
     except (KeyError, TypeError, ValueError, RuntimeError, ZeroDivisionError) as error:
         raise ValueError(f"A packed weight is damaged ({error!r}). Restore it from another copy.") from error
-    return from_description(description | {"dtype": dtype_name(dtype)}, buffers)
+    weight = from_description(description | {"dtype": dtype_name(dtype)}, buffers)
+    check_intact(weight, "A packed weight")
+    if checksum is None and not (weight.is_contiguous() and weight._window.is_region):
+        raise ValueError(
+            f"A packed weight is damaged: its strides are {weight.stride()}. Restore it from another copy."
+        )
+    return weight

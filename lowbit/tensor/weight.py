@@ -17,7 +17,7 @@ from lowbit.kernels.packed import Packed
 from lowbit.kernels.residuals import fit_residual, with_residual, without_residual
 from lowbit.notices import warn_once
 from lowbit.tensor import all_gather
-from lowbit.tensor.quantized import QuantizedTensor, plain
+from lowbit.tensor.quantized import FOLLOWING_BLOCKS, QuantizedTensor, plain
 
 _LAST_BIT = 3e-7  # a scale that is fitted again may differ by this much
 
@@ -35,7 +35,7 @@ class QuantizedWeight(QuantizedTensor, kind="weight"):
     """
 
     _codecs = [*(encoding.codec for encoding in WEIGHT_FORMATS.values()), AVERAGE_CODEC]
-    _attached: tuple[Packed, Packed | None]
+    _packed = FOLLOWING_BLOCKS
 
     fsdp_pre_all_gather = all_gather.pack_shard
     fsdp_post_all_gather = all_gather.unpack_gathered
@@ -64,16 +64,6 @@ class QuantizedWeight(QuantizedTensor, kind="weight"):
     def residual_bits(self) -> int:
         """How many bits it holds below its format once it is trained, unless it has a master."""
         return self._payload.residual_bits
-
-    @property
-    def _packed(self) -> Packed | None:
-        if self._attached[0] is not self._payload.packed:  # it has become an average, through another view
-            self._attach(self._payload)
-        return self._attached[1]
-
-    @_packed.setter
-    def _packed(self, blocks: Packed | None) -> None:
-        self._attached = self._payload.packed, blocks
 
     def data_ptr(self) -> int:
         return self.codes.data_ptr() if compat.is_called_by(compat.Need.DISTINCT_ADDRESS) else 0

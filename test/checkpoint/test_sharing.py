@@ -53,7 +53,7 @@ def no_locks(monkeypatch):
     monkeypatch.setattr(sharing.FileLock, "acquire", refuse)
 
 
-@pytest.mark.parametrize("moment", ["append", "flush", "check_sizes", "commit", "_flush_folder"])
+@pytest.mark.parametrize("moment", ["append", "flush", "check_sizes", "commit", "flush_folder"])
 def test_a_save_during_a_save_fails_neither(moment, tmp_path, monkeypatch):
     save(tmp_path, 0)
     interrupt(monkeypatch, moment, lambda: save(tmp_path, 1))
@@ -63,7 +63,7 @@ def test_a_save_during_a_save_fails_neither(moment, tmp_path, monkeypatch):
 
 
 @pytest.mark.usefixtures("no_locks")
-@pytest.mark.parametrize("moment", ["append", "flush", "check_sizes", "commit", "_flush_folder"])
+@pytest.mark.parametrize("moment", ["append", "flush", "check_sizes", "commit", "flush_folder"])
 def test_without_locks_the_overtaken_save_raises_and_the_other_stands(moment, tmp_path, monkeypatch):
     save(tmp_path, 0)
     interrupt(monkeypatch, moment, lambda: save(tmp_path, 1))

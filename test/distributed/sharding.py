@@ -163,10 +163,14 @@ def plain_shards_are_assigned_as_quantized_ones(_, recipe, short_rows):
 def step_in_backward_under_fsdp(_, recipe):
     model, optimizer = build(recipe, line())
     lowbit.step_in_backward(optimizer, max_norm=math.inf)
-    model(batch(model, 0)).backward()
+    advance(model, optimizer, 1)  # the rehearsal, whose gradients wait for step()
+    other = build(recipe, line())
+    other[0].load_state_dict(copy.deepcopy(model.state_dict()))
+    other[1].load_state_dict(copy.deepcopy(optimizer.state_dict()))
+    model(batch(model, 1)).backward()
     assert all(param.grad is None for param in model.parameters())
     optimizer.step()
-    assert_same(exact(advance(model, optimizer, 2, 1)), exact(advance(*build(recipe, line()), 3)))
+    assert_same(exact(advance(model, optimizer, 2, 2)), exact(advance(*other, 3, 1)))
 
 
 @scenario(["fp8+32", "int12"], worlds=[2])
@@ -241,6 +245,11 @@ def clipping_in_backward_measures_the_global_norm(_):
     handle = lowbit.step_in_backward(optimizer, max_norm=1e-3)
     for each in (model, other):
         each(batch(each, 0)).backward()
+    optimizer.step()  # the rehearsal
+    other.load_state_dict(model.state_dict())
+    for each in (model, other):
+        each.zero_grad()
+        each(batch(each, 1)).backward()
     torch.testing.assert_close(handle.grad_norm, nn.utils.clip_grad_norm_(other.parameters(), 1.0).full_tensor())
 
 

@@ -65,14 +65,15 @@ def test_an_offloaded_step_takes_no_device_memory_and_waits_once(monkeypatch):
     assert len(waits) == 1
 
 
-def test_a_state_dict_holds_finished_state_even_if_step_is_never_called():
+def test_a_state_dict_holds_finished_state_before_step_is_called():
     def run(offload):
         param = nn.Parameter(torch.zeros(4096, 4096, device="cuda"))
         optimizer = AdamW8bit([param], offload=offload)
         lowbit.step_in_backward(optimizer, max_norm=1.0)
-        for _ in range(2):
-            torch.cuda._sleep(1 << 28)  # so that the host runs far ahead
-            param.sum().backward()
+        param.sum().backward()
+        optimizer.step()
+        torch.cuda._sleep(1 << 28)  # so that the host runs far ahead
+        param.sum().backward()
         return through_file(optimizer.state_dict()["state"])
 
     assert_same(run(offload=True), run(offload=False))

@@ -1,11 +1,14 @@
 """Folders for other libraries, opened by those libraries in a process without lowbit."""
 
 import copy
+import json
 import warnings
 
 import peft
 import pytest
+import safetensors.torch
 import torch
+import transformers
 from helpers import relative_error, run_python, train
 from pretrained_models import TOKENS, logits, new_model, size_of
 
@@ -26,7 +29,7 @@ CASES = [
     ("mixtral", "int8", None, OTHERS, 0),
     ("llama", "fp8", 256, OTHERS, 0),
     ("tied", "fp8", None, OTHERS, 0.03),
-    ("mixtral", "fp8", None, OTHERS, 0.03),
+    ("mixtral", "fp8", None, OTHERS, 0.007),
     ("llama", "int12", None, OTHERS, 0.007),
     ("ragged", "int8", None, OTHERS, 0.008),
     ("ragged", "nf4", None, NF4, 0.1),
@@ -145,6 +148,77 @@ def test_an_exported_adapter_names_its_own_base_and_is_never_left_for_another_mo
     model = lowbit.quantize_(new_model(), "nf4")
     adapted = peft.get_peft_model(copy.deepcopy(model), peft.LoraConfig(target_modules=["q_proj"]))
     lowbit.export_pretrained(adapted, tmp_path, NF4)
-    assert peft.LoraConfig.from_pretrained(tmp_path).base_model_name_or_path == str(tmp_path)
+    assert peft.LoraConfig.from_pretrained(tmp_path).base_model_name_or_path == str(tmp_path / "base")
+    assert not (tmp_path / "config.json").exists()  # a server that knows no adapters would serve the base alone
     with pytest.raises(ValueError, match="holds an adapter"):
         lowbit.export_pretrained(model, tmp_path, NF4)
+
+
+SIZES = {"vocab_size": 64, "hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 1}
+HEADS = {"num_attention_heads": 2}
+T5 = {"vocab_size": 64, "d_model": 128, "d_ff": 128, "num_layers": 1, "num_heads": 2}
+READ_THEIR_WEIGHTS = {
+    "mamba": SIZES,
+    "t5": T5,
+    "switch_transformers": T5 | {"num_layers": 2, "num_decoder_layers": 2, "num_experts": 2},
+    "modernbert": SIZES | HEADS | {"pad_token_id": 0},
+    "wavlm": SIZES | HEADS | {"conv_dim": (16,) * 7},
+    "wav2vec2": SIZES | HEADS | {"conv_dim": (16,) * 7},
+}
+REFUSED = {("t5", OTHERS), ("switch_transformers", OTHERS), ("modernbert", OTHERS)}
+
+
+@pytest.mark.filterwarnings("ignore:lowbit cannot give")
+@pytest.mark.parametrize("kind", READ_THEIR_WEIGHTS)
+@pytest.mark.parametrize(("format", "layout"), [("nf4", NF4), ("int8", OTHERS)])
+@torch.no_grad()
+def test_a_model_that_reads_its_layers_weights_loads_right_or_is_refused(kind, format, layout, tmp_path):
+    config = transformers.AutoConfig.for_model(kind, **READ_THEIR_WEIGHTS[kind])
+    model = lowbit.quantize_(transformers.AutoModel.from_config(config).eval(), format)
+    if (kind, layout) in REFUSED:
+        with pytest.raises(ValueError, match="that it could use"):
+            lowbit.export_pretrained(model, tmp_path, layout)
+        assert not list(tmp_path.iterdir())
+        return
+    report = lowbit.export_pretrained(model, tmp_path, layout)
+    inputs = [torch.randn(1, 2000)] if "wav" in kind else [TOKENS]
+    options = {"decoder_input_ids": TOKENS} if config.is_encoder_decoder else {}
+    opened = type(model).from_pretrained(tmp_path, device_map="cpu")
+    assert len(report.unpacked) < len(report.errors)
+    assert relative_error(opened(*inputs, **options)[0], model(*inputs, **options)[0]) < 0.01
+
+
+@pytest.mark.filterwarnings("ignore:lowbit cannot give")
+@pytest.mark.parametrize(("layout", "key"), [(NF4, "llm_int8_skip_modules"), (OTHERS, "ignore")])
+def test_the_config_lists_every_plain_matrix_and_joined_layers_stay_together(layout, key, tmp_path):
+    def all_but_k(module, name):
+        return lowbit.filters.matrices(module, name) and "k_proj" not in name
+
+    lowbit.export_pretrained(lowbit.quantize_(new_model("mixtral"), "int8", all_but_k), tmp_path, layout)
+    listed = json.loads((tmp_path / "config.json").read_text())["quantization_config"][key]
+    tensors = safetensors.torch.load_file(tmp_path / "model.safetensors")
+    plain = {name[:-7] for name, x in tensors.items() if name.endswith(".weight") and x.dim() == 2 and x.itemsize == 4}
+    assert plain - set(listed) == {"model.embed_tokens"}
+    assert {name.rpartition(".")[2] for name in plain if "attn" in name} == {"q_proj", "k_proj", "v_proj"}
+
+
+@pytest.mark.parametrize("fails", [True, False])
+def test_an_export_replaces_an_earlier_model_whole_or_not_at_all(fails, tmp_path, monkeypatch):
+    def contents():
+        return {str(path.relative_to(tmp_path)): path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
+
+    def save_half(self, path, **_):
+        (path / "config.json").write_text("{")
+        raise OSError("No space left on device")
+
+    new_model().save_pretrained(tmp_path, max_shard_size="200KB")
+    (tmp_path / "notes.txt").write_text("mine")
+    before, model = contents(), lowbit.quantize_(new_model(), "nf4")
+    if fails:
+        monkeypatch.setattr(type(model), "save_pretrained", save_half)
+        with pytest.raises(OSError, match="No space"):
+            lowbit.export_pretrained(model, tmp_path, NF4)
+        assert contents() == before
+    else:
+        lowbit.export_pretrained(model, tmp_path, NF4)
+        assert contents().keys() == {"config.json", "generation_config.json", "model.safetensors", "notes.txt"}

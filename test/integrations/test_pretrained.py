@@ -227,3 +227,23 @@ def test_dequantizing_gives_an_ordinary_model(dequantize, tmp_path):
     again = load(tmp_path / "plain")
     assert not hasattr(again.config, "quantization_config")
     assert_same(logits(again), expected)
+
+
+@pytest.mark.filterwarnings("ignore:lowbit has no fast")
+def test_a_packed_folder_keeps_each_layers_product(tmp_path):
+    model = load(published(tmp_path), LowbitConfig("int8"))
+    lowbit.quantize_(model, "int8", matmul="int8", matmul_filter_fn=lambda _, name: "mlp" in name)
+    model.save_pretrained(tmp_path / "packed")
+    opened = load(tmp_path / "packed")
+    assert [getattr(x, "matmul", None) for x in opened.modules()] == [
+        getattr(x, "matmul", None) for x in model.modules()
+    ]
+    assert_same(logits(opened), logits(model))
+
+
+def test_the_footprint_is_the_stored_bytes(tmp_path):
+    model = load(published(tmp_path), LowbitConfig("nf4"))
+    twin, stored = copy.deepcopy(model), lowbit.memory_report(model).total_bytes
+    assert model.get_memory_footprint(return_buffers=False) == stored < model.get_memory_footprint()
+    assert lowbit.dequantize_(model).get_memory_footprint(return_buffers=False) == 4 * model.num_parameters()
+    assert twin.get_memory_footprint(return_buffers=False) == stored

@@ -10,7 +10,7 @@ import tokenizers
 import torch
 import transformers
 import trl
-from helpers import ROOT, assert_same
+from helpers import ROOT, assert_same, drift
 
 import lowbit
 from lowbit.integrations.transformers import LowbitCallback, LowbitConfig
@@ -99,24 +99,91 @@ def test_the_trainers_limit_reaches_the_update(mode, tmp_path):
     assert (weights_of(end)["model.norm.weight"] - start["model.norm.weight"]).abs().max() < 1e-3
 
 
-def test_without_clipping_and_accumulation_it_steps_in_backward_and_changes_no_bit(tmp_path):
+def test_without_clipping_and_accumulation_it_steps_in_backward_after_the_first_step(tmp_path):
     options = {"gradient_accumulation_steps": 1, "max_grad_norm": 0.0}
     (trainer, watcher), (stock, expected) = (run("SFT", tmp_path, mode, **options) for mode in ("auto", None))
-    assert watcher.kinds == {type(None)}
-    assert watcher.norms == pytest.approx(expected.norms, rel=1e-4)
-    assert_same(weights_of(trainer), weights_of(stock))
+    assert watcher.kinds == {lowbit.QuantizedGradient, type(None)}
+    assert watcher.norms == pytest.approx(expected.norms, rel=0.02)
+    assert progress_of(trainer) == pytest.approx(progress_of(stock), rel=0.02)
+
+
+ROWS = [{"input_ids": row, "labels": row} for row in torch.arange(48).view(6, 8)]
+
+
+def plain_arguments(folder, **options):
+    quiet = {"use_cpu": True, "report_to": [], "disable_tqdm": True, "save_strategy": "no"}
+    return transformers.TrainingArguments(folder, max_steps=4, **quiet, **options)
+
+
+def test_it_finds_out_by_itself_that_a_loop_runs_several_backward_passes(tmp_path):
+    class TwoPasses(transformers.Trainer):
+        def compute_loss(self, model, inputs, **_):
+            return model(**inputs).loss + model(**inputs).loss
+
+    def trained(mode):
+        model, watcher = tiny_model(), Watcher()
+        model.gradient_checkpointing_enable({"use_reentrant": True})
+        arguments, callbacks = plain_arguments(tmp_path, max_grad_norm=0), [watcher, LowbitCallback(mode)]
+        optimizers = AdamW4bit(model.parameters()), None
+        TwoPasses(model, arguments, train_dataset=ROWS, optimizers=optimizers, callbacks=callbacks).train()
+        assert type(None) not in watcher.kinds
+        return list(model.parameters())
+
+    assert drift(trained("auto"), trained("gradients"), list(tiny_model().parameters())) < 0.3
+
+
+@pytest.mark.parametrize(
+    ("schedule", "extra"), [("linear", {}), ("cosine_with_min_lr", {"min_lr": 1e-5}), ("polynomial", {"lr_end": 1e-5})]
+)
+@pytest.mark.parametrize("given", [{}, {"lr": 1e-3, "eps": 1e-8}])
+def test_the_trainers_options_reach_the_optimizer_unless_it_has_its_own(schedule, extra, given, tmp_path):
+    own = {"learning_rate": 2e-5, "adam_beta1": 0.8, "adam_beta2": 0.9, "adam_epsilon": 1e-6}
+
+    def trained(optimizer, **options):
+        options |= {"lr_scheduler_type": schedule, "lr_scheduler_kwargs": extra, "logging_steps": 1, "warmup_steps": 1}
+        trainer = transformers.Trainer(
+            tiny_model(), plain_arguments(tmp_path, **options), train_dataset=ROWS, optimizer_cls_and_kwargs=optimizer
+        )
+        trainer.add_callback(LowbitCallback())
+        trainer.train()
+        rates = [entry["learning_rate"] for entry in trainer.state.log_history[:-1]]
+        return rates, [(group["betas"], group["eps"]) for group in trainer.optimizer.param_groups]
+
+    stock = own | ({"learning_rate": 1e-3, "adam_epsilon": 1e-8} if given else {})
+    assert trained((AdamW4bit, dict(given)), **own) == trained(None, **stock)
+
+
+def test_lightning_clips_in_mixed_precision():
+    lightning = pytest.importorskip("lightning")
+
+    class Module(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.weight = torch.nn.Parameter(torch.zeros(4))
+
+        def training_step(self, batch, index):
+            return self.weight.sum()
+
+        def configure_optimizers(self):
+            return lowbit.optim.SGD8bit(self.parameters(), lr=1)
+
+    quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
+    trainer = lightning.Trainer(max_steps=1, accelerator="cpu", precision="bf16-mixed", gradient_clip_val=0.5, **quiet)
+    trainer.fit(module := Module(), [0])
+    assert module.weight.norm().item() == pytest.approx(0.5, rel=1e-4)
 
 
 def test_step_in_backward_follows_accelerates_accumulation():
     def trained(early):
         model, accelerator = tiny_model(), accelerate.Accelerator(cpu=True, gradient_accumulation_steps=3)
         model, optimizer = accelerator.prepare(model, AdamW4bit(model.parameters()))
+        model(torch.tensor([[1, 2]])).logits.sum().backward(), optimizer.step(), optimizer.zero_grad()
         if early:
             lowbit.step_in_backward(optimizer, max_norm=math.inf)
-        for tokens in torch.arange(48).view(6, 1, 8):
+        for number, tokens in enumerate(torch.arange(48).view(6, 1, 8)):
             with accelerator.accumulate(model):
                 accelerator.backward(model(tokens, labels=tokens).loss)
-                assert (model.lm_head.weight.grad is None) == (early and accelerator.sync_gradients)
+                assert (model.lm_head.weight.grad is None) == (early and number == 5)
                 optimizer.step()
                 optimizer.zero_grad()
         return model.state_dict()

@@ -346,3 +346,41 @@ def test_compiling_the_whole_model_is_right_and_warns(saving, whole, recwarn):
         own.step()
     assert drift(model.parameters(), reference.parameters(), start) < ONE_ROUNDING
     assert sum("Compile each block" in str(each.message) for each in recwarn) == whole
+
+
+@pytest.mark.parametrize("count", [32, 33, 600])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_long_accumulation_stays_accurate_and_a_short_one_small(count, dtype):
+    layer, expected = nn.Linear(128, 64, bias=False, dtype=dtype), 0
+    lowbit.quantize_gradients_(layer)
+    for gradient in torch.randn(count, 64, 128).to(dtype):
+        (layer.weight * gradient).sum().backward()
+        expected += gradient.double()
+    gradient = layer.weight.grad
+    assert relative_error(gradient, expected) < 0.05
+    assert (gradient.stored_bytes < 1.1 * gradient.numel()) == (count <= 32)
+    nn.utils.clip_grad_norm_(layer.parameters(), 1.0)
+    assert relative_error(gradient, expected / expected.norm()) < 0.05
+    layer.zero_grad(set_to_none=False)
+    assert gradient.stored_bytes < 1.1 * gradient.numel()
+    assert not gradient.dequantize().any()
+
+
+def test_grad_scaler_sees_an_infinity_in_a_long_accumulation():
+    layer, scaler = nn.Linear(128, 64, bias=False), torch.amp.GradScaler("cpu")
+    lowbit.quantize_gradients_(layer)
+    before, optimizer = layer.weight.detach().clone(), torch.optim.SGD(layer.parameters(), lr=1)
+    for value in [1.0] * 40 + [torch.inf]:
+        scaler.scale((layer.weight * value).sum()).backward()
+    scaler.step(optimizer)
+    assert_same(layer.weight.detach(), before)
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
+def test_a_model_changes_its_dtype_with_its_gradients(dtype):
+    layer, inputs = nn.Linear(128, 64), torch.randn(2, 128)
+    lowbit.quantize_gradients_(layer)
+    layer(inputs).sum().backward()
+    layer.to(dtype)(inputs.to(dtype)).sum().backward()
+    assert {x.dtype for param in layer.parameters() for x in (param, param.grad)} == {dtype}
+    assert relative_error(layer.weight.grad, 2 * inputs.sum(0).expand(64, 128)) < 0.03

@@ -74,3 +74,15 @@ def test_a_frozen_head_needs_no_tensor_of_its_size_or_of_the_logits():
 def test_bad_input_is_refused(change, error, message):
     with pytest.raises(error, match=message):
         lowbit.linear_cross_entropy(**dict(zip(["hidden", "weight", "targets", "bias"], operands())) | change)
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64])
+@pytest.mark.parametrize("classes", [200, 256, 70_000])
+@pytest.mark.parametrize("ignore_index", [-100, 3, 65_539])
+def test_targets_of_every_integer_dtype(dtype, classes, ignore_index):
+    targets = torch.tensor([156, 127, 3, 0]).clamp(max=torch.iinfo(dtype).max).to(dtype)
+    hidden, weight = torch.randn(4, 8), torch.randn(classes, 8)
+    expected = nn.functional.cross_entropy(hidden @ weight.t(), targets.long(), ignore_index=ignore_index)
+    torch.testing.assert_close(
+        lowbit.linear_cross_entropy(hidden, weight, targets, ignore_index=ignore_index), expected
+    )

@@ -1,20 +1,22 @@
 import contextlib
 import gc
 import math
+import os
 import pickle
+import signal
 import weakref
 
 import pytest
 import torch
 from devices import backward_in_threads
 from gpt import GPT
-from helpers import assert_same, params_of
+from helpers import assert_same, flat, make_params, params_of, relative_error
 from torch import nn
 
 from lowbit import quantize_, quantize_gradients_, quantize_optimizer_, step_in_backward
 from lowbit.optim import AdamW4bit, AdamW8bit, Lion8bit
 
-pytestmark = pytest.mark.filterwarnings("error:.*lr_scheduler.step", "ignore:.*Pass max_norm")
+pytestmark = pytest.mark.filterwarnings("error:.*lr_scheduler.step")
 
 
 def tied_model():
@@ -47,12 +49,13 @@ def test_it_equals_the_ordinary_loop(build, prepare, micro_batches):
         optimizer = build(params[:-2])
         scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
         optimizer.register_step_post_hook(lambda *_: steps.append(1))
+        loss_of(model).backward(), optimizer.step(), model.zero_grad()  # with state, the rehearsal rounds nothing
         handle = step_in_backward(optimizer) if early else None
         for step in range(4):
             for batch in range(micro_batches):
                 with handle.accumulate() if early and batch < micro_batches - 1 else contextlib.nullcontext():
                     loss_of(model, 10 * step + batch).backward()
-            assert [param.grad is None for param in params[:-2]] == [early] * (len(params) - 2)
+            assert [param.grad is None for param in params[:-2]] == [early and step > 0] * (len(params) - 2)
             optimizer.step()
             model.zero_grad()
             scheduler.step()
@@ -80,24 +83,130 @@ def test_groups_added_later_join_and_the_handle_removes_it_all():
     assert all(param.grad is not None for param in model.parameters())
 
 
-def test_accumulating_without_saying_so_is_reported():
+def usual(model, optimizer):
+    loss_of(model).backward()
+
+
+def clips(model, optimizer):
+    loss_of(model).backward()
+    nn.utils.clip_grad_norm_(model.parameters(), 1e6 if not optimizer.state else 0.1)  # at first it changes nothing
+
+
+def clamps_data(model, optimizer):
+    loss_of(model).backward()
+    for param in model.parameters():
+        param.grad.data.clamp_(-1e-3, 1e-3)
+
+
+def accumulates(model, optimizer):
+    loss_of(model, 1).backward(), loss_of(model, 2).backward()
+
+
+def drops_a_pass(model, optimizer):
+    loss_of(model, 1).backward(), model.zero_grad(), loss_of(model, 2).backward()
+
+
+def moved_by(loop, early, through_closure=False, **options):
     model = tied_model()
-    optimizer = AdamW8bit(model.parameters())
+    start, optimizer = flat(model.parameters()), torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.5)
+    handle = early and step_in_backward(optimizer, **options)
+    for _ in range(3):
+        if through_closure:
+            optimizer.step(lambda: loop(model, optimizer))
+        else:
+            loop(model, optimizer), optimizer.step()
+        optimizer.zero_grad()
+    return flat(model.parameters()) - start, handle
+
+
+@pytest.mark.parametrize("loop", [clips, clamps_data, accumulates, drops_a_pass])
+@pytest.mark.parametrize("through_closure", [False, True])
+def test_a_loop_that_needs_its_gradients_trains_as_it_would_without_it(loop, through_closure):
+    with pytest.warns(UserWarning, match="steps in step.., and saves nothing") as said:
+        moved, handle = moved_by(loop, True, through_closure)
+    assert (len(said), handle.is_active) == (1, False)
+    assert relative_error(moved, moved_by(loop, False)[0]) < 0.02
+
+
+@pytest.mark.parametrize("max_norm", [None, math.inf, 1e6])
+@pytest.mark.parametrize("through_closure", [False, True])
+def test_the_usual_loop_passes_the_rehearsal(max_norm, through_closure):
+    moved, handle = moved_by(usual, True, through_closure, max_norm=max_norm)
+    assert handle.is_active
+    assert relative_error(moved, moved_by(usual, False)[0]) < 0.02
+
+
+def test_the_first_iteration_changes_nothing_before_step_and_holds_a_byte_for_each_weight():
+    layer = nn.Linear(256, 256, bias=False)
+    before, optimizer = layer.weight.detach().clone(), AdamW8bit(layer.parameters())
     step_in_backward(optimizer)
-    loss_of(model).backward(), loss_of(model).backward()
-    with pytest.raises(RuntimeError, match=r"more than once.*handle.accumulate\(\)"):
-        optimizer.step()
+    layer(torch.randn(2, 256)).sum().backward()
+    assert_same(layer.weight.detach(), before)
+    assert layer.weight.grad.stored_bytes < 1.05 * before.numel()
     with pytest.raises(RuntimeError, match="already steps in backward"):
         step_in_backward(optimizer)
 
 
-def test_grad_scaler_is_reported():
+@pytest.mark.parametrize("clipping", [False, True])
+@pytest.mark.filterwarnings("ignore:.*saves nothing")
+def test_an_accelerators_first_gradients_wait_on_the_host_and_lose_no_bit(clipping, second_device):
+    def run(early):
+        params = make_params([(33, 130)], device=second_device)
+        optimizer = torch.optim.SGD(params, lr=0.1)
+        handle = early and step_in_backward(optimizer)
+        params[0].square().sum().backward()
+        assert not early or params[0].grad.values_on_host.is_cpu
+        if clipping:
+            params[0].grad.mul_(0.5)
+        optimizer.step()
+        assert not early or handle.is_active != clipping
+        return params
+
+    assert_same(run(early=True), run(early=False))
+
+
+@pytest.mark.parametrize(("steps", "max_norm"), [(1, None), (0, 1.0)])
+def test_a_second_pass_that_cannot_be_served_raises_before_it_changes_anything(steps, max_norm):
+    model = tied_model()
+    optimizer = AdamW8bit(model.parameters())
+    step_in_backward(optimizer, max_norm=max_norm)
+    for _ in range(steps):
+        loss_of(model).backward(), optimizer.step()
+    loss_of(model).backward()
+    before = flat(model.parameters())
+    with pytest.raises(RuntimeError, match=r"twice before step.*handle.accumulate\(\)"):
+        loss_of(model).backward()
+    assert_same(flat(model.parameters()), before)
+
+
+@pytest.mark.parametrize("max_norm", [None, 1.0])
+def test_grad_scaler_is_refused_before_anything_is_changed(max_norm):
     model, scaler = tied_model(), torch.amp.GradScaler("cpu")
     optimizer = AdamW8bit(model.parameters())
-    step_in_backward(optimizer)
+    step_in_backward(optimizer, max_norm=max_norm)
     scaler.scale(loss_of(model)).backward()
     with pytest.raises(RuntimeError, match="GradScaler cannot work with step_in_backward"):
         scaler.step(optimizer)
+    assert_same(model.state_dict(), tied_model().state_dict())
+
+
+@pytest.mark.skipif(os.name != "posix", reason="sends a signal")
+@pytest.mark.parametrize("build", [AdamW8bit, torch.optim.AdamW])
+@pytest.mark.parametrize("steps", [0, 1])
+def test_a_signal_during_backward_never_sees_half_a_step(build, steps, request):
+    def handler(*_):
+        seen.append({int(optimizer.state.get(param, {}).get("step", 0)) for param in model.parameters()})
+
+    inherited, model, seen = signal.signal(signal.SIGUSR1, handler), tied_model(), []
+    request.addfinalizer(lambda: signal.signal(signal.SIGUSR1, inherited))
+    optimizer = build(model.parameters())
+    step_in_backward(optimizer)
+    for _ in range(steps):
+        loss_of(model).backward(), optimizer.step()
+    model.blocks[0].attention_norm.weight.register_hook(lambda _: signal.raise_signal(signal.SIGUSR1))
+    loss_of(model).backward(), optimizer.step()
+    assert seen == [{2 * steps}]
+    assert signal.getsignal(signal.SIGUSR1) is handler
 
 
 def test_optimizers_that_may_need_all_gradients_are_refused():
@@ -149,16 +258,24 @@ def test_a_dropped_optimizer_lets_go_of_a_model_that_lives_on():
     assert all(param.grad is not None for param in model.parameters())
 
 
-def test_a_script_that_never_calls_step_needs_no_reference_and_the_newest_optimizer_wins():
+def test_a_script_that_never_calls_step_is_told_to():
     model = tied_model()
-    earlier, before = AdamW8bit(model.parameters()), model.head.weight.detach().clone()
-    step_in_backward(earlier)
     step_in_backward(AdamW8bit(model.parameters()))
     gc.collect()
-    loss_of(model).backward()
-    assert not earlier.state
-    assert not model.head.weight.equal(before)
+    loss_of(model).backward(), model.zero_grad()
+    with pytest.warns(UserWarning, match=r"Call step\(\) after each backward pass"):
+        loss_of(model).backward()
     assert b"lowbit.optim" not in pickle.dumps(model)
+
+
+def test_the_newest_optimizer_takes_over():
+    model = tied_model()
+    earlier, later = AdamW8bit(model.parameters()), AdamW8bit(model.parameters())
+    for optimizer in (earlier, later):
+        step_in_backward(optimizer)
+        loss_of(model).backward(), optimizer.step()
+    loss_of(model).backward()
+    assert [optimizer.state[model.head.weight]["step"] for optimizer in (earlier, later)] == [1, 2]
 
 
 @pytest.mark.parametrize("quantizes_gradients", [False, True])

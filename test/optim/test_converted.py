@@ -58,18 +58,19 @@ def test_granularity_decides_what_a_step_in_backward_is_shown(granularity, shown
     def run(granularity):
         params = make_params([(64, 128), (5000,)])
         optimizer = quantize_optimizer_(Homemade(params), "8bit", granularity=granularity)
-        if granularity != "all":
-            step_in_backward(optimizer, max_norm=math.inf)
-        for step in range(3):
+        for step in range(4):
+            if step == 1:  # with state, the rehearsal rounds nothing
+                optimizer.shown.clear()
+                if granularity != "all":
+                    step_in_backward(optimizer, max_norm=math.inf)
             for param in params:
                 param.backward(gradient(param.shape, step) + 1e-4)
-            if granularity == "all":
-                optimizer.step()
-                optimizer.zero_grad()
+            optimizer.step()
+            optimizer.zero_grad()
         return optimizer
 
     optimizer, together = run(granularity), run("all")
-    assert (optimizer.shown, together.shown) == (shown * 3, [[8192, 5000]] * 3)
+    assert (list(filter(None, optimizer.shown)), together.shown) == (shown * 3, [[8192, 5000]] * 3)
     assert_same(params_of(optimizer), params_of(together))
 
 

@@ -106,14 +106,16 @@ def test_a_converted_first_step_that_fails_leaves_whole_state_or_none(call, monk
 @pytest.mark.skipif(os.name != "posix", reason="sends a signal")
 @every_kind
 @pytest.mark.parametrize("steps_before", [0, 2])
-def test_control_c_waits_for_the_end_of_the_step(build, steps_before, request):
-    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
-    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
+@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGUSR1"])
+def test_a_signal_waits_for_the_end_of_the_step(build, steps_before, name, request):
+    number = getattr(signal, name)
+    inherited = signal.signal(number, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(number, inherited))
     optimizer, expected = (
         train(build(make_params(SHAPES)), steps_before),
         train(build(make_params(SHAPES)), steps_before + 1),
     )
-    presses, original = [signal.SIGINT], cpu.run_on_threads
+    presses, original = [number], cpu.run_on_threads
 
     def run_and_press(*args):
         original(*args)
@@ -125,7 +127,7 @@ def test_control_c_waits_for_the_end_of_the_step(build, steps_before, request):
         with pytest.raises(KeyboardInterrupt):
             train(optimizer, 1, steps_before)
     assert_same([params_of(optimizer), optimizer.state_dict()], [params_of(expected), expected.state_dict()])
-    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    assert signal.getsignal(number) is signal.default_int_handler
 
 
 def negated(tensor):

@@ -296,8 +296,9 @@ def test_a_false_granularity_is_harmless_in_step_and_detected_in_backward(granul
     optimizer = train(start("schedules_and_branches", "8bit", granularity=granularity), 4)
     assert_same(params_of(optimizer), params_of(train(start("schedules_and_branches", "8bit"), 4)))
     lowbit.step_in_backward(optimizer, max_norm=math.inf)
+    params_of(optimizer)[0].sum().backward()
     with pytest.raises(RuntimeError, match="changes 'calls' in each call"):
-        params_of(optimizer)[0].sum().backward()
+        optimizer.step()
 
 
 def test_a_class_gets_the_closures_loss_but_no_second_evaluation():

@@ -10,6 +10,7 @@ from torch import nn
 import lowbit
 from lowbit import compat
 from lowbit.optim import AdamW8bit, CPUOffloadOptimizer, _AdamW
+from lowbit.tensor.host_gradient import HostGradient
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*saves nothing for parameters on the CPU", "ignore:.*can clip them")
 
@@ -77,21 +78,28 @@ def test_gradients_wait_on_the_host(stepping_device):
         params = make_params([(33, 130), (33,)], device=stepping_device)
         optimizer = CPUOffloadOptimizer(params, offload_gradients=offload_gradients)
         sum(param.square().sum() for param in params).backward()
-        assert [param.grad is None for param in params] == [offload_gradients, False]
+        assert [isinstance(param.grad, HostGradient) for param in params] == [offload_gradients, False]
         optimizer.step()
         runs.append(params)
     assert_same(*runs)
 
 
+def test_offloaded_gradients_accumulate_and_are_clipped():
+    def run(offload_gradients):
+        model = make_model()
+        optimizer = CPUOffloadOptimizer(model.parameters(), torch.optim.SGD, offload_gradients=offload_gradients, lr=1)
+        for _ in range(2):
+            backward(model), model.zero_grad(), backward(model), backward(model)
+            assert torch.nn.utils.clip_grad_norm_(model.parameters(), 1e-3) > 1e-3
+            optimizer.step()
+        return list(model.parameters())
+
+    assert_same(run(True), run(False))
+
+
 def test_what_offloaded_gradients_rule_out_is_refused():
     model = make_model()
-    with pytest.warns(UserWarning, match="clip_grad_norm_ misses them"):
-        optimizer = CPUOffloadOptimizer(model.parameters(), offload_gradients=True)
-    backward(model)
-    with pytest.raises(RuntimeError, match="cannot accumulate"):
-        backward(model)
-    optimizer.zero_grad()
-    optimizer.step()
+    optimizer = CPUOffloadOptimizer(model.parameters(), offload_gradients=True)
     scaler = torch.amp.GradScaler("cpu")
     scaler.scale(model(torch.ones(64)).sum()).backward()
     with pytest.raises(RuntimeError, match="GradScaler cannot check"):

@@ -173,7 +173,9 @@ def test_every_route_carries_it(format, route, shape, tmp_path):
     ROUTES[route](source, target, tmp_path)
     assert_same(exact(target.weight), exact(source.weight))
     for layer in (source, target):
-        train(AdamWFp8(layer.parameters(), lr=1e-4), 3)
+        optimizer = AdamWFp8(layer.parameters(), lr=1e-4)
+        optimizer.param_groups[0]["seed"] = 0  # a second optimizer of one weight would draw other noise
+        train(optimizer, 3)
     assert_same(target.weight, source.weight)
 
 

@@ -21,6 +21,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
+import lowbit
 from lowbit import QuantizedWeight, quantize
 from lowbit.formats.tabular import NF4_LEVELS
 
@@ -201,3 +202,14 @@ def test_repr(format):
         repr(nn.Parameter(quantize(torch.ones(2, 3), format, block_size=32))).replace(format, "FORMAT"),
         """QuantizedWeight(format='FORMAT', block_size=32, shape=(2, 3), dtype=torch.float32, device='cpu', requires_grad=True)""",  # noqa: E501
     )
+
+
+@pytest.mark.parametrize("kind", ["weight", "state", "gradient"])
+def test_it_cannot_become_a_plain_tensors_data(kind, format):
+    layer, plain = lowbit.quantize_(torch.nn.Linear(128, 64), format), torch.nn.Parameter(torch.ones(64, 128))
+    lowbit.quantize_gradients_(layer)
+    layer(torch.ones(128)).sum().backward()
+    state = lowbit.QuantizedState.from_tensor(plain.detach(), "8bit")
+    with pytest.raises(TypeError, match=r"plain.data.copy_\(quantized\)"):
+        plain.data = {"weight": layer.weight.data, "state": state, "gradient": layer.weight.grad}[kind]
+    assert plain.sum() == plain.numel()

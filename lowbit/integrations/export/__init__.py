@@ -16,10 +16,10 @@ def export_pretrained(
     A weight whose blocks the layout can hold is written exactly. Any other is rounded once, with a warning.
 
     Args:
-        model: A transformers model with quantized weights. Call this on every rank. In NF4, a PEFT
-            model's adapter is written beside its base, since merging it into rounded weights would lose much of it.
+        model: A transformers model with quantized weights. Call this on every rank. In NF4, a PEFT model is written
+            as an adapter with its base in a subfolder, since merging it into rounded weights would lose much of it.
         path: The folder.
-        layout: "bitsandbytes" holds NF4. "compressed-tensors" holds FP8 if all weights are FP8, and otherwise int8.
+        layout: "bitsandbytes" holds NF4. "compressed-tensors" holds FP8 for a dense FP8 model, and otherwise int8.
         optimizer: One optimizer or a list. Where it has master weights, those are what is rounded.
 
     Example:

@@ -3,11 +3,14 @@
 import os
 import re
 from collections.abc import Collection
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
+# The folder of the base. Beside the adapter, a server that knows no adapters would serve the base without a word.
+BASE = "base"
 MERGE = "Merge it with lowbit.dequantize_(model).merge_and_unload(), and quantize the result."
 _WRAPPING = re.compile(r"^base_model\.model\.|(?<=\.)(base_layer|original_module)\.")
 
@@ -43,9 +46,17 @@ def refuse_earlier_adapter(path: str | os.PathLike[str]) -> None:
         raise ValueError(f"{path} holds an adapter, which would be applied to this model too. Name another folder.")
 
 
-def save(model: Any, tensors: dict[str, Tensor], path: str | os.PathLike[str]) -> None:
+def save(model: Any, tensors: dict[str, Tensor], path: Path, base: Path) -> None:
     model.save_pretrained(path, state_dict=tensors, save_embedding_layers=False)
+    (path / "README.md").unlink(missing_ok=True)  # PEFT's blank model card would replace the user's
     config = type(model.peft_config["default"]).from_pretrained(path)
-    config.base_model_name_or_path, config.revision = os.path.abspath(path), None
+    config.base_model_name_or_path, config.revision = os.path.abspath(base), None
     config.init_lora_weights = True  # PiSSA and OLoRA have already taken their share out of this base
     config.save_pretrained(path)
+
+
+def share_tokenizer(path: Path) -> None:
+    """`pipeline` looks for an adapter's tokenizer in the base's folder, and users save it in the adapter's."""
+    for name in ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja"):
+        with suppress(OSError):  # the base has its own, or the file system has no links
+            (path / BASE / name).symlink_to(Path("..", name))

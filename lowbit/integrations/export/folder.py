@@ -2,6 +2,8 @@
 
 import copy
 import os
+import re
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,11 +13,12 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, revert_weight_conversion
 
 from lowbit import compat
+from lowbit.checkpoint.drafts import drafting
 from lowbit.checkpoint.plain import full_precision, gathered
 from lowbit.checkpoint.ranks import Ranks
 from lowbit.checkpoint.run import Optimizers, Run
 from lowbit.formats.layout import Layout
-from lowbit.integrations.export import adapter
+from lowbit.integrations.export import adapter, readers
 from lowbit.integrations.export.layouts import LAYOUTS, ForeignLayout, Matrix
 from lowbit.integrations.export.report import ExportReport
 from lowbit.notices import warn_once
@@ -24,6 +27,8 @@ from lowbit.optim.state.spec import MASTER
 from lowbit.tensor import QuantizedWeight
 
 _LAST_BITS = 1e-6  # a scale that is computed again may differ in its last bit
+_NEVER_PACKED = (nn.Embedding, nn.Conv1d, nn.ConvTranspose1d, nn.LayerNorm)
+_MODEL_FILE = re.compile(r"config\.json|(pytorch_)?model(-\d{5}-of-\d{5})?\.(safetensors|bin)(\.index\.json)?")
 
 
 def export(model: nn.Module, path: str | os.PathLike[str], layout_name: str, optimizer: Optimizers) -> ExportReport:
@@ -39,10 +44,11 @@ def export(model: nn.Module, path: str | os.PathLike[str], layout_name: str, opt
     if offloaded := [name for name, tensor in base.items() if tensor.is_meta]:
         raise ValueError(f"{offloaded[0]!r} is offloaded or has no values. Load the whole model on the CPU first.")
     matrices = _packable(skeleton, {name: x for name, x in base.items() if name not in replaced}, LAYOUTS[layout_name])
+    matrices = _usable_by_readers(skeleton, matrices, LAYOUTS[layout_name])
     if not matrices:
         raise ValueError(
-            f"This model has no quantized nn.Linear, or other layer that {layout_name} can hold. Quantize it first, "
-            "try the other layout, or save full_precision_state_dict()."
+            f"This model has no quantized nn.Linear, or other layer, that it could use in {layout_name}' form. "
+            "Quantize it first, try the other layout, or save full_precision_state_dict()."
         )
 
     layout, report = LAYOUTS[layout_name](list(matrices.values()), skeleton.dtype), ExportReport()
@@ -56,9 +62,13 @@ def export(model: nn.Module, path: str | os.PathLike[str], layout_name: str, opt
     ranks = Ranks(None)
     with ranks.failing_together():
         if ranks.rank == 0:
-            skeleton.save_pretrained(path, state_dict=state)
+            Path(path).mkdir(parents=True, exist_ok=True)
+            with drafting(Path(path), lambda file: bool(_MODEL_FILE.fullmatch(file.name))) as draft:
+                skeleton.save_pretrained(draft / adapter.BASE if added else draft, state_dict=state)
+                if added:
+                    adapter.save(run.model, added, draft, Path(path, adapter.BASE))
             if added:
-                adapter.save(run.model, added, path)
+                adapter.share_tokenizer(Path(path))
     unpacked = {_owner(skeleton, name) for name in report.unpacked} - {skeleton.get_output_embeddings()}
     if unpacked or any(report.errors[name] for name in matrices):
         warn_once(f"lowbit cannot give {layout_name} these weights as they are. {report}")
@@ -137,8 +147,23 @@ def _packable(skeleton: Any, tensors: dict[str, Tensor], layout: type[ForeignLay
         elif tensor.dim() == 3 and is_reshaped and layout.holds_experts:
             experts = revert_weight_conversion(skeleton, {name: torch.empty(tensor.shape, device="meta")})
             if all(key.endswith(".weight") and x.shape[1:] == tensor.shape[2:] for key, x in experts.items()):
-                found[name] = Matrix(weight.format, weight.block_size, tensor.shape[2], is_flat=True)
+                found[name] = Matrix(weight.format, weight.block_size, tensor.shape[2], is_flat=True, is_experts=True)
     return found
+
+
+def _usable_by_readers(skeleton: Any, matrices: dict[str, Matrix], layout: type[ForeignLayout]) -> dict[str, Matrix]:
+    layers = {name.removesuffix(".weight") for name in matrices if name.endswith(".weight")}
+    unusable, modules = readers.unpackable_layers(skeleton, layers, layout.keeps_weight), dict(skeleton.named_modules())
+    while True:
+        layers -= unusable
+        matrices = {name: x for name, x in matrices.items() if name.removesuffix(".weight") not in unusable}
+        plain = _plain_layers(skeleton, matrices)  # a name in this list also stands for those that end in it
+        unusable = {name for name in layers if name.endswith(tuple(plain))}
+        unusable |= {
+            name for name in layers if any(x in modules and x not in layers for x in readers.joined_with(name))
+        }
+        if not unusable:
+            return matrices
 
 
 def _packed(
@@ -163,7 +188,14 @@ def _error(written: Tensor, source: Tensor) -> float:
 
 
 def _plain_layers(skeleton: Any, matrices: dict[str, Matrix]) -> list[str]:
-    """transformers knows a layer by its name in the model, and vLLM by its name in the file. So this has both."""
-    layers = {f"{name}.weight": x for name, x in skeleton.named_modules() if isinstance(x, nn.Linear | Conv1D)}
-    weights: dict[str, Tensor] = {name: layer.weight for name, layer in layers.items() if name not in matrices}
-    return sorted({name.removesuffix(".weight") for name in (*weights, *revert_weight_conversion(skeleton, weights))})
+    """transformers knows a layer by its name in the model, and vLLM by its name in the file. So this has both.
+
+    vLLM also builds routers and experts as linear layers, which in transformers they are not.
+    """
+    weights: dict[str, Tensor] = {
+        name: weight
+        for name, weight in skeleton.named_parameters(remove_duplicate=False)
+        if name not in matrices and weight.dim() in (2, 3) and not isinstance(_owner(skeleton, name), _NEVER_PACKED)
+    }
+    names = {*weights, *revert_weight_conversion(skeleton, weights)}
+    return sorted(name.removesuffix(".weight") for name in names if name.endswith(".weight"))

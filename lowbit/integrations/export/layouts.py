@@ -19,6 +19,7 @@ class Matrix(NamedTuple):
     block_size: int
     columns: int
     is_flat: bool  # its blocks run on from one row into the next
+    is_experts: bool = False
 
 
 class Written(NamedTuple):
@@ -29,6 +30,7 @@ class Written(NamedTuple):
 class ForeignLayout(Protocol):
     holds_transposed: bool  # GPT-2's Conv1D
     holds_experts: bool
+    keeps_weight: bool  # a packed layer still has an attribute of that name
     takes_adapters: bool  # PEFT can wrap its layers
 
     def __init__(self, matrices: Sequence[Matrix], dtype: torch.dtype) -> None: ...
@@ -45,7 +47,7 @@ class ForeignLayout(Protocol):
 class BitsAndBytes:
     """NF4 in blocks over the flattened matrix, with the first of two codes in the high half of a byte."""
 
-    holds_transposed, holds_experts, takes_adapters = True, False, True
+    holds_transposed, holds_experts, keeps_weight, takes_adapters = True, False, True, True
 
     def __init__(self, matrices: Sequence[Matrix], dtype: torch.dtype) -> None:
         self._dtype = str(dtype).removeprefix("torch.")
@@ -82,11 +84,12 @@ class BitsAndBytes:
 class CompressedTensors:
     """FP8 with a scale for each row, or int8 with one for each group of a row. vLLM has no kernel for groups of FP8."""
 
-    holds_transposed, holds_experts, takes_adapters = False, True, False
+    holds_transposed, holds_experts, keeps_weight, takes_adapters = False, True, False, False
     _GROUP_SIZES = (64, 32, 128)  # those that vLLM's kernels take, with lowbit's default first
 
     def __init__(self, matrices: Sequence[Matrix], dtype: torch.dtype) -> None:
-        self._format = "fp8" if all(each.format == "fp8" for each in matrices) else "int8"
+        # vLLM takes FP8 experts only with rounded activations, which the model was not trained with.
+        self._format = "fp8" if all(each.format == "fp8" and not each.is_experts for each in matrices) else "int8"
         fitting = [size for size in self._GROUP_SIZES if all(each.columns % size == 0 for each in matrices)]
         uses = Counter(each.block_size for each in matrices if each.format == "int8")
         self._group_size = max(fitting, key=uses.__getitem__, default=None) if self._format == "int8" else None

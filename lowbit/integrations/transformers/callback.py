@@ -9,6 +9,7 @@ from transformers import TrainerCallback, TrainerControl, TrainerState, Training
 from transformers.trainer_callback import CallbackHandler
 
 from lowbit import compat
+from lowbit.integrations.transformers.arguments import pass_on_arguments
 from lowbit.nn.gradients import GradientQuantizer, quantize_gradients_, quantizes_gradients
 from lowbit.optim.backward import StepInBackward, can_step_alone, step_in_backward
 from lowbit.optim.base import unwrapped
@@ -19,12 +20,14 @@ _MODES = ("auto", "gradients", "backward")
 
 
 class LowbitCallback(TrainerCallback):
-    """Cuts the memory of the gradients while a `Trainer` trains, as far as its arguments allow.
+    """Cuts the memory of the gradients while a `Trainer` trains, as far as its loop allows.
+
+    It also gives a lowbit optimizer the Trainer's `learning_rate`, betas and epsilon, where it was built without them.
 
     Args:
         mode: "gradients" holds them in 8 bits, and the Trainer clips and accumulates as always. "backward" steps each
             parameter during the last backward pass, and clips to `max_grad_norm` by `step_in_backward`'s rule.
-            "auto" is "backward" where that changes no result, which is without clipping and accumulation, and
+            "auto" is "backward" where there is no clipping and the first step shows one backward pass, and
             otherwise "gradients".
 
     Example:
@@ -48,13 +51,23 @@ class LowbitCallback(TrainerCallback):
                 "DeepSpeed keeps the gradients itself, so LowbitCallback cannot act. Use one or the other."
             )
         model: nn.Module = parts["model"]
+        if not state.global_step:  # a resumed run has its options from the checkpoint
+            pass_on_arguments(args, unwrapped(parts["optimizer"]), parts.get("lr_scheduler"))
         clips, accumulates = (args.max_grad_norm or 0) > 0, args.gradient_accumulation_steps > 1
         is_free = not clips and not accumulates and _allows_stepping_in_backward(args, parts["optimizer"])
         if self.mode == "backward" or (self.mode == "auto" and is_free):
             self._stepping = step_in_backward(parts["optimizer"], max_norm=args.max_grad_norm if clips else math.inf)
             self._go_first()
+            if self.mode == "auto":
+                self._stepping.fall_back_silently()
         if (accumulates or not self._stepping) and not quantizes_gradients(model):
             self._gradients = quantize_gradients_(model, "8bit")
+
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **parts: Any) -> None:
+        if self.mode == "auto" and self._stepping and not self._stepping.is_active:
+            self._remove()
+            if not quantizes_gradients(parts["model"]):
+                self._gradients = quantize_gradients_(parts["model"], "8bit")
 
     def on_log(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, logs: Any = None, **_: Any
@@ -80,7 +93,4 @@ class LowbitCallback(TrainerCallback):
 
 def _allows_stepping_in_backward(args: TrainingArguments, optimizer: torch.optim.Optimizer) -> bool:
     is_alone = args.world_size == 1 and getattr(optimizer, "scaler", None) is None
-    # Reentrant checkpointing runs a backward pass for each block, which would step a shared weight twice.
-    options: Any = args.gradient_checkpointing_kwargs or {}
-    is_reentrant = args.gradient_checkpointing and options.get("use_reentrant")
-    return is_alone and not is_reentrant and not args.torch_compile and can_step_alone(unwrapped(optimizer))
+    return is_alone and not args.torch_compile and can_step_alone(unwrapped(optimizer))

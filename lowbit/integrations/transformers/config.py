@@ -26,6 +26,7 @@ class LowbitConfig(QuantizationConfigMixin):
         preserve_init: Keep the unrounded values on the CPU, until an optimizer takes them as its master weights.
         seed: Selects the noise with which stock optimizers' updates are rounded.
         matmul: "int8" or "fp8" runs the products of the linear layers, but not the head's, on 8-bit operands.
+        matmul_by_module: A saved config records each layer's `matmul` here, in place of that rule.
         quant_method: transformers passes this when it reads a saved config.
 
     Example:
@@ -43,12 +44,14 @@ class LowbitConfig(QuantizationConfigMixin):
         preserve_init: bool = False,
         seed: int = 0,
         matmul: str | None = None,
+        matmul_by_module: dict[str, str] | None = None,
         quant_method: str = METHOD,
     ) -> None:
         names = list(modules_to_not_convert or ())
         if isinstance(modules_to_not_convert, str) or not all(isinstance(name, str) for name in names):
             raise TypeError(f'modules_to_not_convert is {modules_to_not_convert!r}. Pass a list, as ["lm_head"].')
-        check_matmul(matmul)
+        for each in (matmul, *(matmul_by_module or {}).values()):
+            check_matmul(each)
         if quant_method != METHOD:
             raise ValueError(f"This is the config of {quant_method!r}, not lowbit's. Use that library's class.")
         encoding = weight_encoding(format, block_size)
@@ -56,4 +59,4 @@ class LowbitConfig(QuantizationConfigMixin):
         self.quant_method = METHOD  # type: ignore[assignment]
         self.format, self.block_size = format, encoding.block_size
         self.modules_to_not_convert, self.preserve_init, self.seed = names, preserve_init, seed
-        self.residual_bits, self.matmul = residual_bits, matmul
+        self.residual_bits, self.matmul, self.matmul_by_module = residual_bits, matmul, matmul_by_module

@@ -15,7 +15,7 @@ from lowbit.formats.noise import noise_key
 from lowbit.integrations.transformers.config import METHOD, LowbitConfig
 from lowbit.integrations.transformers.packing import packed_state_dict
 from lowbit.nn import convert, filters
-from lowbit.nn.matmul import choose_products, matmul_of, set_matmul
+from lowbit.nn.matmul import choose_products, choose_recorded_products, matmul_of, set_matmul
 from lowbit.notices import warn_once
 from lowbit.tensor import QuantizedWeight, access, serial
 from lowbit.tensor.weight import check_finite, check_weight
@@ -63,7 +63,11 @@ class LowbitQuantizer(HfQuantizer):
         # Now, since a device map's hooks will hold on to each layer's `forward`.
         body = set(model.base_model.modules()) - {model.get_output_embeddings()}
         weights = map(chosen.__getitem__, self._unread)
-        formats = choose_products(model, weights, self.quantization_config.matmul, lambda layer, _: layer in body)
+        config = self.quantization_config
+        if config.matmul_by_module is None:
+            formats = choose_products(model, weights, config.matmul, lambda layer, _: layer in body)
+        else:
+            formats = choose_recorded_products(model, config.matmul_by_module, model.base_model_prefix)
         for layer, matmul in formats.items():
             set_matmul(layer, matmul)
 
@@ -162,6 +166,9 @@ def _keep_config_true(model: nn.Module, is_quantized: bool) -> None:
         if not isinstance(quantizer := vars(module).get("hf_quantizer"), LowbitQuantizer):
             continue
         config = copy.copy(quantizer.quantization_config)  # the original is the user's
+        config.matmul_by_module = {
+            name: matmul for name, x in module.named_modules() if (matmul := matmul_of(x))
+        } or None
         config.matmul = next(filter(None, map(matmul_of, module.modules())), None)
         quantizer.quantization_config = module.config.quantization_config = config
         if not is_quantized:

@@ -34,7 +34,7 @@ class Fp32Chunk:
     def __init__(
         self, ref: ParamRef, stored: dict[str, Any], multiplier: float | Tensor | None, region: Region | None = None
     ) -> None:
-        self.ref, self._region = ref, region
+        self.ref, self.stored, self._region = ref, stored, region
         param, shard = ref.param, compat.local(ref.param)
         self._shard_layout = Layout.of(shard.shape)
         self._layout = region.layout if region else self._shard_layout

@@ -12,6 +12,7 @@ from torch import Tensor
 from lowbit import compat
 from lowbit.formats.layout import Layout, Region
 from lowbit.notices import warn_once
+from lowbit.optim.converted.aliases import note_aliases, restore_aliases
 from lowbit.optim.converted.chunk import Fp32Chunk, can_be_chunked, is_plain_fp32
 from lowbit.optim.converted.store import ConvertedStore
 from lowbit.optim.params import Group, ParamRef, restrict_params
@@ -88,6 +89,7 @@ def _call_step(
     """`others` is the state that belongs to no chunk. Returns what the step has made of it."""
     optimizer, traits = store.optimizer, store.traits
     for chunk in chunks:
+        restore_aliases(chunk.stored, chunk.state, chunk.param, chunk.ref.param)
         if traits.repair and chunk.was_rounded:
             traits.repair(chunk.state)
     stored, shown = optimizer.state, defaultdict(dict, others | {chunk.param: chunk.state for chunk in chunks})
@@ -100,6 +102,7 @@ def _call_step(
     for chunk in chunks:
         chunk.state = shown.pop(chunk.param)
         if traits.exact_keys is None:
+            note_aliases(stored[chunk.ref.param], chunk.state, chunk.param, chunk.ref.param)
             store.exempt_copies_of_weights(chunk.ref, chunk.state, compat.local(chunk.param))
     return shown
 

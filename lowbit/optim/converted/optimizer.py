@@ -17,8 +17,9 @@ from lowbit.optim.converted.routing import own_step
 from lowbit.optim.converted.store import ConvertedStore
 from lowbit.optim.converted.traits import GRANULARITIES, takes_closure, traits_of
 from lowbit.optim.fused.plan import FusedRange, fused_step
+from lowbit.optim.interrupts import deferring_interrupts
 from lowbit.optim.options import refusing_unknown_keywords, storage_options
-from lowbit.optim.params import ParamRange, param_ranges
+from lowbit.optim.params import ParamRange, param_ranges, renew_seed
 from lowbit.optim.state.placement import wait_for_offloaded_state
 
 AnyOptimizer = TypeVar("AnyOptimizer", bound=torch.optim.Optimizer)
@@ -83,6 +84,7 @@ def quantize_optimizer_(
             for ref in chosen.refs():
                 if ref.param.requires_grad:
                     store.check_param(ref)
+            renew_seed(chosen.group)
         states = store.converted_state()
         compat.change_optimizer_class(optimizer, _converted_class(original))
     except BaseException:
@@ -175,7 +177,7 @@ def _on_stand_ins(method: Callable[..., Any]) -> Callable[..., Any]:
         is_in_step = any(owner.session for owner in owners_of(self).values())
         if is_in_step or not self.state or all(is_plain_fp32(compat.local(x)) for each in ranges for x in each.params):
             return call()
-        with torch.no_grad():
+        with torch.no_grad(), deferring_interrupts():
             result = Session(self._lowbit_store(), is_step=False).call(
                 call, self.param_groups, [each.refs() for each in ranges]
             )

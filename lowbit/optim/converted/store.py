@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from lowbit import compat
+from lowbit.optim.converted.aliases import note_aliases
 from lowbit.optim.converted.traits import check_supported, resembles, traits_of
 from lowbit.optim.fused.registry import replacement_for
 from lowbit.optim.fused.rule import Rule
@@ -94,10 +95,19 @@ class ConvertedStore(LowBitStore):
         stepped = [ref for ref in param_refs(self.optimizer) if states.get(ref.param)]
         for ref in stepped if self.traits.exact_keys is None else ():
             self.exempt_copies_of_weights(ref, states[ref.param], masters.exact_shard(ref.param, states[ref.param]))
-        return {
+        converted = {
             ref.param: {key: self._adopt_examined(ref, key, value) for key, value in states[ref.param].items()}
             for ref in stepped
         }
+        for param, state in converted.items():
+            note_aliases(state, states[param], param, param)
+        return converted
+
+    def completed(self, group: Group, state: dict[str, Any]) -> dict[str, Any]:
+        """The state dict of an unconverted optimizer has its aliases as such."""
+        found: dict[str, Any] = {}
+        note_aliases(found, state, None, None)
+        return found | state
 
     def exempt_copies_of_weights(self, ref: ParamRef, state: dict[str, Any], weight: Tensor) -> None:
         """Rounding such state would round the weights. So look at each tensor before it is first quantized."""

@@ -12,6 +12,8 @@ from lowbit import compat
 from lowbit.optim.state.spec import STEP
 
 _COUNTER = operator.itemgetter(STEP)
+# FP32 cannot count past this, and a count that stuck would repeat its rounding noise. So it goes back by half.
+_LAST_COUNT = 1 << 24
 
 
 def place_counter(state: dict[str, Any], device: torch.device) -> None:
@@ -47,6 +49,11 @@ class Counters:
 
     def advance(self, skip: Tensor | None) -> None:
         if self._addresses:
-            self._memory[self._positions] += 1
+            counts = self._memory[self._positions]
+            self._memory[self._positions] = np.where(counts < _LAST_COUNT - 1, counts + 1, _LAST_COUNT // 2)
         else:
-            compat.add_to_each(self._tensors, 1 if skip is None else (skip == 0).to(self._tensors[0]).reshape(()))
+            on_device = torch.stack(self._tensors)
+            amounts = torch.where(on_device < _LAST_COUNT - 1, 1.0, _LAST_COUNT // 2 - on_device)
+            compat.add_to_each(
+                self._tensors, amounts if skip is None else amounts * (skip == 0).to(amounts).reshape(())
+            )

@@ -11,7 +11,13 @@ from torch.optim.optimizer import ParamsT
 from lowbit.optim.base import GradientControl, LowBitOptimizer
 from lowbit.optim.fused.plan import FusedRange, fused_step
 from lowbit.optim.fused.rule import Rule
-from lowbit.optim.options import STORAGE_OPTIONS, check_keywords, refusing_unknown_keywords, storage_options
+from lowbit.optim.options import (
+    GIVEN_BY_GROUP,
+    STORAGE_OPTIONS,
+    check_keywords,
+    refusing_unknown_keywords,
+    storage_options,
+)
 from lowbit.optim.params import Group, ParamRange
 from lowbit.optim.peer_options import PEER_KEYWORDS, is_paged, translated, without_unsupported
 from lowbit.optim.state.spec import STEP, StateSpec
@@ -71,7 +77,9 @@ class FusedOptimizer(LowBitOptimizer):
             without_unsupported({name: param_group[name] for name in others})
             if "is_paged" in param_group:
                 param_group.setdefault("offload", is_paged(param_group))
+        given = set(param_group)
         super().add_param_group(param_group)
+        vars(self).setdefault(GIVEN_BY_GROUP, []).append(given)
 
     def _lowbit_store(self) -> RuleStore:
         return RuleStore(self)
@@ -94,6 +102,10 @@ class RuleStore(LowBitStore):
 
     def declared(self, group: Group) -> Mapping[str, StateSpec]:
         return self.optimizer.rule_class.of(group).state
+
+    def spec(self, group: Group, key: str) -> StateSpec | None:
+        """SGD keeps a momentum that it has while its `momentum` is zero."""
+        return super().spec(group, key) or (StateSpec() if key == "momentum_buffer" else None)
 
     def completed(self, group: Group, state: dict[str, Any]) -> dict[str, Any]:
         return state if self.optimizer.rule_class.counts_steps else {STEP: 1} | state

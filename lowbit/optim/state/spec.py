@@ -6,7 +6,8 @@ STEP = "step"
 MASTER = "master_weight"
 ROUNDING_STEP = "rounding_step"  # keys the noise of a converted optimizer, since not every class counts its steps
 STATE_DTYPES = "state_dtypes"  # by key, for a converted class that keeps 16-bit state
-OWN_KEYS = (ROUNDING_STEP, MASTER, STATE_DTYPES)  # those that a stock optimizer does not know
+ALIASES = "state_aliases"  # which tensors of a converted class's state are views of others
+OWN_KEYS = (ROUNDING_STEP, MASTER, STATE_DTYPES, ALIASES)  # those that a stock optimizer does not know
 
 
 class StateSpec(NamedTuple):

@@ -14,7 +14,7 @@ from lowbit.formats.catalog import MIN_QUANTIZED_SIZE, state_encoding
 from lowbit.formats.codec import Encoding
 from lowbit.notices import warn_once
 from lowbit.optim import options, peer_options
-from lowbit.optim.params import Group, ParamRef, check_parameter, shard_like
+from lowbit.optim.params import Group, ParamRef, check_parameter, note_first_step, shard_like
 from lowbit.optim.state import masters, storage
 from lowbit.optim.state.placement import is_offloaded, pinned, state_device, wait_for_offloaded_state
 from lowbit.optim.state.spec import MASTER, OWN_KEYS, ROUNDING_STEP, STEP, StateSpec
@@ -134,6 +134,8 @@ class LowBitStore(StateStore):
                 "lowbit's offloading (offload=True, a paged optimizer or CPUOffloadOptimizer) saves nothing for "
                 "parameters on the CPU. Leave it out, or move the model."
             )
+        if state.keys() <= {MASTER, STEP}:
+            note_first_step(ref.param)
         masters.prepare_master(ref, state)
         device = state_device(ref)
         for key, value in state.items():

@@ -84,8 +84,11 @@ def _scale(op: compat.Op, tensor: Tensor, factor: Any, **options: Any) -> Tensor
 def _zero(op: compat.Op, gradient: QuantizedGradient) -> Tensor:
     if gradient._packed is not gradient._payload.packed:
         return on_decoded_values(op, gradient)
-    gradient._payload.packed.map(Tensor.zero_)
-    gradient._payload.roundings = 0  # a resumed run starts with no gradients, and must draw the same noise
+    payload = gradient._payload
+    if payload.widened_from:
+        payload.packed = Packed.zeros(payload.widened_from, payload.packed.layout, gradient.device)
+    payload.packed.map(Tensor.zero_)
+    payload.roundings, payload.widened_from = 0, None  # a resumed run has no gradients, and must draw the same noise
     return gradient
 
 
@@ -109,14 +112,19 @@ def _norm(
 
 def _unscale(op: compat.Op, gradients: list[Tensor], found_inf: Tensor, inverse_scale: Tensor) -> None:
     """`GradScaler` looks for non-finite values, which have codes of their own, and multiplies."""
-    for blocks in filter(None, map(_blocks_of, gradients)):
+
+    def coded_blocks(tensor: Tensor) -> Packed | None:
+        blocks = _blocks_of(tensor)
+        return blocks if blocks and isinstance(blocks.encoding.codec, GradientCodec) else None
+
+    for blocks in filter(None, map(coded_blocks, gradients)):
         if blocks.layout.numel:
             lowest, highest = blocks.codes.view(torch.int8).aminmax()
             largest = blocks.scales.abs().amax() * GradientCodec.top**2
             has_special = (lowest < -GradientCodec.top) | (highest > GradientCodec.top)
             found_inf.masked_fill_(has_special | ~largest.isfinite(), 1.0)
             blocks.scales.mul_(inverse_scale.reshape(()))
-    if others := [each for each in gradients if not _blocks_of(each)]:
+    if others := [each for each in gradients if not coded_blocks(each)]:
         on_decoded_values(op, others, found_inf, inverse_scale)
 
 

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from lowbit import compat
 from lowbit.optim.caches import cache_of
+from lowbit.optim.converted.aliases import note_aliases, restore_aliases
 from lowbit.optim.converted.chunk import check_untouched, is_plain_fp32
 from lowbit.optim.converted.recording import operators  # noqa: F401  (it gives stand-ins their operators)
 from lowbit.optim.converted.recording.homes import Place
@@ -75,6 +76,7 @@ class Session:
                     shows_weight,
                 )
                 owners[ref.param] = owner
+                restore_aliases(stored[ref.param], owner.state, owner.param, ref.param)
             shown = [[owners[x.param].param if x.param in owners else x.param for x in own] for own in refs]
             others = {key: value for key, value in stored.items() if not isinstance(key, Tensor)}
             optimizer.state = state = defaultdict(dict, others | {each.param: each.state for each in owners.values()})
@@ -94,6 +96,8 @@ class Session:
                 owner.state = state.pop(owner.param, {})
                 if owner.param is not ref.param:
                     check_untouched(ref, versions[ref.param])
+                if self._store.traits.exact_keys is None:
+                    note_aliases(stored[ref.param], owner.state, owner.param, ref.param)
             stored.update({key: without_stand_ins(x) for key, x in state.items() if not isinstance(x, dict) or x})
             for group in groups:
                 group.update({key: without_stand_ins(value) for key, value in group.items() if key != "params"})
