@@ -4,13 +4,18 @@ TORCH ?= torch==2.13.0
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-gpu-code lint
+.PHONY: demo test test-slow test-all test-gpu-code lint
 
 demo: $(VENV)/.tutorials
 	$(BIN)/python tutorials/train_gpt.py $(ARGS)
 
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist loadgroup -m "not gpu_code" $(ARGS)
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist loadgroup --tier quick $(ARGS)
+
+test-slow: $(VENV)/.dev
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist loadgroup --tier slow -m "not gpu_code" $(ARGS)
+
+test-all: test test-slow
 
 # Runs the GPU's kernels under Triton's interpreter, and compiles them for NVIDIA and AMD. It needs no GPU.
 test-gpu-code: $(VENV)/.dev

@@ -17,7 +17,7 @@ from torch import nn
 
 import lowbit
 from benchmarks.common import print_table
-from lowbit.optim.converted.recording import session
+from lowbit.tracing import working_set
 
 Build = Callable[[nn.Module], torch.optim.Optimizer]
 STEPS, RESUMED_STEPS, BATCH = 40, 4, 64
@@ -148,7 +148,7 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
-    session.MOST_ELEMENTS = 1  # as in a large model, whose parameters cannot all have copies at once
+    working_set.MOST_ELEMENTS = 1  # as in a large model, whose parameters cannot all have copies at once
     for package, builders in (("pytorch_optimizer", pytorch_optimizers()), ("timm", timm_optimizers())):
         chosen = {name: build for name, build in builders.items() if name in (arguments.only or builders)}
         print_table(package, ["Outcome", "Classes", "Names"], rows(chosen, arguments.verbose))

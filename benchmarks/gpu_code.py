@@ -20,7 +20,7 @@ from lowbit.kernels.triton.compiler import compile_kernel, kernel_for, options_f
 from lowbit.kernels.triton.dialects import PTX, Dialect, dialects_for
 from lowbit.kernels.triton.tiling import Rows, Variant, tiling_of
 from lowbit.optim.adam import AdamRule
-from lowbit.optim.fused.kernel import StepKernel
+from lowbit.optim.step.kernel import StepKernel
 
 
 def adamw(format: str, weight: Storage, grad: Storage, master: torch.dtype | None = None) -> Program:

@@ -5,14 +5,14 @@ from lowbit.checkpoint import load_checkpoint, save_checkpoint
 from lowbit.checkpoint.packed_file import load_safetensors, save_safetensors
 from lowbit.checkpoint.plain import dequantize_state_dict, full_precision_state_dict
 from lowbit.checkpoint.torchao_file import load_torchao_file
+from lowbit.insight.report import memory_report
 from lowbit.integrations.export import export_pretrained
 from lowbit.nn import filters
 from lowbit.nn.convert import dequantize_, quantize_
 from lowbit.nn.gradients import quantize_gradients_
 from lowbit.nn.loss import linear_cross_entropy
-from lowbit.optim.backward import step_in_backward
 from lowbit.optim.converted import quantize_optimizer_
-from lowbit.report import memory_report
+from lowbit.optim.hooks.backward import step_in_backward
 from lowbit.tensor import QuantizedGradient, QuantizedState, QuantizedTensor, QuantizedWeight
 from lowbit.tensor.weight import quantize
 

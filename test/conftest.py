@@ -1,5 +1,6 @@
 import contextlib
 import os
+from pathlib import Path
 
 import pytest
 import torch
@@ -18,6 +19,25 @@ with contextlib.suppress(ImportError):  # test/gpu needs only pytest
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)  # the workers already fill the cores
     os.environ.setdefault("OMP_NUM_THREADS", "1")  # for the processes that tests start
+
+# `make test` leaves these files and folders out.
+SLOW = """
+    distributed gpu kernels test_gpu_report.py test_self_check.py test_tutorials.py test_callers.py
+    checkpoint/test_peers.py checkpoint/test_sharing.py integrations/test_ecosystem.py integrations/test_export.py
+    nn/test_convert.py nn/test_matmul.py optim/test_bias.py optim/test_every_optimizer.py optim/test_recording.py
+    tensor/test_operators.py tensor/test_weight.py
+""".split()  # noqa: SIM905
+
+
+def pytest_addoption(parser):
+    parser.addoption("--tier", choices=["quick", "slow"], help="run only the quick files, or only the slow ones")
+
+
+def pytest_ignore_collect(collection_path, config):
+    if config.getoption("tier") and collection_path.name.startswith("test_"):
+        is_slow = any(collection_path.is_relative_to(Path(__file__).parent / each) for each in SLOW)
+        return is_slow != (config.getoption("tier") == "slow") or None
+    return None
 
 
 @pytest.fixture(autouse=True)

@@ -12,8 +12,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import lowbit
 from lowbit import compat
 from lowbit.optim import AdamW4bit, AdamW8bit, AdamWFp8
-from lowbit.optim.converted.recording.stand_in import StandIn
 from lowbit.tensor import access
+from lowbit.tracing.proxy import Proxy
 
 ROOT = Path(__file__).parent.parent
 FORMATS = ["8bit", "fp8", "4bit"]
@@ -117,7 +117,7 @@ class _LargestTensor(TorchDispatchMode):
     nbytes = 0
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        if any(issubclass(each, lowbit.QuantizedTensor | StandIn) for each in types):
+        if any(issubclass(each, lowbit.QuantizedTensor | Proxy) for each in types):
             return NotImplemented  # so that the subclass runs first, and what it does is seen here
         result = op(*args, **(kwargs or {}))
         known = {each.untyped_storage().data_ptr() for each in _dense_tensors((args, kwargs))}

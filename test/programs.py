@@ -12,9 +12,9 @@ from lowbit.kernels import convert, operands, residuals
 from lowbit.kernels.program import record
 from lowbit.optim.adam import AdamRule
 from lowbit.optim.converted.recording import kernel
-from lowbit.optim.fused.kernel import StepKernel
 from lowbit.optim.lion import LionRule
 from lowbit.optim.sgd import SGDRule
+from lowbit.optim.step.kernel import StepKernel
 
 BF16, FP16, FP32, GRADIENT = torch.bfloat16, torch.float16, torch.float32, gradient_encoding("8bit")
 AVERAGE = Encoding(AVERAGE_CODEC, 64)

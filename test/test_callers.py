@@ -5,6 +5,7 @@ The rows for distributed training are in `distributed/`, and those for deferred 
 
 import contextlib
 import copy
+import importlib
 
 import pytest
 import torch
@@ -147,14 +148,25 @@ def test_each_saver_works_with_its_row_and_fails_without(row, tmp_path, monkeypa
         SAVERS[row.module](tmp_path)
 
 
-@pytest.mark.parametrize("module", ["deepspeed.runtime.zero.stage3", "deepspeed.runtime.bf16_optimizer"])
-def test_muon_refuses_the_flat_copies_that_deepspeed_steps(module):
-    """DeepSpeed is no test dependency, so this stands in for it."""
-    flat = nn.Parameter(torch.ones(8192))
-    flat.grad = torch.ones(8192)
-    optimizer = lowbit.optim.Muon8bit([flat])
-    with pytest.raises(TypeError, match="Muon needs whole matrices"):
-        eval("optimizer.step()", {"__name__": module, "optimizer": optimizer})
-    assert_same(flat, torch.ones(8192))
-    optimizer.step()
-    assert flat.max() < 1
+@pytest.mark.parametrize("row", CALLERS, ids=lambda row: f"{row.module}.{row.function}")
+def test_each_row_names_code_that_exists(row):
+    pytest.importorskip(row.module.partition(".")[0])
+    if torch.__version__ >= "2.13":
+        importlib.import_module(row.module)
+    assert row not in compat.stale_callers()
+
+
+@pytest.mark.parametrize(("module", "function"), [("json.decoder", "renamed"), ("json.moved", None)])
+def test_a_row_that_an_upgrade_has_outdated_is_reported(module, function, monkeypatch):
+    monkeypatch.setattr(compat.callers, "CALLERS", [compat.Caller(Need.NEAREST, module, "it loads", function)])
+    with pytest.warns(UserWarning, match=f"lowbit expects {module}"):
+        layer()
+
+
+@pytest.mark.parametrize("format", ["nf4", "fp8"])
+@pytest.mark.parametrize("name", ["train", "torch.nn.init"])
+def test_copying_in_what_a_weight_was_rounded_from_changes_nothing(format, name):
+    values = torch.randn(64, 128)
+    weight = lowbit.quantize(values, format)
+    eval("weight.copy_(values)", {"__name__": name, "weight": weight, "values": values})
+    assert_same(weight, lowbit.quantize(values, format))

@@ -2,11 +2,7 @@
 
 from helpers import run_python
 
-from benchmarks.gpu_report import Part, parts, write_report
-
-
-def test_the_time_limits_add_up_to_under_eight_minutes():
-    assert sum(part.seconds for part in parts(is_tiny=False)) < 8 * 60
+from benchmarks.gpu_report import Part, write_report
 
 
 def test_a_failure_or_a_hang_keeps_its_output_and_stops_nothing_else(tmp_path):

@@ -16,7 +16,8 @@ from helpers import ROOT, run_python
 
 import lowbit
 
-ORDER = ["compat notices", "ir", "formats", "kernels", "tensor", "nn optim", "checkpoint report", "integrations"]
+ORDER = ["compat interrupts notices", "ir", "formats", "kernels", "tensor", "tracing", "nn optim"]
+ORDER += ["checkpoint insight", "integrations"]
 LAYERS = {name: level for level, names in enumerate(ORDER) for name in names.split()}
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 

@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from lowbit.checkpoint import folder, sharing
-from lowbit.optim.interrupts import deferring_interrupts
+from lowbit.interrupts import deferring_interrupts
 
 _PREFIX = ".lowbit-"
 

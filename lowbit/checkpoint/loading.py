@@ -16,13 +16,13 @@ from lowbit.checkpoint import folder, manifest, sharing, tree
 from lowbit.checkpoint.ranks import Ranks
 from lowbit.checkpoint.run import Optimizers, Run
 from lowbit.checkpoint.stored import Stored
-from lowbit.optim.base import LowBitOptimizer, store_of
-from lowbit.optim.interrupts import deferring_interrupts
+from lowbit.interrupts import deferring_interrupts
 from lowbit.optim.options import OWN_OPTIONS
-from lowbit.optim.params import ParamRef, param_refs, shard_like
+from lowbit.optim.params import ParamRef, param_refs
 from lowbit.optim.state import masters
 from lowbit.optim.state.loading import KEPT_OPTIONS, Loader
 from lowbit.optim.state.store import LowBitStore
+from lowbit.optim.step.base import LowBitOptimizer, store_of
 from lowbit.tensor import QuantizedTensor, QuantizedWeight, access
 
 
@@ -186,7 +186,7 @@ def _verify(ref: ParamRef, value: Any) -> None:
 
 def _read(ref: ParamRef, value: Any) -> Any:
     if isinstance(value, Stored) and (like := _sharding(value, ref)) is not None:
-        return shard_like(like, value.read(like))
+        return compat.shard_like(like, value.read(like))
     if isinstance(value, tuple) and len(value) == 2 and value[0] == "replicated" and isinstance(value[1], Stored):
         return compat.replicated_like(ref.param, value[1].read())
     return _map_stored(Stored.read, value)

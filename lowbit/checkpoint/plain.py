@@ -11,7 +11,6 @@ from lowbit import compat
 from lowbit.checkpoint.run import Optimizers, Run
 from lowbit.kernels.convert import FLOAT_DTYPES
 from lowbit.optim.options import OWN_OPTIONS
-from lowbit.optim.params import shard_like
 from lowbit.optim.state.masters import exact_shard
 from lowbit.optim.state.spec import OWN_KEYS
 from lowbit.tensor import QuantizedTensor
@@ -32,7 +31,7 @@ def dequantize_state_dict(state_dict: Mapping[str, Any]) -> dict[str, Any]:
 
 def _plain(value: Any, left_out: Collection[str] = ()) -> Any:
     if isinstance(shard := compat.local(value), QuantizedTensor):
-        return shard_like(value, shard.dequantize())
+        return compat.shard_like(value, shard.dequantize())
     if isinstance(value, Mapping):
         result: Any = copy.copy(value) if isinstance(value, dict) else {}  # keeps a module's `_metadata`
         result.update({key: _plain(item) for key, item in value.items() if key not in left_out})
@@ -68,7 +67,7 @@ def full_precision_state_dict(model: nn.Module, optimizer: Optimizers = None) ->
 def full_precision(tensor: Any, state: dict[str, Any]) -> Tensor:
     """A whole copy of the exact values on the CPU, from the master in the optimizer's `state` if there is one."""
     if tensor.dtype in FLOAT_DTYPES and tensor.layout == torch.strided:
-        return gathered(shard_like(tensor, exact_shard(tensor, state))).cpu()
+        return gathered(compat.shard_like(tensor, exact_shard(tensor, state))).cpu()
     return gathered(tensor).detach().to("cpu", copy=True)
 
 

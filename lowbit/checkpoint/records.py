@@ -30,16 +30,16 @@ def take_apart(tensor: Tensor) -> tuple[dict[str, Tensor], dict[str, Any] | None
     """The buffers, on the CPU, and for a quantized tensor what else `put_together` needs."""
     tensor = tensor.detach()
     if not isinstance(tensor, QuantizedTensor) or isinstance(tensor, QuantizedGradient):
-        return {"values": _as_bytes_say(tensor)}, None
+        return {"values": _to_contiguous_cpu(tensor)}, None
     buffers, description = serial.describe(tensor)
-    return {name: _as_bytes_say(buffer) for name, buffer in buffers.items()}, description
+    return {name: _to_contiguous_cpu(buffer) for name, buffer in buffers.items()}, description
 
 
 def put_together(buffers: dict[str, Tensor], description: dict[str, Any] | None) -> Tensor:
     return buffers["values"] if description is None else serial.from_description(description, buffers)
 
 
-def _as_bytes_say(tensor: Tensor) -> Tensor:
+def _to_contiguous_cpu(tensor: Tensor) -> Tensor:
     """A CPU tensor whose memory holds its values in order, with no lazy negation or conjugation."""
     if tensor.is_cpu and compat.is_plain_memory(tensor):
         return tensor

@@ -7,9 +7,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lowbit import compat
-from lowbit.optim.base import unwrapped
 from lowbit.optim.params import ParamRef, param_refs
 from lowbit.optim.state.placement import wait_for_offloaded_state
+from lowbit.optim.step.base import unwrapped
 
 Optimizers = Optimizer | Sequence[Optimizer] | None
 

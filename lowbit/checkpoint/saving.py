@@ -18,10 +18,10 @@ from lowbit.checkpoint.manifest import Json
 from lowbit.checkpoint.ranks import Ranks
 from lowbit.checkpoint.records import check_savable, take_apart
 from lowbit.checkpoint.run import Optimizers, Run
-from lowbit.optim.base import store_of
 from lowbit.optim.params import param_refs
 from lowbit.optim.state import masters
 from lowbit.optim.state.spec import MASTER
+from lowbit.optim.step.base import store_of
 
 Offsets = dict[str, tuple[int, ...] | None]  # where a rank's part of each tensor starts, if it has a part
 

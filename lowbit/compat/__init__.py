@@ -1,7 +1,7 @@
 """Every branch on PyTorch's version and every use of its private API, each with its reason."""
 
 from lowbit.compat.backward import CompiledGraphs, gradient_hooks, is_in_backward, live_instances, reducing_wrapper
-from lowbit.compat.callers import CALLERS, Caller, Need, is_called_by, is_within
+from lowbit.compat.callers import CALLERS, Caller, Need, is_within, needs_of_caller, stale_callers
 from lowbit.compat.dtensor import (
     dtensor_like,
     functional_all_gather,
@@ -12,6 +12,7 @@ from lowbit.compat.dtensor import (
     replicated_like,
     rewrapper,
     shard_box,
+    shard_like,
     shards_of,
     wait_for_offloaded,
 )
@@ -51,7 +52,7 @@ from lowbit.compat.optimizers import (
     own_step,
     step_pre_hooks,
 )
-from lowbit.compat.pickling import allow_unpickling, unpickling_as
+from lowbit.compat.pickling import allow_unpickling, notes_on, unpickling_as
 from lowbit.compat.products import INT8_PRODUCT, fp8_product, has_fast_product
 from lowbit.compat.tensors import (
     DATA_SETTER,

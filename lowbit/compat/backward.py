@@ -1,4 +1,4 @@
-"""What happens around a parameter's gradient. A parameter cannot tell, so these search the process's live objects."""
+"""What happens around a parameter's gradient."""
 
 import gc
 import sys
@@ -26,7 +26,10 @@ def live_instances(classes: type | tuple[type, ...]) -> list[Any]:
 
 
 def reducing_wrapper(param_ids: Collection[int]) -> str | None:
-    """The class of a wrapper that averages these parameters' gradients only after their hooks have run."""
+    """The class of a wrapper that averages these parameters' gradients only after their hooks have run.
+
+    DDP leaves no mark on a parameter and has no registry, and a hook on `forward` could be bypassed.
+    """
     if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
         return None
     classes: list[type] = [torch.nn.parallel.DistributedDataParallel]
@@ -51,7 +54,7 @@ class CompiledGraphs:
         bases = torch.autograd.function.BackwardCFunction.__subclasses__()
         classes = tuple([cls for cls in bases if cls.__name__ == _COMPILED_NODE])
         is_new, self._examined = len(classes) != self._examined, len(classes)
-        for node in live_instances(classes) if is_new else ():
+        for node in live_instances(classes) if is_new else ():  # a hook cannot ask which node made its gradient
             try:
                 inputs = {id(getattr(edge, "variable", None)) for edge, _ in node.next_functions}
             except RuntimeError:  # its graph has been freed

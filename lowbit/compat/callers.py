@@ -6,32 +6,30 @@ PyTorch and other libraries move weights with the same operators that a model us
 """
 
 import enum
+import functools
+import importlib.util
 import sys
+from pathlib import Path
 from typing import Any, NamedTuple
+
+import torch
 
 
 class Need(enum.Enum):
     """What a caller needs in place of the usual behaviour."""
 
     SAME_FORMAT = "new_zeros and new_empty keep the weight's format, where they usually give a plain tensor"
-    PADDING = "a view's copy has its whole payload, where it usually has only the blocks that it shows"
     NEAREST = "copy_ from a plain tensor rounds to nearest, where it may take it for an update"
-    EXACT_TRANSFER = "cat and broadcast use FP32, where they usually use the apparent dtype"
-    EXACT_GATHER = "a gathered DTensor has the exact values, where it usually has those that layers see"
-    PLAIN_STATE_DICT = "state_dict() holds plain FP32 weights, where it usually holds the quantized ones"
-    DEFERRED_STATE_DICT = "those plain weights are decoded only when they are read"
-    EXACT_STATE_DICT = "those plain weights have their exact values, where they usually have those that layers see"
-    PLAIN_COPY = "a deep copy of a parameter is a plain one"
-    STORAGE_NAME = "untyped_storage() leaves such a weight undecoded, as only its address and size are wanted"
-    ROUNDING_NOTICE = "a write to a weight warns that it is rounded again"
-    APPARENT_STATE_DICT = "state_dict() holds plain weights of the apparent dtype"
-    QUANTIZED_STATE_DICT = "state_dict() stays quantized, though the rest of the caller's library needs it plain"
+    EXACT_TRANSFER = "the exact values travel in FP32, where those that layers see usually do"
     RAW_VALUES = "view(-1), view(dtype) and numpy() give decoded values, whose memory the caller reads"
     DISTINCT_ADDRESS = "data_ptr() is the address of the codes, where it is usually 0"
-    STORAGE_ERROR = "untyped_storage() raises an error that names the remedy"
-    REFUSAL = "a quantized weight raises an error when the caller inspects it, before it can be flattened"
-    UNSCALING_STEP = "an optimizer says that it unscales gradients, for which Lightning would refuse to clip them"
-    MUON_ERROR = "Muon raises an error if it finds no matrix, where it usually takes AdamW for vectors"
+    STORAGE_NAME = "untyped_storage() leaves a deferred weight undecoded, as only its address and size are wanted"
+    ROUNDING_NOTICE = "a write to a weight gives it no residual, and warns that it is rounded again"
+    # What `state_dict()` holds in place of the quantized weights:
+    PLAIN_STATE_DICT = "the FP32 values that layers see, decoded when they are read"
+    EXACT_STATE_DICT = "the exact values in their place"
+    APPARENT_STATE_DICT = "plain weights of the apparent dtype"
+    QUANTIZED_STATE_DICT = "the quantized weights, though the rest of the caller's library needs them plain"
 
 
 class Caller(NamedTuple):
@@ -45,7 +43,6 @@ class Caller(NamedTuple):
 
 
 _FSDP = "torch.distributed.fsdp._fully_shard._fsdp_param"
-_FSDP1 = "torch.distributed.fsdp._init_utils"
 _FULL_STATE_DICTS = "torch.distributed._state_dict_utils"
 _DCP = "torch.distributed.checkpoint"
 _DDP = "torch.distributed.utils"
@@ -54,23 +51,16 @@ _ZERO = "torch.distributed.optim.zero_redundancy_optimizer"
 # `lowbit.integrations` adds the rows for Hugging Face's libraries.
 CALLERS = [
     Caller(Need.SAME_FORMAT, _FSDP, "FSDP2 pads each shard by copying it into new_zeros"),
-    Caller(Need.PADDING, _FSDP, "FSDP2 uploads an offloaded shard, and all ranks send one size", "all_gather_inputs"),
     Caller(Need.RAW_VALUES, "torch.nn.parallel.comm", "DataParallel hands NCCL an address", "broadcast_coalesced"),
     Caller(Need.SAME_FORMAT, _FULL_STATE_DICTS, "async_save with a writer stages each weight in a new tensor"),
     Caller(Need.SAME_FORMAT, f"{_DCP}._state_dict_stager", "async_save stages each weight in new_empty"),
-    Caller(Need.NEAREST, "torch.nn.init", "orthogonal_ and trunc_normal_ copy their result in"),
-    Caller(Need.NEAREST, "torch.nn.modules", "convolutions copy their initial values in", "reset_parameters"),
     Caller(Need.NEAREST, "torch.nn.modules.module", "load_state_dict copies weights in", "_load_from_state_dict"),
     Caller(Need.NEAREST, _DCP, "dcp.load copies saved shards in"),
     Caller(Need.NEAREST, _FULL_STATE_DICTS, "set_state_dict copies slices of a full state dict in"),
     Caller(Need.NEAREST, _DDP, "DDP copies rank 0's weights in", "_sync_params_and_buffers"),
     Caller(Need.EXACT_TRANSFER, _DDP, "DDP makes replicas equal when it starts", "_sync_params_and_buffers"),
     Caller(Need.EXACT_TRANSFER, _ZERO, "ZeRO makes replicas equal after each step", "_broadcast_params_from_rank"),
-    Caller(Need.EXACT_GATHER, _FULL_STATE_DICTS, "a run resumes from a full state dict", "_gather_state_dict"),
-    Caller(Need.REFUSAL, _FSDP1, "FSDP1 joins weights into one plain tensor", "_get_orig_params"),
-    Caller(Need.UNSCALING_STEP, "torch.amp.grad_scaler", "it then does not wait for the device"),
-    Caller(Need.MUON_ERROR, "deepspeed.runtime.zero", "DeepSpeed's ZeRO steps flat copies of the parameters"),
-    Caller(Need.MUON_ERROR, "deepspeed.runtime.bf16_optimizer", "so does its stage 1 with FP32 gradients"),
+    Caller(Need.EXACT_TRANSFER, _FULL_STATE_DICTS, "a run resumes from a full state dict", "_gather_state_dict"),
 ]
 
 
@@ -88,12 +78,30 @@ def is_within(need: Need) -> bool:
     return True
 
 
-def is_called_by(need: Need) -> bool:
-    """Whether the first caller outside lowbit and `torch.nn` has this need. This is for plain Python methods."""
-    frame = sys._getframe(1)
+def needs_of_caller() -> set[Need]:
+    """Those of the first caller outside lowbit and `torch.nn`, with those of any named function around it."""
+    frame: Any = sys._getframe(1)
     while frame.f_back is not None and (_is_in(frame, "lowbit") or _is_in(frame, "torch.nn")):
         frame = frame.f_back
-    return any(caller.need is need and caller.matches(frame) for caller in CALLERS)
+    needs = {caller.need for caller in CALLERS if caller.matches(frame)}
+    while needs and (frame := frame.f_back):
+        needs |= {caller.need for caller in CALLERS if caller.function and caller.matches(frame)}
+    return needs
+
+
+def stale_callers() -> list[Caller]:
+    """The rows that name code which an imported library no longer has."""
+    is_older = torch.__version__ < "2.13"  # some rows are for code that it does not have yet
+    rows = (each for each in CALLERS if not (is_older and each.module.startswith("torch.")))
+    return [each for each in rows if sys.modules.get(each.module.rpartition(".")[0]) and not _exists(each)]
+
+
+@functools.cache
+def _exists(caller: Caller) -> bool:
+    spec = importlib.util.find_spec(caller.module)
+    if spec is None or caller.function is None or not str(spec.origin).endswith(".py"):
+        return spec is not None
+    return f"def {caller.function}(".encode() in Path(str(spec.origin)).read_bytes()
 
 
 def _is_in(frame: Any, module: str) -> bool:

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -80,3 +80,8 @@ def rewrapper(model: Tensor) -> Callable[[Tensor], Tensor]:
 def functional_all_gather() -> Any:
     """The operator through which a DTensor becomes whole."""
     return torch.ops._c10d_functional.all_gather_into_tensor.default
+
+
+def shard_like(model: Tensor, shard: Tensor, shape: Sequence[int] | None = None) -> Tensor:
+    """`shard` as this rank's part of a tensor that is distributed as `model` is, if it is."""
+    return dtensor_like(model, shard, torch.Size(shape or model.shape)) if is_dtensor(model) else shard

@@ -12,11 +12,5 @@ def is_flattened_by_fsdp1(param: Tensor) -> bool:
 
 
 def on_fsdp1_inspection(cls: type, notice: Callable[[], None]) -> None:
-    """FSDP1 reads the mark before it moves, broadcasts or flattens a parameter. No operator runs that early."""
-
-    class Mark:
-        def __get__(self, tensor: Tensor | None, owner: type | None = None) -> bool:
-            notice()
-            raise AttributeError(_MARK)  # Prodigy takes any parameter that has it for a sharded one
-
-    setattr(cls, _MARK, Mark())
+    """Before it flattens a parameter, FSDP1 asks whether it is flat already. Nothing else reads that attribute."""
+    cls._is_flat_param = property(lambda _: notice())  # type: ignore[attr-defined]

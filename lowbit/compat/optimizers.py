@@ -8,8 +8,6 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from lowbit.compat.callers import Need, is_within
-
 _Class = TypeVar("_Class", bound=type)
 _SCALER_FLAG = "_step_supports_amp_scaling"
 # Attributes that PyTorch itself sets on an optimizer.
@@ -66,7 +64,7 @@ def asked_by_grad_scaler(answer: Callable[[Any], bool]) -> Callable[[_Class], _C
 
     class Flag:  # unlike a property, it yields to an attribute of the instance
         def __get__(self, optimizer: Any, owner: type | None = None) -> bool:
-            return optimizer is not None and is_within(Need.UNSCALING_STEP) and answer(optimizer)
+            return optimizer is not None and answer(optimizer)
 
     def decorate(cls: _Class) -> _Class:
         setattr(cls, _SCALER_FLAG, Flag())

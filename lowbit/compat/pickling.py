@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from lowbit.compat.dtensor import is_dtensor
 from lowbit.compat.version import TORCH_VERSION, require_version
 
 
@@ -21,3 +22,9 @@ def unpickling_as(classes: dict[str, type]) -> AbstractContextManager[Any]:
     """Let `torch.load(weights_only=True)` use these classes in place of the ones with these paths."""
     require_version((2, 6), "Reading torchao's files without torchao")
     return torch.serialization.safe_globals([(cls, path) for path, cls in classes.items()])
+
+
+def notes_on(param: torch.Tensor) -> dict[str, Any]:
+    """Attributes that stay with a parameter. Before 2.4, `weights_only` refused one that had any of its own."""
+    has_storage = param.layout == torch.strided and not is_dtensor(param)
+    return vars(param.untyped_storage() if TORCH_VERSION < (2, 4) and has_storage else param)

@@ -17,6 +17,7 @@ from lowbit.ir import (
     fma,
     is_finite,
     magnitude_bits,
+    maximum,
     minimum,
     plus,
     round_to_int,
@@ -138,7 +139,7 @@ class Int12Codec(LinearCodec):
 class SquareRootCodec(IntegerCodec):
     """Levels at the squares of the integers: fine near zero, where most of a momentum lies."""
 
-    drops_dust = True
+    flushes_small_values = True
 
     @property
     def largest_level(self) -> float:
@@ -155,7 +156,9 @@ class SquareRootCodec(IntegerCodec):
             return round_to_int(with_sign_of(sqrt(magnitude), sign))
         below = to_float(truncate(sqrt(magnitude)))
         threshold = fma(fma(below, 2.0, 1.0), fraction_of(rounding.dither), below * below)
-        magnitude = without_dust(magnitude, 1.0) if self.drops_dust else magnitude
+        if rounding.at_most_doubles and self.bits == 4:
+            threshold = maximum(threshold, (below + 1.0) * (below + 1.0) * 0.5)
+        magnitude = flush_below_half_level(magnitude, 1.0) if self.flushes_small_values else magnitude
         root = where(magnitude > threshold, below + 1.0, below)
         return truncate(with_sign_of(minimum(root, float(self.top)), sign))
 
@@ -168,7 +171,7 @@ class SquareRootCodec(IntegerCodec):
 class E4M3Codec(AbsmaxCodec):
     """Codes are `torch.float8_e4m3fn` numbers."""
 
-    drops_dust: bool
+    flushes_small_values: bool
 
     magnitudes = Minifloat(mantissa_bits=3, smallest_normal=2.0**-6)
     smallest_level = 2.0**-9
@@ -184,14 +187,16 @@ class E4M3Codec(AbsmaxCodec):
     def code_of(self, magnitude: Expr, sign: Expr, rounding: Rounding) -> Expr:
         if rounding.dither is not None:
             magnitude = minimum(magnitude, self.largest_level)
-            magnitude = without_dust(magnitude, self.smallest_level) if self.drops_dust else magnitude
+            magnitude = (
+                flush_below_half_level(magnitude, self.smallest_level) if self.flushes_small_values else magnitude
+            )
         return with_sign_bit(self.magnitudes.encode(magnitude, rounding), sign, self.bits)
 
     def level_of(self, code: Expr) -> Expr:
         return apply_sign_bit(self.magnitudes.decode(code & 0x7F), code, self.bits)
 
 
-def without_dust(magnitude: Expr, first_level: float) -> Expr:
+def flush_below_half_level(magnitude: Expr, first_level: float) -> Expr:
     """Zero what is nearer to zero than to the first level.
 
     Stochastic rounding could lift it by any factor, and an optimizer divides momentum by its true size.

@@ -33,7 +33,7 @@ STATE_FORMATS = {
         block_size=256,
     ),
     "fp8": StateFormat(
-        E4M3Codec("e4m3", bits=8, drops_dust=True),
+        E4M3Codec("e4m3", bits=8, flushes_small_values=True),
         LogCodec("log7", bits=8, top=126, fine_octaves=16, coarse_levels=64),
         block_size=256,
     ),
@@ -45,7 +45,7 @@ STATE_FORMATS = {
 }
 
 WEIGHT_FORMATS = {
-    "fp8": Encoding(E4M3Codec("e4m3-weight", bits=8, drops_dust=False), block_size=128),
+    "fp8": Encoding(E4M3Codec("e4m3-weight", bits=8, flushes_small_values=False), block_size=128),
     "int8": Encoding(LinearCodec("int8", bits=8), block_size=64),
     "nf4": Encoding(NF4Codec("nf4", bits=4), block_size=64),
     "fp4": Encoding(E2M1Codec("e2m1", bits=4), block_size=64),

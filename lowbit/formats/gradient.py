@@ -18,7 +18,7 @@ class GradientCodec(SquareRootCodec):
     top = 126
     infinity_code = 127  # with either sign
     nan_code = -128
-    drops_dust = False
+    flushes_small_values = False
 
     def encode(self, value: Expr, block_size: int, rounding: Rounding) -> Encoded:
         code, (scale,), all_finite = super().encode(value, block_size, rounding)

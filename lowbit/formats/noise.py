@@ -20,6 +20,7 @@ class Rounding(NamedTuple):
     dither: Expr | None = None
     toward_zero: Expr | None = None  # where to round down instead; signed state codecs honour it
     is_under_root: bool = False  # the reader divides by this value's square root; log codecs honour it
+    at_most_doubles: bool = False  # never round up to more than twice the value; 4-bit signed state honours it
 
 
 NEAREST = Rounding()

@@ -1,14 +1,15 @@
 """Tells the layers below what they have to know about other libraries, by name."""
 
+import functools
 import weakref
-from typing import Any
 
 from torch import nn
 
 from lowbit.compat import CALLERS, Caller, Need
-from lowbit.nn.convert import OBSERVERS
+from lowbit.insight.report import bytes_of
+from lowbit.integrations.methods import replace_method
+from lowbit.nn.convert import OBSERVERS, dequantize_
 from lowbit.nn.filters import ADAPTER_NAMES, HEAD_FINDERS, TRANSPOSED_LINEARS
-from lowbit.report import bytes_of
 
 CALLERS += [
     Caller(Need.PLAIN_STATE_DICT, "transformers", "save_pretrained and the Trainer write safetensors"),
@@ -17,12 +18,9 @@ CALLERS += [
     Caller(Need.PLAIN_STATE_DICT, "accelerate", "save_state writes safetensors"),
     Caller(Need.PLAIN_STATE_DICT, "safetensors", "save_model can write only plain tensors"),
     Caller(Need.PLAIN_STATE_DICT, "huggingface_hub", "save_torch_model writes safetensors"),
-    Caller(Need.DEFERRED_STATE_DICT, "transformers", "it often reads only the keys, and writes shard by shard"),
-    Caller(Need.DEFERRED_STATE_DICT, "peft", "it writes only the adapter"),
-    Caller(Need.DEFERRED_STATE_DICT, "diffusers", "it often reads only the keys"),
     Caller(Need.EXACT_STATE_DICT, "transformers.trainer", "a run resumes from a checkpoint", "_save_checkpoint"),
     Caller(Need.EXACT_STATE_DICT, "accelerate.accelerator", "a run resumes from a saved state", "save_state"),
-    Caller(Need.PLAIN_COPY, "peft.utils.other", "modules_to_save are copied in order to be trained", "update"),
+    Caller(Need.DISTINCT_ADDRESS, "accelerate", "under FSDP2, prepare tells parameters apart by their addresses"),
     Caller(Need.STORAGE_NAME, "safetensors.torch", "transformers finds ties by address", "storage_ptr"),
     Caller(Need.STORAGE_NAME, "safetensors.torch", "transformers finds ties by size too", "storage_size"),
     Caller(Need.STORAGE_NAME, "huggingface_hub.serialization._torch", "it plans the shards by address and size"),
@@ -32,8 +30,6 @@ CALLERS += [
     Caller(Need.QUANTIZED_STATE_DICT, "accelerate.hooks", "the hooks only count its entries"),
     Caller(Need.QUANTIZED_STATE_DICT, "accelerate.utils.modeling", "it reads only the keys", "check_device_map"),
     Caller(Need.RAW_VALUES, "accelerate.utils.offload", "weights go to the disk through NumPy", "offload_weight"),
-    Caller(Need.DISTINCT_ADDRESS, "accelerate", "under FSDP2, prepare tells parameters apart by their addresses"),
-    Caller(Need.STORAGE_ERROR, "safetensors", "save_file would fail with a word about invalid storages"),
 ]
 
 TRANSPOSED_LINEARS.add(("transformers", "Conv1D"))  # GPT-2's
@@ -64,27 +60,41 @@ def _tell_peft(model: nn.Module, is_quantized: bool) -> None:
 
 OBSERVERS.append(_tell_peft)
 
+_trained_copies: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # each is a wrapper's `modules_to_save`
 
-class _Footprint:
-    """Takes the place of a model's `get_memory_footprint`, which counts each weight by its dtype."""
 
-    def __init__(self, model: nn.Module) -> None:
-        self._model: Any = weakref.ref(model)  # a cycle would keep the weights' memory until the next collection
+def _on_new_child(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+    if name == "modules_to_save" and isinstance(child, nn.ModuleDict):
+        _trained_copies.add(child)
+    elif isinstance(parent, nn.ModuleDict) and parent in _trained_copies and child is not None:
+        dequantize_(child)
 
-    def __call__(self, return_buffers: bool = True) -> int:
-        model = self._model()
-        return bytes_of([*model.parameters(), *(model.buffers() if return_buffers else ())])
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        """Pickles of whole models name this class."""
-        return _Footprint, (self._model(),)
+@functools.cache
+def _watch_new_children() -> None:
+    nn.modules.module.register_module_module_registration_hook(_on_new_child)
+
+
+def _keep_trained_copies_plain(model: nn.Module, is_quantized: bool) -> None:
+    """PEFT copies the `modules_to_save` in order to train them."""
+    if is_quantized:
+        _watch_new_children()
+        _trained_copies.update(each for name, each in model.named_modules() if name.endswith(".modules_to_save"))
+
+
+OBSERVERS.append(_keep_trained_copies_plain)
+
+
+def _footprint(model: nn.Module, return_buffers: bool = True) -> int:
+    """`get_memory_footprint` counts each weight by its dtype."""
+    return bytes_of([*model.parameters(), *(model.buffers() if return_buffers else ())])
 
 
 def _keep_footprint_true(model: nn.Module, is_quantized: bool) -> None:
     for module in (each for each in model.modules() if hasattr(type(each), "get_memory_footprint")):
         vars(module).pop("get_memory_footprint", None)
         if is_quantized:
-            vars(module)["get_memory_footprint"] = _Footprint(module)
+            replace_method(module, "get_memory_footprint", _footprint)
 
 
 OBSERVERS.append(_keep_footprint_true)

@@ -141,6 +141,11 @@ def _replace(
 
 def note_new_weights(model: nn.Module) -> None:
     is_quantized = any(isinstance(param, QuantizedWeight) for param in model.parameters())
+    for row in compat.stale_callers() if is_quantized else ():
+        warn_once(
+            f"lowbit expects {row.module}.{row.function or '*'}, where {row.reason}. This version has none, so that "
+            "may go wrong with quantized weights. Upgrade lowbit, or use the version of that library that it names."
+        )
     for module in model.modules():
         update_hooks(module, is_quantized)
     for observer in OBSERVERS:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import weakref
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +17,9 @@ from lowbit.formats.noise import noise_key
 from lowbit.kernels.convert import FLOAT_DTYPES
 from lowbit.notices import warn_once
 from lowbit.tensor import QuantizedGradient, access
+from lowbit.tensor.hooks import GradientHooks
+
+_FEATURE = "quantize_gradients_"
 
 
 def quantize_gradients_(
@@ -48,15 +51,15 @@ def quantize_gradients_(
 
 
 def quantizes_gradients(model: nn.Module) -> bool:
-    return any(map(_hook_of, model.parameters()))
+    return any(map(_quantizer_of, model.parameters()))
 
 
 def gradient_to_come(param: Tensor) -> Tensor:
     """This rank's part of the gradient as it will be held, on the meta device."""
-    shard, hook = compat.local(param), _hook_of(param)
-    if hook is None or param.numel() < MIN_QUANTIZED_SIZE:
+    shard, quantizer = compat.local(param), _quantizer_of(param)
+    if quantizer is None or param.numel() < MIN_QUANTIZED_SIZE:
         return torch.empty(shard.shape, dtype=getattr(param, "grad_dtype", None) or param.dtype, device="meta")
-    return access.zeros(QuantizedGradient, hook.owner._encoding, shard.shape, "meta")
+    return access.zeros(QuantizedGradient, quantizer._encoding, shard.shape, "meta")
 
 
 class GradientQuantizer:
@@ -67,13 +70,10 @@ class GradientQuantizer:
 
     def __init__(self, model: nn.Module, encoding: Encoding, seed: int) -> None:
         self._model, self._encoding, self._seed = weakref.ref(model), encoding, seed
-        self._hooks: list[Any] = []
-        self._sizes: dict[int, int] = {}  # by each watched parameter's id
-        self._graphs = compat.CompiledGraphs()
-        self._is_first_gradient = self._has_new_parameters = True
-        self._is_stopped = False
-        self._watch(model)
-        if not self._sizes:
+        self._hooks = GradientHooks(_FEATURE, self._quantize)
+        self._positions: dict[int, int] = {}  # by each watched parameter's id
+        self._is_first_gradient = True
+        if not any(param.numel() >= MIN_QUANTIZED_SIZE for param in self._watch(model)):
             warn_once(
                 "lowbit.quantize_gradients_ has nothing to do: no trainable parameter is float32, bfloat16 or float16 "
                 f"and has {MIN_QUANTIZED_SIZE} elements or more."
@@ -83,68 +83,60 @@ class GradientQuantizer:
     def remove(self) -> None:
         """Go back to plain gradients. Those that exist now are decoded."""
         self._stop()
-        for hook in self._hooks:
-            hook.remove()
         for param in model.parameters() if (model := self._model()) is not None else ():
             if isinstance(shard := compat.local(param.grad), QuantizedGradient):
                 _set_gradient(param, shard.dequantize())
 
     def _stop(self) -> None:
-        self._is_stopped = True
+        self._hooks.remove()
+        self._positions = {}
         if (model := self._model()) is not None and _quantizers().get(model) is self:
             del _quantizers()[model]
 
-    def _watch(self, model: nn.Module) -> None:
-        known, self._sizes = self._sizes, {}
-        for position, param in enumerate(model.parameters()):
-            if nn.parameter.is_lazy(param) or not param.requires_grad or param.dtype not in FLOAT_DTYPES:
-                continue
-            if param.numel() >= MIN_QUANTIZED_SIZE:
-                self._sizes[id(param)] = param.numel()
-            if not _hook_of(param):
-                hook = _Hook(self, noise_key(self._seed, "gradient", position))
-                self._hooks.append(param.register_post_accumulate_grad_hook(hook))
-            compat.reattach_gradient_hooks(param)
-        self._has_new_parameters |= self._sizes != known
+    def _watch(self, model: nn.Module) -> list[Tensor]:
+        watched: dict[int, Tensor] = {
+            position: param
+            for position, param in enumerate(model.parameters())
+            if not nn.parameter.is_lazy(param) and param.requires_grad and param.dtype in FLOAT_DTYPES
+        }
+        self._positions |= {id(param): position for position, param in watched.items()}
+        self._hooks.watch(watched.values(), takes_over=False)
+        return list(watched.values())
 
     def _before_step(self, model: nn.Module) -> None:
         """Moving, sharding or unfreezing a model leaves parameters without hooks, and nothing else would notice."""
         self._is_first_gradient = True
-        self._watch(model)
-        for param in model.parameters():
-            if id(param) in self._sizes and _is_plain_dense(compat.local(param.grad)):
+        for param in self._watch(model):
+            if param.numel() >= MIN_QUANTIZED_SIZE and _is_plain_dense(compat.local(param.grad)):
                 warn_once(
                     "lowbit found a gradient unquantized at the optimizer's step. Call quantize_gradients_ after you "
                     "move, shard or unfreeze the model. Gradients that are assigned, or have a graph, stay plain."
                 )
 
-    def _quantize(self, param: Tensor, key: int) -> None:
-        if self._is_first_gradient and not self._is_stopped:
+    def _quantize(self, param: Tensor) -> None:
+        if self._is_first_gradient:
             self._is_first_gradient = False
             self._examine_backward()
         shard = compat.local(param.grad)
-        if self._is_stopped or not _is_plain_dense(shard) or shard.requires_grad:
+        if id(param) not in self._positions or not _is_plain_dense(shard) or shard.requires_grad:
             return
         compat.wait_for_offloaded(param.grad)
         if param.numel() >= MIN_QUANTIZED_SIZE:
+            key = noise_key(self._seed, "gradient", self._positions[id(param)])
             _set_gradient(param, access.new_gradient(shard, self._encoding, key))
         elif shard is not param.grad and shard.untyped_storage().nbytes() > shard.nbytes:
             # FSDP2 gives a layer's gradients one buffer, all of which a small one would keep alive.
             _set_gradient(param, shard.clone())
 
     def _examine_backward(self) -> None:
-        has_new, self._has_new_parameters = self._has_new_parameters, False
-        if has_new and (wrapper := compat.reducing_wrapper(self._sizes)):
+        if wrapper := self._hooks.reducing_wrapper():
             self._stop()
             warn_once(
                 f"lowbit cannot quantize gradients under {wrapper}, which keeps plain buffers of its own for them. "
                 "Training goes on with plain gradients. Use fully_shard to get the saving."
             )
-        elif self._graphs.hold_most_of(self._sizes):
-            warn_once(
-                "torch.compile of the whole model computes all gradients before lowbit can quantize any, so the peak "
-                "is no lower. Compile each block on its own."
-            )
+        else:
+            self._hooks.warn_if_compiled_whole()
 
 
 @functools.cache
@@ -160,16 +152,9 @@ def _before_any_step(*_: Any) -> None:
         quantizer._before_step(model)
 
 
-class _Hook(NamedTuple):
-    owner: GradientQuantizer
-    key: int
-
-    def __call__(self, param: Tensor) -> None:
-        self.owner._quantize(param, self.key)
-
-
-def _hook_of(param: Tensor) -> _Hook | None:
-    return next((x for x in compat.gradient_hooks(param) if isinstance(x, _Hook) and not x.owner._is_stopped), None)
+def _quantizer_of(param: Tensor) -> GradientQuantizer | None:
+    hooks: Any = GradientHooks.of(_FEATURE, param)
+    return hooks and hooks.on_gradient.__self__
 
 
 def _is_plain_dense(shard: Tensor | None) -> bool:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from lowbit import compat
+from lowbit.kernels.chunks import chunk_size
 from lowbit.nn.functions import product_dtype, refuse_second_derivative
 from lowbit.tensor.ops import slabs
 from lowbit.tensor.quantized import plain
@@ -106,7 +107,7 @@ class _Losses(torch.autograd.Function):
 
 
 def _logits_by_slab(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Iterator[tuple[slice, Tensor, Tensor]]:
-    count = max(slabs.slab_size(hidden) // max(hidden.shape), _FEWEST_ROWS)
+    count = max(chunk_size(hidden.device) // max(hidden.shape), _FEWEST_ROWS)
     for rows in slabs.slabs_of(weight, count * weight.shape[1]):
         slab = plain(weight[rows]).to(hidden.dtype)
         logits = (hidden @ slab.t()).to(_wide(hidden))

@@ -32,26 +32,25 @@ def _own_parameters(module: nn.Module) -> list[tuple[str, nn.Parameter]]:
 
 def _decode_for_hugging_face(module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
     """Some savers can write only plain tensors. Released pickles of whole models name this function and the next."""
-    if not compat.is_called_by(compat.Need.PLAIN_STATE_DICT) or compat.is_called_by(compat.Need.QUANTIZED_STATE_DICT):
+    needs = compat.needs_of_caller()
+    if compat.Need.PLAIN_STATE_DICT not in needs or compat.Need.QUANTIZED_STATE_DICT in needs:
         return
     # Weak, so that a saver frees each weight that it has written and removed.
     decoded = getattr(state, "__dict__", {}).setdefault("_decoded_weights", _WeakValues())
     for name, weight in _own_parameters(module):
         if isinstance(weight, QuantizedWeight) and prefix + name in state:
             values = decoded.get(id(weight))  # ties are recognised by their shared memory
-            state[prefix + name] = decoded[id(weight)] = _for_saver(weight) if values is None else values
+            state[prefix + name] = decoded[id(weight)] = _for_saver(weight, needs) if values is None else values
 
 
-def _for_saver(weight: QuantizedWeight) -> Tensor:
+def _for_saver(weight: QuantizedWeight, needs: set[compat.Need]) -> Tensor:
     """Only FP32 values give the same codes back when they are loaded."""
-    is_exact = compat.is_within(compat.Need.EXACT_STATE_DICT)
-    if compat.is_called_by(compat.Need.DEFERRED_STATE_DICT) and not weight.is_meta:
-        return DeferredValues(weight, is_exact)
-    if compat.is_called_by(compat.Need.APPARENT_STATE_DICT):
-        values = access.most_exact(weight).to(weight.dtype)
-    else:
-        values = access.most_exact(weight).float() if is_exact else weight.dequantize(torch.float32)
-    return values if values.is_meta else values.cpu()
+    is_apparent = compat.Need.APPARENT_STATE_DICT in needs
+    if weight.is_meta:
+        return weight.dequantize(weight.dtype if is_apparent else torch.float32)
+    if is_apparent:
+        return access.most_exact(weight).to(weight.dtype).cpu()
+    return DeferredValues(weight, compat.Need.EXACT_STATE_DICT in needs)
 
 
 def _round_incoming_weights(module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any, *_: Any) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
+from typing_extensions import Unpack
 
 from lowbit.ir import (
     Expr,
@@ -28,19 +29,14 @@ from lowbit.ir import (
     where,
 )
 from lowbit.kernels.trace import PackedSlot, Slot, Trace
-from lowbit.optim.fused import (
-    CappedStep,
-    FusedOptimizer,
-    Group,
-    Number,
-    Rule,
-    StateSpec,
-    arguments_in,
-    replaces_step_of,
-    store_momentum,
-)
 from lowbit.optim.options import require_betas, require_non_negative
-from lowbit.optim.peer_options import has_l2_decay, warn_of_l2_decay
+from lowbit.optim.params import Group
+from lowbit.optim.peers.options import PEER_KEYWORDS, has_l2_decay, warn_of_l2_decay
+from lowbit.optim.state.spec import StateSpec
+from lowbit.optim.step.keywords import SharedOptions
+from lowbit.optim.step.optimizer import FusedOptimizer
+from lowbit.optim.step.registry import replaces_step_of
+from lowbit.optim.step.rule import CappedStep, Number, Rule, store_momentum
 
 # Feeding back a rounding error never makes a step longer than this many learning rates.
 _LONGEST_CORRECTED_STEP = 3.0
@@ -171,21 +167,7 @@ class _Adam(FusedOptimizer):
         amsgrad: bool = False,
         *,
         decoupled_weight_decay: bool = False,
-        maximize: bool = False,
-        state_format: str | None = None,
-        state_formats: dict[str, str] | None = None,
-        block_size: int | None = None,
-        master_weight_bits: int | None = None,
-        bf16_stochastic_round: bool = True,
-        seed: int = 0,
-        offload: bool = False,
-        fused: bool | None = None,
-        foreach: bool | None = None,
-        capturable: bool = False,
-        differentiable: bool = False,
-        is_paged: bool = False,
-        min_8bit_size: int | None = None,
-        optim_bits: int | None = None,
+        **options: Unpack[SharedOptions],
     ) -> None:
         """Step t updates the weight w with the gradient g:
 
@@ -203,13 +185,16 @@ class _Adam(FusedOptimizer):
             amsgrad: Divide by the largest v so far.
             decoupled_weight_decay: Decay the weight itself, as AdamW does.
         """
-        super().__init__(params, arguments_in(locals()))
-        is_from_bitsandbytes = is_paged or min_8bit_size is not None or optim_bits is not None
+        own = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay, "amsgrad": amsgrad}
+        super().__init__(params, own | {"decoupled_weight_decay": decoupled_weight_decay}, **options)
+        is_from_bitsandbytes = any(map(options.get, PEER_KEYWORDS))
         if is_from_bitsandbytes and any(map(has_l2_decay, self.param_groups)):
             warn_of_l2_decay()
 
 
-class _AdamW(_Adam):
+class _AdamW(FusedOptimizer):
+    rule_class = AdamRule
+
     def __init__(
         self,
         params: ParamsT,
@@ -218,22 +203,7 @@ class _AdamW(_Adam):
         eps: float = 1e-8,
         weight_decay: float = 1e-2,
         amsgrad: bool = False,
-        *,
-        maximize: bool = False,
-        state_format: str | None = None,
-        state_formats: dict[str, str] | None = None,
-        block_size: int | None = None,
-        master_weight_bits: int | None = None,
-        bf16_stochastic_round: bool = True,
-        seed: int = 0,
-        offload: bool = False,
-        fused: bool | None = None,
-        foreach: bool | None = None,
-        capturable: bool = False,
-        differentiable: bool = False,
-        is_paged: bool = False,
-        min_8bit_size: int | None = None,
-        optim_bits: int | None = None,
+        **options: Unpack[SharedOptions],
     ) -> None:
         """Step t updates the weight w with the gradient g:
 
@@ -249,7 +219,8 @@ class _AdamW(_Adam):
             weight_decay: The share of the weight that a step removes, over `lr`.
             amsgrad: Divide by the largest v so far.
         """
-        super().__init__(params, **arguments_in(locals()), decoupled_weight_decay=True)
+        own = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay, "amsgrad": amsgrad}
+        super().__init__(params, own | {"decoupled_weight_decay": True}, **options)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)

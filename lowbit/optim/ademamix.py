@@ -7,12 +7,17 @@ from dataclasses import dataclass
 
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
+from typing_extensions import Unpack
 
 from lowbit.ir import Expr, fma
 from lowbit.kernels.trace import Slot, Trace
 from lowbit.optim.adam import AdamRule, adam_ratio
-from lowbit.optim.fused import FusedOptimizer, Group, Number, Rule, StateSpec, arguments_in
 from lowbit.optim.options import require_betas, require_non_negative
+from lowbit.optim.params import Group
+from lowbit.optim.state.spec import StateSpec
+from lowbit.optim.step.keywords import SharedOptions
+from lowbit.optim.step.optimizer import FusedOptimizer
+from lowbit.optim.step.rule import Number, Rule
 
 
 @dataclass(frozen=True)
@@ -75,22 +80,7 @@ class AdEMAMix8bit(FusedOptimizer):
         t_beta3: int | None = None,
         eps: float = 1e-8,
         weight_decay: float = 1e-2,
-        *,
-        maximize: bool = False,
-        state_format: str | None = None,
-        state_formats: dict[str, str] | None = None,
-        block_size: int | None = None,
-        master_weight_bits: int | None = None,
-        bf16_stochastic_round: bool = True,
-        seed: int = 0,
-        offload: bool = False,
-        fused: bool | None = None,
-        foreach: bool | None = None,
-        capturable: bool = False,
-        differentiable: bool = False,
-        is_paged: bool = False,
-        min_8bit_size: int | None = None,
-        optim_bits: int | None = None,
+        **options: Unpack[SharedOptions],
     ) -> None:
         """Each step updates the weight w with the gradient g, where m and v are Adam's corrected moments:
 
@@ -106,4 +96,5 @@ class AdEMAMix8bit(FusedOptimizer):
             eps: Keeps the step finite where v is zero.
             weight_decay: The share of the weight that a step removes, over `lr`.
         """
-        super().__init__(params, arguments_in(locals()))
+        own = {"lr": lr, "betas": betas, "alpha": alpha, "t_alpha": t_alpha, "t_beta3": t_beta3, "eps": eps}
+        super().__init__(params, own | {"weight_decay": weight_decay}, **options)

@@ -6,11 +6,16 @@ from dataclasses import dataclass
 
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
+from typing_extensions import Unpack
 
 from lowbit.ir import Expr, fma, sign
 from lowbit.kernels.trace import Slot, Trace
-from lowbit.optim.fused import FusedOptimizer, Group, Number, Rule, StateSpec, arguments_in
 from lowbit.optim.options import require_betas, require_non_negative
+from lowbit.optim.params import Group
+from lowbit.optim.state.spec import StateSpec
+from lowbit.optim.step.keywords import SharedOptions
+from lowbit.optim.step.optimizer import FusedOptimizer
+from lowbit.optim.step.rule import Number, Rule
 
 
 @dataclass(frozen=True)
@@ -52,22 +57,7 @@ class _Lion(FusedOptimizer):
         lr: float | Tensor = 1e-4,
         betas: tuple[float, float] = (0.9, 0.99),
         weight_decay: float = 0.0,
-        *,
-        maximize: bool = False,
-        state_format: str | None = None,
-        state_formats: dict[str, str] | None = None,
-        block_size: int | None = None,
-        master_weight_bits: int | None = None,
-        bf16_stochastic_round: bool = True,
-        seed: int = 0,
-        offload: bool = False,
-        fused: bool | None = None,
-        foreach: bool | None = None,
-        capturable: bool = False,
-        differentiable: bool = False,
-        is_paged: bool = False,
-        min_8bit_size: int | None = None,
-        optim_bits: int | None = None,
+        **options: Unpack[SharedOptions],
     ) -> None:
         """Each step updates the weight w with the gradient g:
 
@@ -80,7 +70,7 @@ class _Lion(FusedOptimizer):
             betas: The share of m in the step's direction, and how much of m each step keeps.
             weight_decay: The share of the weight that a step removes, over `lr`.
         """
-        super().__init__(params, arguments_in(locals()))
+        super().__init__(params, {"lr": lr, "betas": betas, "weight_decay": weight_decay}, **options)
 
 
 class Lion8bit(_Lion):

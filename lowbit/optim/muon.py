@@ -11,31 +11,31 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
+from typing_extensions import Unpack
 
 from lowbit import compat
-from lowbit.formats.layout import Layout
 from lowbit.ir import fma
 from lowbit.kernels.backends import use_backend
 from lowbit.kernels.dispatch import run
-from lowbit.kernels.job import Job, Operand
+from lowbit.kernels.job import Operand
 from lowbit.kernels.masters import read_weight, write_weight
+from lowbit.kernels.orthogonal import matrix_shape, orthogonalised
 from lowbit.kernels.program import KernelFunction
 from lowbit.kernels.trace import Slot, Trace
 from lowbit.optim.adam import AdamRule
-from lowbit.optim.base import GradientControl
-from lowbit.optim.fused import FusedOptimizer, Group, Number, StateSpec, arguments_in, store_momentum
-from lowbit.optim.fused.counters import place_counter
-from lowbit.optim.fused.optimizer import RuleStore
-from lowbit.optim.fused.plan import FusedRange, check_fused, fused_step
 from lowbit.optim.options import require_betas, require_momentum, require_non_negative
-from lowbit.optim.orthogonal import matrix_shape, orthogonalised
-from lowbit.optim.params import ParamRange, ParamRef, noise_for
-from lowbit.optim.state import masters
-from lowbit.optim.state.placement import is_offloaded
-from lowbit.optim.state.spec import MASTER, STEP
-from lowbit.tensor import access
+from lowbit.optim.params import Group, ParamRange, ParamRef, noise_for
+from lowbit.optim.state.param_state import ParamState
+from lowbit.optim.state.spec import STEP, StateSpec
+from lowbit.optim.step.counters import place_counter
+from lowbit.optim.step.driver import Step
+from lowbit.optim.step.keywords import SharedOptions
+from lowbit.optim.step.optimizer import FusedOptimizer, RuleStore
+from lowbit.optim.step.plan import FusedRange, check_fused, fused_step
+from lowbit.optim.step.rule import Number, store_momentum
 
 _STATE = {"momentum_buffer": StateSpec()}
+_HAD_MATRICES = "_lowbit_had_matrices"
 _SCALINGS = {
     "original": lambda rows, columns: math.sqrt(max(1, rows / columns)),
     "match_rms_adamw": lambda rows, columns: 0.2 * math.sqrt(max(rows, columns)),
@@ -77,30 +77,36 @@ def _advance(trace: Trace, update: Slot, grad: Slot, momentum_buffer: Slot) -> N
 class _Descend:
     is_stochastic: bool
 
-    def __call__(self, trace: Trace, weight: Slot, update: Slot, master: Slot | None = None) -> None:
+    def __call__(self, trace: Trace, weight: Slot, update: Slot, master_weight: Slot | None = None) -> None:
         trace.noise.mix_in(update.value)
-        value = fma(update.value, trace.scalars.step_size, read_weight(weight, master) * trace.scalars.shrinkage)
-        write_weight(trace, value, weight, master, self.is_stochastic)
+        value = fma(update.value, trace.scalars.step_size, read_weight(weight, master_weight) * trace.scalars.shrinkage)
+        write_weight(trace, value, weight, master_weight, self.is_stochastic)
 
 
 def _takes_muon(ref: ParamRef) -> bool:
     return bool(ref.group["use_muon"]) and ref.param.dim() > 1 and ref.param.numel() > 0
 
 
-def _refuse_flattened(ref: ParamRef) -> None:
-    """A flattened matrix looks like a vector, and would silently take AdamW."""
-    if ref.group["use_muon"] and (compat.is_flattened_by_fsdp1(ref.param) or compat.is_within(compat.Need.MUON_ERROR)):
-        raise TypeError(
-            "Muon needs whole matrices, and FSDP1 and DeepSpeed's ZeRO flatten them. "
-            "Shard with torch.distributed.fsdp.fully_shard (FSDP2), or use AdamW8bit."
-        )
+def _is_flattened(optimizer: torch.optim.Optimizer, ref: ParamRef) -> bool:
+    """DeepSpeed replaces the parameters of an optimizer that was built for matrices."""
+    has_lost_matrices = _HAD_MATRICES in vars(optimizer) and not _has_matrices(optimizer)
+    return has_lost_matrices or compat.is_flattened_by_fsdp1(ref.param)
+
+
+def _has_matrices(optimizer: torch.optim.Optimizer) -> bool:
+    """ZeRO 3 may have emptied a parameter before the optimizer is built, and then keeps its shape in `ds_shape`."""
+    return any(len(getattr(x, "ds_shape", x.shape)) > 1 for group in optimizer.param_groups for x in group["params"])
 
 
 class _MuonStore(RuleStore):
     def check_param(self, ref: ParamRef) -> None:
+        """A flattened matrix looks like a vector, and would silently take AdamW."""
         super().check_param(ref)
-        if ref.param.dim() == 1:
-            _refuse_flattened(ref)
+        if ref.param.dim() == 1 and ref.group["use_muon"] and _is_flattened(self.optimizer, ref):
+            raise TypeError(
+                "Muon needs whole matrices, and FSDP1 and DeepSpeed's ZeRO flatten them. "
+                "Shard with torch.distributed.fsdp.fully_shard (FSDP2), or use AdamW8bit."
+            )
 
     def declared(self, group: Group) -> Mapping[str, StateSpec]:
         return {**super().declared(group), **_STATE}
@@ -113,37 +119,32 @@ class _MuonStore(RuleStore):
 
 
 class _MatrixStep:
-    def __init__(self, store: _MuonStore, multiplier: float) -> None:
-        self._store, self._multiplier = store, multiplier
+    def __init__(self, step: Step) -> None:
+        self._step = step
 
     def update_of(self, ref: ParamRef) -> Tensor:
-        group, weight, state = ref.group, compat.local(ref.param), self._store.prepare(ref, _STATE)
-        place_counter(state, torch.device("cpu"))
-        state[STEP] += 1
-        update = torch.empty(weight.shape, dtype=torch.bfloat16, device=weight.device)
-        operands = {"update": update, "grad": access.gradient_operand(compat.local(ref.param.grad))}
-        operands["momentum_buffer"] = access.operand_of(compat.local(state["momentum_buffer"]))
+        group, state, multiplier = ref.group, self._step.prepare(ref, _STATE), self._step.control.multiplier
+        place_counter(state.stored, torch.device("cpu"))
+        state.stored[STEP] += 1
+        update = torch.empty(state.weight.shape, dtype=torch.bfloat16, device=state.device)
         rest = 1 - group["momentum"]
         scalars = {"one_minus_momentum": rest, "look_ahead": rest * bool(group["nesterov"])}
-        self._run(
-            _advance, ref, operands, scalars | {"multiplier": self._multiplier * (-1 if group["maximize"] else 1)}
-        )
+        scalars["multiplier"] = (1.0 if multiplier is None else float(multiplier)) * (-1 if group["maximize"] else 1)
+        _run(_advance, state, {"update": update, **state.operands("grad", "momentum_buffer")}, scalars)
         return update
 
     def apply(self, ref: ParamRef, update: Tensor) -> None:
-        group, state, lr = ref.group, self._store.optimizer.state[ref.param], float(ref.group["lr"])
-        operands = {"weight": access.operand_of(compat.local(ref.param)), "update": update}
-        operands |= {"master": masters.shard_of(state[MASTER])} if MASTER in state else {}
+        group, state, lr = ref.group, ParamState(self._step.store, ref), float(ref.group["lr"])
         scaling = _SCALINGS[group["adjust_lr_fn"] or "original"](*matrix_shape(ref))
         scalars = {"step_size": -lr * scaling, "shrinkage": 1 - lr * group["weight_decay"]}
-        self._run(_Descend(bool(group["bf16_stochastic_round"])), ref, operands, scalars)
-        compat.bump_versions([ref.param])
+        _run(_Descend(state.is_stochastic), state, {**state.operands("weight"), "update": update}, scalars)
+        self._step.finish([ref.param])
 
-    def _run(self, kernel: KernelFunction, ref: ParamRef, operands: Mapping[str, Operand], scalars: Group) -> None:
-        noise = noise_for(ref, int(self._store.optimizer.state[ref.param][STEP]))
-        job = Job(Layout.of(compat.local(ref.param).shape), operands, (), noise, is_offloaded(ref.group))
-        with use_backend("reference" if ref.group["fused"] is False else None):
-            run(kernel, job._replace(scalars=job.program(kernel).ordered(scalars)))
+
+def _run(kernel: KernelFunction, state: ParamState, operands: Mapping[str, Operand], scalars: Group) -> None:
+    job = state.job(operands, noise_for(state.ref, int(state.stored[STEP])))
+    with use_backend("reference" if state.ref.group["fused"] is False else None):
+        run(kernel, job._replace(scalars=job.program(kernel).ordered(scalars)))
 
 
 class _Muon(FusedOptimizer):
@@ -165,21 +166,7 @@ class _Muon(FusedOptimizer):
         stacked: bool | None = None,
         adamw_betas: tuple[float, float] = (0.9, 0.95),
         adamw_eps: float = 1e-8,
-        maximize: bool = False,
-        state_format: str | None = None,
-        state_formats: dict[str, str] | None = None,
-        block_size: int | None = None,
-        master_weight_bits: int | None = None,
-        bf16_stochastic_round: bool = True,
-        seed: int = 0,
-        offload: bool = False,
-        fused: bool | None = None,
-        foreach: bool | None = None,
-        capturable: bool = False,
-        differentiable: bool = False,
-        is_paged: bool = False,
-        min_8bit_size: int | None = None,
-        optim_bits: int | None = None,
+        **options: Unpack[SharedOptions],
     ) -> None:
         """Each step updates the matrix w with the gradient g, as `torch.optim.Muon` does:
 
@@ -200,7 +187,12 @@ class _Muon(FusedOptimizer):
                 flattened, as of a convolution. None says so for three dimensions whose last two are 32 or more.
             adamw_betas, adamw_eps: AdamW's `betas` and `eps`.
         """
-        super().__init__(params, arguments_in(locals()))
+        own: Group = {"lr": lr, "weight_decay": weight_decay, "momentum": momentum, "nesterov": nesterov}
+        own |= {"ns_coefficients": ns_coefficients, "eps": eps, "ns_steps": ns_steps, "adjust_lr_fn": adjust_lr_fn}
+        own |= {"use_muon": use_muon, "stacked": stacked, "adamw_betas": adamw_betas, "adamw_eps": adamw_eps}
+        super().__init__(params, own, **options)
+        if _has_matrices(self):
+            vars(self)[_HAD_MATRICES] = True
 
     def _lowbit_store(self) -> _MuonStore:
         return _MuonStore(self)
@@ -208,7 +200,7 @@ class _Muon(FusedOptimizer):
     def _lowbit_is_fused(self) -> bool:
         return False  # so that GradScaler decides about skipping itself
 
-    def _lowbit_update(self, store: Any, ranges: Sequence[ParamRange], control: GradientControl) -> None:
+    def _lowbit_update(self, step: Step, ranges: Sequence[ParamRange]) -> None:
         matrices, others = [], []
         for each in ranges:
             for takes_muon, run_of in itertools.groupby(each.refs(), _takes_muon):
@@ -219,11 +211,11 @@ class _Muon(FusedOptimizer):
                     own = ParamRange([ref.param for ref in refs], each.group, refs[0].position)
                     others.append(FusedRange(own, _OthersRule.of(each.group), each.group["fused"]))
         for ref in matrices:
-            check_fused(store, ref, ref.group["fused"])
-        fused_step(store, others, control)
-        if matrices and not (control.skip is not None and control.skip.item()):
-            step = _MatrixStep(store, 1.0 if control.multiplier is None else float(control.multiplier))
-            orthogonalised(matrices, step.update_of, step.apply)
+            check_fused(step, [ref], ref.group["fused"])
+        fused_step(step, others)
+        if matrices and not step.is_skipped:
+            matrix_step = _MatrixStep(step)
+            orthogonalised(matrices, matrix_step.update_of, matrix_step.apply)
 
 
 class Muon8bit(_Muon):

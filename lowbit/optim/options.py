@@ -10,10 +10,9 @@ from lowbit.formats.catalog import STATE_FORMATS, check_format
 from lowbit.formats.layout import check_block_size
 from lowbit.notices import warn_once
 from lowbit.optim.params import Group
-from lowbit.optim.peer_options import PEER_OPTIONS, without_unsupported
+from lowbit.optim.peers.options import PEER_OPTIONS, without_unsupported
 
-# Attributes of an optimizer: the names of the arguments that it was built with, and of each group's own options.
-GIVEN_OPTIONS, GIVEN_BY_GROUP = "_lowbit_given", "_lowbit_given_by_group"
+GIVEN_BY_GROUP = "_lowbit_given_by_group"  # an attribute of an optimizer: the names of each group's own options
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -68,15 +67,13 @@ def warn_of_misspelt_keys(group: Group, defaults: Group) -> None:
 
 
 def refusing_unknown_keywords(function: _Function) -> _Function:
-    """Python's own error would name a private base class, and not the option that was meant."""
+    """Python's own error would not name the option that was meant."""
     known = tuple(inspect.signature(function).parameters)
 
     @functools.wraps(function)
     def checked(*args: Any, **kwargs: Any) -> Any:
         kwargs = without_unsupported(kwargs)
-        check_keywords(type(args[0]).__name__ if function.__name__ == "__init__" else function.__name__, kwargs, known)
-        if function.__name__ == "__init__":  # the outermost constructor has the user's own arguments
-            vars(args[0]).setdefault(GIVEN_OPTIONS, {*known[: len(args)], *kwargs})
+        check_keywords(function.__name__, kwargs, known)
         return function(*args, **kwargs)
 
     return cast(_Function, checked)

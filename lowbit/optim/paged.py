@@ -4,11 +4,14 @@ from __future__ import annotations
 
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
+from typing_extensions import Unpack
 
 from lowbit.optim.adam import AdamW8bit
 from lowbit.optim.ademamix import AdEMAMix8bit
-from lowbit.optim.fused import arguments_in
 from lowbit.optim.lion import Lion8bit
+from lowbit.optim.step.keywords import SHARED_DEFAULTS, SharedOptions
+
+_PAGED = {name: value for name, value in SHARED_DEFAULTS.items() if name != "offload"} | {"is_paged": True}
 
 
 class PagedAdam8bit(AdamW8bit):
@@ -18,6 +21,8 @@ class PagedAdam8bit(AdamW8bit):
         >>> optimizer = lowbit.optim.PagedAdam8bit(model.parameters(), lr=1e-4)
     """
 
+    shared_defaults = _PAGED
+
     def __init__(
         self,
         params: ParamsT,
@@ -26,23 +31,9 @@ class PagedAdam8bit(AdamW8bit):
         eps: float = 1e-8,
         weight_decay: float = 0.0,
         amsgrad: bool = False,
-        *,
-        maximize: bool = False,
-        state_format: str | None = None,
-        state_formats: dict[str, str] | None = None,
-        block_size: int | None = None,
-        master_weight_bits: int | None = None,
-        bf16_stochastic_round: bool = True,
-        seed: int = 0,
-        fused: bool | None = None,
-        foreach: bool | None = None,
-        capturable: bool = False,
-        differentiable: bool = False,
-        is_paged: bool = True,
-        min_8bit_size: int | None = None,
-        optim_bits: int | None = None,
+        **options: Unpack[SharedOptions],
     ) -> None:
-        super().__init__(params, **arguments_in(locals()))
+        super().__init__(params, lr, betas, eps, weight_decay, amsgrad, **options)
 
 
 class PagedAdamW8bit(AdamW8bit):
@@ -52,31 +43,7 @@ class PagedAdamW8bit(AdamW8bit):
         >>> optimizer = lowbit.optim.PagedAdamW8bit(model.parameters(), lr=1e-4)
     """
 
-    def __init__(
-        self,
-        params: ParamsT,
-        lr: float | Tensor = 1e-3,
-        betas: tuple[float, float] = (0.9, 0.999),
-        eps: float = 1e-8,
-        weight_decay: float = 1e-2,
-        amsgrad: bool = False,
-        *,
-        maximize: bool = False,
-        state_format: str | None = None,
-        state_formats: dict[str, str] | None = None,
-        block_size: int | None = None,
-        master_weight_bits: int | None = None,
-        bf16_stochastic_round: bool = True,
-        seed: int = 0,
-        fused: bool | None = None,
-        foreach: bool | None = None,
-        capturable: bool = False,
-        differentiable: bool = False,
-        is_paged: bool = True,
-        min_8bit_size: int | None = None,
-        optim_bits: int | None = None,
-    ) -> None:
-        super().__init__(params, **arguments_in(locals()))
+    shared_defaults = _PAGED
 
 
 class PagedLion8bit(Lion8bit):
@@ -86,29 +53,7 @@ class PagedLion8bit(Lion8bit):
         >>> optimizer = lowbit.optim.PagedLion8bit(model.parameters(), lr=1e-4)
     """
 
-    def __init__(
-        self,
-        params: ParamsT,
-        lr: float | Tensor = 1e-4,
-        betas: tuple[float, float] = (0.9, 0.99),
-        weight_decay: float = 0.0,
-        *,
-        maximize: bool = False,
-        state_format: str | None = None,
-        state_formats: dict[str, str] | None = None,
-        block_size: int | None = None,
-        master_weight_bits: int | None = None,
-        bf16_stochastic_round: bool = True,
-        seed: int = 0,
-        fused: bool | None = None,
-        foreach: bool | None = None,
-        capturable: bool = False,
-        differentiable: bool = False,
-        is_paged: bool = True,
-        min_8bit_size: int | None = None,
-        optim_bits: int | None = None,
-    ) -> None:
-        super().__init__(params, **arguments_in(locals()))
+    shared_defaults = _PAGED
 
 
 class PagedAdEMAMix8bit(AdEMAMix8bit):
@@ -118,30 +63,4 @@ class PagedAdEMAMix8bit(AdEMAMix8bit):
         >>> optimizer = lowbit.optim.PagedAdEMAMix8bit(model.parameters(), lr=1e-4)
     """
 
-    def __init__(
-        self,
-        params: ParamsT,
-        lr: float | Tensor = 1e-3,
-        betas: tuple[float, float, float] = (0.9, 0.999, 0.9999),
-        alpha: float = 5.0,
-        t_alpha: int | None = None,
-        t_beta3: int | None = None,
-        eps: float = 1e-8,
-        weight_decay: float = 1e-2,
-        *,
-        maximize: bool = False,
-        state_format: str | None = None,
-        state_formats: dict[str, str] | None = None,
-        block_size: int | None = None,
-        master_weight_bits: int | None = None,
-        bf16_stochastic_round: bool = True,
-        seed: int = 0,
-        fused: bool | None = None,
-        foreach: bool | None = None,
-        capturable: bool = False,
-        differentiable: bool = False,
-        is_paged: bool = True,
-        min_8bit_size: int | None = None,
-        optim_bits: int | None = None,
-    ) -> None:
-        super().__init__(params, **arguments_in(locals()))
+    shared_defaults = _PAGED

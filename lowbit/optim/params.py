@@ -1,7 +1,7 @@
 """An optimizer's parameters, and their places in it."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -73,18 +73,14 @@ def restrict_params(
             group["params"] = own
 
 
-def shard_like(model: Tensor, shard: Tensor, shape: Sequence[int] | None = None) -> Tensor:
-    """`shard` as this rank's part of a tensor that is distributed as `model` is, if it is."""
-    return compat.dtensor_like(model, shard, torch.Size(shape or model.shape)) if compat.is_dtensor(model) else shard
-
-
 def note_first_step(param: Tensor) -> None:
-    vars(param)[_FIRST_STEPS] = vars(param).get(_FIRST_STEPS, 0) + 1
+    notes = compat.notes_on(param)
+    notes[_FIRST_STEPS] = notes.get(_FIRST_STEPS, 0) + 1
 
 
 def renew_seed(group: Group) -> None:
     """A new optimizer counts from step 1 again. With the last one's seed and gradients, it would round the same way."""
-    if earlier := max((vars(param).get(_FIRST_STEPS, 0) for param in group["params"]), default=0):
+    if earlier := max((compat.notes_on(param).get(_FIRST_STEPS, 0) for param in group["params"]), default=0):
         group["seed"] = noise_key(group["seed"], earlier)
 
 

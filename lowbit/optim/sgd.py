@@ -4,13 +4,20 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
+from typing_extensions import Unpack
 
 from lowbit.ir import Expr, fma
 from lowbit.kernels.trace import Slot, Trace
-from lowbit.optim.fused import FusedOptimizer, Group, Number, Rule, StateSpec, arguments_in, store_momentum
 from lowbit.optim.options import require_momentum, require_non_negative
+from lowbit.optim.params import Group
+from lowbit.optim.state.spec import StateSpec
+from lowbit.optim.step.keywords import SharedOptions
+from lowbit.optim.step.optimizer import FusedOptimizer
+from lowbit.optim.step.registry import replaces_step_of
+from lowbit.optim.step.rule import Number, Rule, store_momentum
 
 
 @dataclass(frozen=True)
@@ -27,6 +34,12 @@ class SGDRule(Rule):
         if group["nesterov"] and (group["dampening"] or not group["momentum"]):
             raise ValueError("nesterov=True needs a momentum and no dampening.")
         return cls(bool(group["nesterov"]), bool(group["momentum"]))
+
+    @classmethod
+    def can_replace(cls, group: Group) -> bool:
+        grads = (getattr(param, "grad", None) for param in group["params"])  # a saved group has numbers
+        has_sparse = any(grad is not None and grad.is_sparse for grad in grads)
+        return group["momentum"] < 1 and not has_sparse
 
     @property
     def state(self) -> dict[str, StateSpec]:
@@ -56,6 +69,9 @@ class SGDRule(Rule):
         return fma(direction, scalars.step_size, weight)
 
 
+replaces_step_of(torch.optim.SGD, SGDRule)
+
+
 class _SGD(FusedOptimizer):
     rule_class = SGDRule
 
@@ -67,22 +83,7 @@ class _SGD(FusedOptimizer):
         dampening: float = 0.0,
         weight_decay: float = 0.0,
         nesterov: bool = False,
-        *,
-        maximize: bool = False,
-        state_format: str | None = None,
-        state_formats: dict[str, str] | None = None,
-        block_size: int | None = None,
-        master_weight_bits: int | None = None,
-        bf16_stochastic_round: bool = True,
-        seed: int = 0,
-        offload: bool = False,
-        fused: bool | None = None,
-        foreach: bool | None = None,
-        capturable: bool = False,
-        differentiable: bool = False,
-        is_paged: bool = False,
-        min_8bit_size: int | None = None,
-        optim_bits: int | None = None,
+        **options: Unpack[SharedOptions],
     ) -> None:
         """Each step updates the weight w with the gradient g:
 
@@ -98,7 +99,8 @@ class _SGD(FusedOptimizer):
             weight_decay: The L2 penalty.
             nesterov: Use Nesterov's momentum.
         """
-        super().__init__(params, arguments_in(locals()))
+        own = {"lr": lr, "momentum": momentum, "dampening": dampening, "weight_decay": weight_decay}
+        super().__init__(params, own | {"nesterov": nesterov}, **options)
 
 
 class SGD8bit(_SGD):

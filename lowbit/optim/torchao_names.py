@@ -9,11 +9,11 @@ import torch
 from torch.optim.optimizer import ParamsT
 
 from lowbit.optim import adam
-from lowbit.optim.backward import can_step_alone
-from lowbit.optim.base import LowBitOptimizer
 from lowbit.optim.converted.optimizer import quantize_optimizer_
-from lowbit.optim.host_gradients import HostGradients
+from lowbit.optim.hooks.backward import can_step_alone
+from lowbit.optim.hooks.host_gradients import HostGradients
 from lowbit.optim.options import MINIMAL_OFFLOADED_SIZE
+from lowbit.optim.step.base import LowBitOptimizer
 
 
 class _AdamW(adam._AdamW):

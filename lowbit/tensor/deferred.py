@@ -42,9 +42,7 @@ class DeferredValues(Tensor):
         return self._reserved()
 
     def untyped_storage(self) -> Any:
-        return (
-            self._reserved() if compat.is_called_by(compat.Need.STORAGE_NAME) else self._decoded()
-        ).untyped_storage()
+        return (self._reserved() if compat.is_within(compat.Need.STORAGE_NAME) else self._decoded()).untyped_storage()
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self._decoded().__reduce_ex__(protocol)

@@ -46,6 +46,7 @@ class Payload:
     is_trainable: bool = False  # it has had a gradient, or was last seen through a tensor that requires one
     has_had_gradient: bool = False
     is_copy: bool = False  # of trainable weights, and has had no gradient itself
+    is_padded: bool = False  # FSDP2 made it, and its shard may show only the start
     is_captured: bool = False  # a CUDA graph may hold the residual's address
 
     @property

@@ -211,27 +211,23 @@ class QuantizedTensor(Tensor):
             return torch.ops.aten._to_copy(self, device=device, dtype=dtype or self.dtype, non_blocking=non_blocking)
 
     def untyped_storage(self) -> Any:
-        if compat.is_called_by(compat.Need.STORAGE_ERROR):
-            raise TypeError(
-                "safetensors cannot write a quantized tensor. Use lowbit.save_safetensors(), "
-                "or pass the state dict through lowbit.dequantize_state_dict()."
-            )
         storage = super().untyped_storage()
         storage.__class__ = _NoMemory
         return storage
 
     def storage(self) -> NoReturn:
-        self.untyped_storage()  # it has a better remedy for some callers
-        _refuse_raw_memory()
+        raise TypeError(
+            "A quantized tensor has no memory that holds its values. Call .dequantize(). For safetensors, use "
+            "lowbit.save_safetensors(), or pass the state dict through lowbit.dequantize_state_dict()."
+        )
 
     # These go around the operators, and would follow a null pointer.
     apply_ = map_ = map2_ = __dlpack__ = _refuse_raw_memory
 
     def numpy(self, *, force: bool = False) -> Any:
         """An array is expected to share its tensor's memory, and a write to a copy would be lost."""
-        if not (force or compat.is_called_by(compat.Need.RAW_VALUES)):
-            _refuse_raw_memory()
-        return (self.dequantize() if force else raw_values(self)).numpy(force=force)
+        values = self.dequantize() if force else raw_values(self)
+        return _refuse_raw_memory() if values is None else values.numpy(force=force)
 
     def share_memory_(self) -> Self:
         self._payload.exact.map(Tensor.share_memory_)
@@ -374,7 +370,10 @@ def plain(tensor: Tensor) -> Tensor:
     return tensor.dequantize() if isinstance(tensor, QuantizedTensor) else tensor
 
 
-def raw_values(tensor: QuantizedTensor) -> Tensor:
+def raw_values(tensor: QuantizedTensor) -> Tensor | None:
+    """Decoded values, for the callers that only read a tensor's memory."""
+    if not compat.is_within(compat.Need.RAW_VALUES):
+        return None
     warn_once(
         "lowbit decodes quantized weights for nn.DataParallel's replicas and for offloading to disk, so those copies "
         "have full size. DistributedDataParallel, fully_shard and offloading to the CPU keep the weights small."

@@ -66,12 +66,7 @@ class QuantizedWeight(QuantizedTensor, kind="weight"):
         return self._payload.residual_bits
 
     def data_ptr(self) -> int:
-        return self.codes.data_ptr() if compat.is_called_by(compat.Need.DISTINCT_ADDRESS) else 0
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        if isinstance(self, torch.nn.Parameter) and compat.is_within(compat.Need.PLAIN_COPY):
-            return torch.nn.Parameter(plain_as_before(self, exact=True), self.requires_grad)
-        return super().__deepcopy__(memo)
+        return self.codes.data_ptr() if compat.Need.DISTINCT_ADDRESS in compat.needs_of_caller() else 0
 
     def _note_gradient(self) -> None:
         payload = self._payload

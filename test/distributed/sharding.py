@@ -31,7 +31,8 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
 import lowbit
-from lowbit.optim import AdamW8bit, Muon8bit, orthogonal
+from lowbit.kernels import orthogonal
+from lowbit.optim import AdamW8bit, Muon8bit
 
 
 @scenario(RECIPES)

@@ -40,7 +40,7 @@ def train(model, optimizer, steps):
 def quantized_weights_are_refused_and_stay_as_they_were(original):
     model = lowbit.quantize_(make_model(), "fp8")
     with pytest.raises(TypeError, match="FSDP1.*fully_shard"):
-        sharded(model, original, sync_module_states=True)
+        sharded(model, original)
     assert_same(model.state_dict(), lowbit.quantize_(make_model(), "fp8").state_dict())
     wrapped = sharded(model, original, ignored_modules=[model[0], model[2]])
     assert isinstance(wrapped.module[0].weight, lowbit.QuantizedWeight)

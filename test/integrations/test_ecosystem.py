@@ -89,7 +89,7 @@ def test_safetensors_and_the_hub_write_a_quantized_model_or_name_the_remedy(tmp_
         other = lowbit.quantize_(tiny_model(seed=1), "nf4")
         safetensors.load_model(other, tmp_path / f"{name}.safetensors")
         assert_same(other.state_dict(), model.state_dict())
-    with pytest.raises(TypeError, match="Use lowbit.save_safetensors"):
+    with pytest.raises(TypeError, match="use lowbit.save_safetensors"):
         safetensors.save_file(model.state_dict(), tmp_path / "refused.safetensors")
 
 

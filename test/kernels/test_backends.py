@@ -174,7 +174,7 @@ def test_strided_and_misaligned_tensors(device):
 @pytest.mark.parametrize("format", ["8bit", "4bit"])
 def test_chunk_size_changes_nothing(format, monkeypatch):
     expected = snapshot(train(ADAMW[format](make_params(dtype=torch.bfloat16)), 2))
-    monkeypatch.setattr(dispatch, "CHUNK_SIZE", 512)
+    monkeypatch.setattr("lowbit.kernels.chunks.kernel_chunk_size", lambda *_: 512)
     assert_same(snapshot(train(ADAMW[format](make_params(dtype=torch.bfloat16), fused=False), 2)), expected)
 
 

@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import lowbit
 from lowbit.formats.layout import Layout
-from lowbit.kernels import backends, dispatch
+from lowbit.kernels import backends, chunks
 from lowbit.optim import AdamW4bit, AdamW8bit
 
 LAYER = [(2048, 2048), (256, 2048), (256, 2048), (2048, 2048), (5632, 2048), (5632, 2048), (2048, 5632)]
@@ -50,7 +50,7 @@ def costs_of_one_chunk(cls, weights, shape):
 
 @pytest.mark.parametrize(("cls", "weights"), [(AdamW8bit, None), (AdamW4bit, "int12")])
 def test_a_billion_parameters_take_under_100_000_operations_and_a_gigabyte(cls, weights):
-    size = dispatch.chunk_size(torch.device("mps"), backends.backend_for(torch.device("cpu"), "reference"))
+    size = chunks.kernel_chunk_size(torch.device("mps"), is_fused=False)
     matrix, vector = costs_of_one_chunk(cls, weights, (32, 2048)), costs_of_one_chunk(cls, None, (2048,))
     operations = sum(
         len(list(Layout.of(shape).regions(size))) * (matrix if len(shape) == 2 else vector).operations

@@ -16,7 +16,6 @@ import lowbit
 from lowbit import QuantizedGradient, quantize_, quantize_gradients_, quantize_optimizer_
 from lowbit.kernels.backends import use_backend
 from lowbit.optim import AdamW4bit, AdamW8bit
-from lowbit.tensor.ops import slabs
 
 SHAPES = [(64, 512), (17, 301), (9000, 9), (4097,), (40, 16, 3, 3)]
 # Each rounding has a relative error of about 1.2%, and those of a sum's parts add up as a random walk.
@@ -25,8 +24,7 @@ ONE_ROUNDING = 0.016
 
 @pytest.fixture
 def small_slabs(monkeypatch):
-    monkeypatch.setattr(slabs, "CPU_SLAB_SIZE", 4096)
-    monkeypatch.setattr("lowbit.optim.converted.eager.CPU_CHUNK_SIZE", 4096)
+    monkeypatch.setattr("lowbit.kernels.chunks.CPU_CHUNK_SIZE", 4096)
 
 
 def watched(shapes=SHAPES, dtype=torch.float32, **options):

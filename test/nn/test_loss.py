@@ -7,12 +7,11 @@ from torch import nn
 from torch.nn import functional
 
 import lowbit
-from lowbit.tensor.ops import slabs
 
 
 @pytest.fixture(autouse=True)
 def _small_slabs(monkeypatch):
-    monkeypatch.setattr(slabs, "CPU_SLAB_SIZE", 4096)
+    monkeypatch.setattr("lowbit.kernels.chunks.CPU_CHUNK_SIZE", 4096)
 
 
 def operands(dtype=torch.float32, format=None):

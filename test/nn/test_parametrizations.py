@@ -21,6 +21,8 @@ KINDS = {  # with the name of the parameter that holds the weight's values
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("is_quantized_first", [False, True])
 def test_the_values_are_quantized_and_train_and_a_gain_stays_plain(kind, is_quantized_first, tmp_path):
+    if is_quantized_first and torch.__version__ < "2.4" and kind != "weight norm":
+        pytest.skip("it takes any subclass of Parameter for a lazy one, and raises")
     (add, name), inputs = KINDS[kind], torch.randn(2, 16, 9)
 
     def trained(quantize):

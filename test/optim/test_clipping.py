@@ -2,6 +2,7 @@
 
 import copy
 import math
+import sys
 from unittest import mock
 
 import pytest
@@ -139,7 +140,9 @@ def test_fp16_weights_with_masters_follow_fp32_training_under_grad_scaler(build,
     assert relative_error(actual - start, expected - start) < 0.01
 
 
-def test_unscaling_in_the_step_gives_the_same_bits_and_the_scaler_reads_no_flag():
+def test_unscaling_in_the_step_gives_the_same_bits_and_the_scaler_reads_no_flag(monkeypatch):
+    for name in ("lightning", "pytorch_lightning"):
+        monkeypatch.delitem(sys.modules, name, raising=False)
     expected = scaled_run(AdamW8bit, torch.float32, unscale_first=True)
     with mock.patch.object(torch.amp.GradScaler, "_maybe_opt_step", side_effect=AssertionError):
         weight, optimizer = scaled_run(AdamW8bit, torch.float32)

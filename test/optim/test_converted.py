@@ -5,9 +5,9 @@ import torch
 from helpers import FORMATS, assert_same, drift, flat, gradient, make_params, params_of, relative_error, train
 from torch import nn
 
+import lowbit
 from lowbit import QuantizedState, quantize_optimizer_, step_in_backward
 from lowbit.optim import AdamW8bit
-from lowbit.optim.converted import eager
 
 
 class Homemade(torch.optim.Optimizer):
@@ -19,8 +19,9 @@ class Homemade(torch.optim.Optimizer):
 
     @torch.no_grad()
     def step(self, closure=None):
-        self.shown.append([param.numel() for param in params_of(self)])
-        for param in params_of(self):
+        params = [param for param in params_of(self) if param.grad is not None]
+        self.shown.append([param.numel() for param in params])
+        for param in params:
             state = self.state[param]
             if not state:
                 state.update(size=torch.zeros_like(param), anchor=param.clone())
@@ -39,27 +40,24 @@ def test_unknown_state_is_safe_to_divide_by_and_weights_are_left_exact(format):
         return optimizer.state[param], [param]
 
     state, params = run(quantize_optimizer_(Homemade(make_params([(64, 128)])), format))
-    assert state["size"].format == format
+    assert state["size"].format == ("8bit" if format == "4bit" else format)
     assert type(state["anchor"]) is torch.Tensor
     expected = run(Homemade(make_params([(64, 128)])))[1]
-    assert drift(params, expected, make_params([(64, 128)])) < (1 if format == "4bit" else 0.05)
-    # A drift of 1 is also that of weights that never move. Over 33 octaves, 4-bit levels are up to 6 times apart.
-    travel = (flat(params) - flat(make_params([(64, 128)]))) / (flat(expected) - flat(make_params([(64, 128)])))
-    assert 0.8 < travel.median() < 1.25
-    assert 1 / 6 < travel.min() <= travel.max() < 6
+    assert drift(params, expected, make_params([(64, 128)])) < 0.05
 
 
 @pytest.mark.parametrize(
     ("granularity", "shown"), [("parameter", [[8192], [5000]]), ("chunk", [[4096], [4096], [4096], [904]])]
 )
 def test_granularity_decides_what_a_step_in_backward_is_shown(granularity, shown, monkeypatch):
-    monkeypatch.setattr(eager, "CPU_CHUNK_SIZE", 4096)
+    monkeypatch.setattr("lowbit.kernels.chunks.CPU_CHUNK_SIZE", 4096)
 
     def run(granularity):
         params = make_params([(64, 128), (5000,)])
-        optimizer = quantize_optimizer_(Homemade(params), "8bit", granularity=granularity)
+        optimizer = Homemade(params)
         for step in range(4):
             if step == 1:  # with state, the rehearsal rounds nothing
+                quantize_optimizer_(optimizer, "8bit", granularity=granularity)
                 optimizer.shown.clear()
                 if granularity != "all":
                     step_in_backward(optimizer, max_norm=math.inf)
@@ -228,3 +226,47 @@ def test_an_optimizer_that_bypasses_its_groups_is_reported():
 
     with pytest.raises(RuntimeError, match="through a reference of its own"):
         train(quantize_optimizer_(Wrapper(make_params(dtype=torch.bfloat16)), "8bit"), 1)
+
+
+class WithOwnStep(torch.optim.AdamW):
+    def step(self, closure=None):
+        return super().step(closure)
+
+
+@pytest.mark.parametrize(
+    "cls", [torch.optim.AdamW, WithOwnStep, torch.optim.NAdam, torch.optim.RAdam, torch.optim.Adamax]
+)
+def test_4_bits_never_make_a_step_three_times_the_unconverted_longest(cls):
+    def longest_step(converts):
+        torch.manual_seed(0)
+        param, longest = torch.nn.Parameter(torch.zeros(64, 128)), 0
+        optimizer = lowbit.quantize_optimizer_(cls([param]), "4bit") if converts else cls([param])
+        for _ in range(200):
+            before = param.detach().clone()
+            param.grad = torch.randn(64, 128) * torch.logspace(-4, 0, 128) * (torch.rand(64, 128) < 0.1)
+            optimizer.step()
+            longest = max(longest, float((param.detach() - before).abs().max()))
+        assert not converts or optimizer.state[param]["exp_avg"].format == "4bit"
+        return longest
+
+    assert longest_step(converts=True) < 3 * longest_step(converts=False)
+
+
+@pytest.mark.parametrize("options", [{"momentum": 0.9, "dampening": 0.5}, {"momentum": 0.9, "nesterov": True}, {}])
+@pytest.mark.parametrize("steps_before", [0, 3])
+def test_stock_sgd_takes_lowbits_rule(options, steps_before):
+    converted, stock = (train(torch.optim.SGD(make_params(), **options), steps_before) for _ in range(2))
+    lowbit.quantize_optimizer_(converted, "8bit")
+    for optimizer in (converted, stock):
+        train(optimizer, 60, steps_before)
+    assert drift(params_of(converted), params_of(stock), make_params()) < 0.005
+
+
+@pytest.mark.parametrize("is_from_the_first_release", [True, False])
+def test_granularity_all_is_loaded_only_where_a_class_needed_it(is_from_the_first_release):
+    saved = train(quantize_optimizer_(Homemade(make_params([(64, 128)])), "8bit", granularity="all"), 2).state_dict()
+    if is_from_the_first_release:
+        del saved["param_groups"][0]["offload"]
+    optimizer = quantize_optimizer_(Homemade(make_params([(64, 128)])), "8bit")
+    optimizer.load_state_dict(saved)
+    assert train(optimizer, 1).param_groups[0]["granularity"] == (None if is_from_the_first_release else "all")

@@ -26,7 +26,6 @@ from torch import nn
 
 import lowbit
 from lowbit import QuantizedState, quantize_optimizer_
-from lowbit.optim.converted import eager
 
 # name: class, options, and the keys that have to stay in FP32
 TABLE = {
@@ -68,7 +67,7 @@ every_optimizer = pytest.mark.parametrize("name", TABLE)
 
 @pytest.fixture(autouse=True)
 def _several_chunks(monkeypatch):
-    monkeypatch.setattr(eager, "CPU_CHUNK_SIZE", 4096)
+    monkeypatch.setattr("lowbit.kernels.chunks.CPU_CHUNK_SIZE", 4096)
 
 
 def build(name, params, format=None, use_options=True, **conversion):
@@ -124,7 +123,8 @@ def test_it_converges_like_stock_in_less_memory(name, format, weights):
         if isinstance(value, torch.Tensor) and value.dim():
             assert isinstance(value, QuantizedState) != (key in TABLE[name][2:])
             if isinstance(value, QuantizedState):
-                assert value.stored_bytes / value.numel() < (0.6 if format == "4bit" else 1.06)
+                assert value.stored_bytes / value.numel() < (0.6 if value.format == "4bit" else 1.06)
+                assert value.format == format or (value.format == "8bit" and (value.dequantize() >= 0).all())
             else:
                 assert value.dtype == torch.float32
 
@@ -154,7 +154,7 @@ def test_a_new_process_resumes_each_of_them(tmp_path):
     code = """
         import sys
         from optim.test_every_optimizer import *
-        eager.CPU_CHUNK_SIZE = 4096
+        sys.modules["lowbit.kernels.chunks"].CPU_CHUNK_SIZE = 4096
         for name, (params, state, expected) in torch.load(sys.argv[1], weights_only=True).items():
             optimizer = build(name, params, "8bit", use_options=False)
             optimizer.load_state_dict(state)
@@ -189,6 +189,7 @@ def test_converting_mid_run_keeps_schedulers_hooks_and_closures(name):
                 assert quantize_optimizer_(optimizer, format) is optimizer
             train(optimizer, 1, step)
             scheduler.step()
+        optimizer.zero_grad(set_to_none=False)  # stock SGD with foreach has added its momentum to them
         assert optimizer.step(lambda: calls.append("closure") or 5) == 5
         return optimizer, calls
 

@@ -46,12 +46,12 @@ def test_state_layout():
     assert_expected_inline(
         "\n".join(lines),
         """\
-0 step: torch.float32[]
 0 exp_avg: torch.uint8[17, 301] torch.float32[17, 2, 1]
 0 exp_avg_sq: torch.uint8[17, 301] torch.float32[17, 2, 2]
-1 step: torch.float32[]
+0 step: torch.float32[]
 1 exp_avg: torch.float32[33]
 1 exp_avg_sq: torch.float32[33]
+1 step: torch.float32[]
 lr = 0.001
 betas = (0.9, 0.999)
 eps = 1e-08

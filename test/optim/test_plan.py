@@ -11,9 +11,9 @@ from torch import nn
 
 import lowbit
 from lowbit.optim import AdamW8bit, SGD8bit
-from lowbit.optim.base import GradientControl, step_params
-from lowbit.optim.fused import plan
 from lowbit.optim.params import param_ranges
+from lowbit.optim.step import plan
+from lowbit.optim.step.driver import GradientControl, step_params
 
 SHAPES = [(128, 128), (128, 128), (40, 130), (5,)]
 
@@ -96,7 +96,7 @@ def planned_in(steps, optimizer, absent=lambda step: ()):
         for position, param in enumerate(params_of(optimizer)):
             param.grad = None if position in absent(step) else gradient(param.shape, step, position)
             held.append(param.grad)  # so that each new gradient has a new address
-        with mock.patch.object(plan, "job_for", wraps=plan.job_for) as spy:
+        with mock.patch.object(plan, "noise_for", wraps=plan.noise_for) as spy:
             optimizer.step()
         optimizer.param_groups[0]["lr"] *= 0.9
         counts.append(spy.call_count)

@@ -14,7 +14,8 @@ import lowbit
 from lowbit import QuantizedState, quantize_optimizer_
 from lowbit.kernels import dispatch
 from lowbit.kernels.program import record
-from lowbit.optim.converted.recording import homes, kernel, session
+from lowbit.optim.converted.recording import kernel
+from lowbit.tracing import working_set
 
 SHAPES = [(64, 128), (17, 301), (4096,), (33,)]
 STYLES = {}
@@ -22,7 +23,7 @@ STYLES = {}
 
 @pytest.fixture(autouse=True)
 def _one_parameter_at_a_time(monkeypatch):
-    monkeypatch.setattr(session, "MOST_ELEMENTS", 1)
+    monkeypatch.setattr(working_set, "MOST_ELEMENTS", 1)
     monkeypatch.setattr(kernel, "_kernels_of", {})
 
 
@@ -231,10 +232,13 @@ def test_a_step_that_never_settles_stops_compiling_and_gives_the_same_bits(monke
 
 def test_two_passes_round_each_value_once_and_hold_one_parameters_copies(monkeypatch):
     optimizer, written, held = train(start("two_passes_with_a_global_norm", "8bit"), 2), [], []
-    make_room = session.Session.make_room_for
-    monkeypatch.setattr(homes, "run", lambda function, job: (written.append(job.layout), dispatch.run(function, job)))
+    add = working_set.WorkingSet.add
     monkeypatch.setattr(
-        session.Session, "make_room_for", lambda self, *x: (make_room(self, *x), held.append(len(self.with_copies)))
+        "lowbit.optim.state.param_state.run",
+        lambda function, job: (written.append(job.layout), dispatch.run(function, job)),
+    )
+    monkeypatch.setattr(
+        working_set.WorkingSet, "add", lambda self, *x: (add(self, *x), held.append(len(self.recorders)))
     )
     train(optimizer, 1, 2)
     assert len(written) == len(set(written)) == 3
@@ -273,7 +277,7 @@ def test_a_class_that_finds_things_by_its_parameters_gets_the_real_ones(key):
     assert drift(params_of(ours), params_of(train(Keyed(make_params(SHAPES), key), 8)), make_params(SHAPES)) < 0.02
 
 
-def test_a_class_that_cannot_take_stand_ins_is_shown_plain_tensors_and_told_so():
+def test_a_class_that_cannot_take_proxies_is_shown_plain_tensors_and_told_so():
     class Extension(Styled):
         def step(self, closure=None):
             self.param_groups[0]["tries"] = self.param_groups[0].get("tries", 0) + 1

@@ -15,6 +15,9 @@ SAMPLES = 2
 SHARES = 4
 # Their results are not a function of their inputs' values.
 UNCOMPARABLE = ("empty", "new_empty", "resize", "as_strided", "jiterator")
+REFUSED = "it raises where a plain tensor does not"
+# The operators that may do so: complex views, changes of shape in place, and what would blow up rounded values.
+REFUSALS = {"view_as_complex", "squeeze", "unsqueeze", "t", "transpose", "nn.functional.dropout3d", "erfinv"}
 
 pytestmark = pytest.mark.xdist_group("operators")  # the database takes a while to import
 
@@ -62,7 +65,10 @@ def faults_in(op, sample, number):
 
     ours, plain = pair()
     expected, actual = (outcome(op.op, tensor, *rest, **options) for tensor in (plain, ours))
-    if expected is None or actual is None:
+    if expected is None:
+        return
+    if actual is None:
+        yield REFUSED
         return
     if not holds(ours, plain):
         yield "a hidden write"
@@ -78,6 +84,8 @@ def faults_in(op, sample, number):
     written = [outcome(op.inplace_variant, tensor, *rest, **options) for tensor in (plain, ours)]
     if all(written) and not holds(ours, plain):
         yield "its in-place form"
+    if written[0] and not written[1]:
+        yield REFUSED
 
     crashes = op.name == "nanmean" and torch.__version__ < "2.4"  # it writes to `out` without asking any subclass
     if op.supports_out and not crashes and is_candidate(expected[0]):
@@ -92,7 +100,7 @@ def faults_in(op, sample, number):
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("share", range(SHARES))
 def test_every_read_agrees_and_every_write_reaches_the_codes_or_raises(share):
-    faults, checked = set(), set()
+    faults, checked, refused = set(), set(), set()
     for op in database()[share::SHARES]:
         if torch.float32 not in op.supported_dtypes("cpu") or op.name.startswith(UNCOMPARABLE):
             continue
@@ -102,7 +110,11 @@ def test_every_read_agrees_and_every_write_reaches_the_codes_or_raises(share):
             itertools.islice((each for each in samples if each.input.numel() > 1), SAMPLES)
         ):
             for fault in faults_in(op, sample, number):
-                faults.add(f"{op.name}: {fault}") if fault else checked.add(op.name)
+                if fault is REFUSED:
+                    refused.add(op.name)
+                else:
+                    faults.add(f"{op.name}: {fault}") if fault else checked.add(op.name)
+    assert sorted(refused - REFUSALS) == [] or torch.__version__ < "2.13"  # older releases decompose differently
     assert sorted(faults) == []
     assert len(checked) > 400 / SHARES
 

@@ -7,14 +7,13 @@ from torch import nn
 from torch.nn import functional
 
 import lowbit
-from lowbit.tensor.ops import slabs
 
 SLAB_BYTES = 4 * 4 * 4096
 
 
 @pytest.fixture(autouse=True)
 def _small_slabs(monkeypatch):
-    monkeypatch.setattr(slabs, "CPU_SLAB_SIZE", 4096)
+    monkeypatch.setattr("lowbit.kernels.chunks.CPU_CHUNK_SIZE", 4096)
 
 
 PRODUCTS = {

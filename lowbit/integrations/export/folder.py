@@ -22,7 +22,6 @@ from lowbit.integrations.export import adapter, readers
 from lowbit.integrations.export.layouts import LAYOUTS, ForeignLayout, Matrix
 from lowbit.integrations.export.report import ExportReport
 from lowbit.notices import warn_once
-from lowbit.optim.params import shard_like
 from lowbit.optim.state.spec import MASTER
 from lowbit.tensor import QuantizedWeight
 
@@ -124,7 +123,7 @@ def _values(tensor: Tensor, state: dict[str, Any]) -> Tensor:
     """Those that the layers see, unless the optimizer's `state` has a master."""
     shard = compat.local(tensor)
     if isinstance(shard, QuantizedWeight) and MASTER not in state:
-        return gathered(shard_like(tensor, shard.dequantize(torch.float32))).cpu()
+        return gathered(compat.shard_like(tensor, shard.dequantize(torch.float32))).cpu()
     return full_precision(tensor, state)
 
 

@@ -1,25 +1,27 @@
 """The Trainer passes its rate, betas and epsilon only to the optimizers that it knows by name."""
 
 import functools
+import inspect
 from typing import Any
 
 import torch
 from transformers import TrainingArguments
 
-from lowbit.optim.base import store_of
-from lowbit.optim.options import GIVEN_BY_GROUP, GIVEN_OPTIONS
+from lowbit.optim.options import GIVEN_BY_GROUP
+from lowbit.optim.step.base import store_of
 
 
 def pass_on_arguments(args: TrainingArguments, optimizer: torch.optim.Optimizer, scheduler: Any) -> None:
     """Replace each option that one of lowbit's optimizers has only by default."""
-    given = vars(optimizer).get(GIVEN_OPTIONS)
-    if given is None or optimizer.state:
+    if GIVEN_BY_GROUP not in vars(optimizer) or optimizer.state:
         return
+    parameters = inspect.signature(type(optimizer)).parameters
     wanted: dict[str, Any] = {"lr": args.learning_rate}
     if store_of(optimizer).family == "Adam":
         wanted |= {"betas": (args.adam_beta1, args.adam_beta2), "eps": args.adam_epsilon}
     for name, value in wanted.items():
-        if name in given or name not in optimizer.defaults:
+        # An option that was left out is the very object in the signature. One that was passed is at most equal.
+        if name not in parameters or optimizer.defaults.get(name) is not parameters[name].default:
             continue
         default = optimizer.defaults[name]
         groups = [
@@ -33,7 +35,6 @@ def pass_on_arguments(args: TrainingArguments, optimizer: torch.optim.Optimizer,
         else:
             for group in groups:
                 group[name] = value
-    given.update(wanted)
 
 
 def _change_rate(groups: list[Any], optimizer: torch.optim.Optimizer, scheduler: Any, args: TrainingArguments) -> None:

@@ -11,8 +11,8 @@ from transformers.trainer_callback import CallbackHandler
 from lowbit import compat
 from lowbit.integrations.transformers.arguments import pass_on_arguments
 from lowbit.nn.gradients import GradientQuantizer, quantize_gradients_, quantizes_gradients
-from lowbit.optim.backward import StepInBackward, can_step_alone, step_in_backward
-from lowbit.optim.base import unwrapped
+from lowbit.optim.hooks.backward import StepInBackward, can_step_alone, step_in_backward
+from lowbit.optim.step.base import unwrapped
 
 __all__ = ["LowbitCallback"]
 

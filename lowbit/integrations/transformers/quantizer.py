@@ -3,6 +3,7 @@
 import copy
 import inspect
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from transformers.quantizers import HfQuantizer, register_quantizer
 from lowbit import compat
 from lowbit.formats.catalog import residual_bits_for, weight_encoding
 from lowbit.formats.noise import noise_key
+from lowbit.integrations.methods import replace_method
 from lowbit.integrations.transformers.config import METHOD, LowbitConfig
 from lowbit.integrations.transformers.packing import packed_state_dict
 from lowbit.nn import convert, filters
@@ -19,6 +21,8 @@ from lowbit.nn.matmul import choose_products, choose_recorded_products, matmul_o
 from lowbit.notices import warn_once
 from lowbit.tensor import QuantizedWeight, access, serial
 from lowbit.tensor.weight import check_finite, check_weight
+
+_given_state_dict: ContextVar[dict[str, Any] | None] = ContextVar("lowbit_given_state_dict", default=None)
 
 
 @register_quantizer(METHOD)
@@ -124,6 +128,7 @@ class LowbitQuantizer(HfQuantizer):
             raise RuntimeError(f"The file and the config have mismatched sizes for {wrong[0]!r}. Use the saved config.")
         # `save_pretrained` would undo these, and cut the bytes of fused experts apart as if they were values.
         model._weight_conversions = []
+        replace_method(model, "save_pretrained", _save_pretrained)
         convert.note_new_weights(model)
         if not model.is_quantized:
             warn_once("lowbit found no weight to hold in low bit, so this model is plain. Call lowbit.quantize_ on it.")
@@ -136,12 +141,20 @@ class LowbitQuantizer(HfQuantizer):
         return convert.dequantize_(model)
 
     def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Any] | None, dict[str, str]]:
-        # The result replaces the `state_dict` that `save_pretrained` was given, and transformers does not pass that on.
-        # Under FSDP2 it is the only one with whole tensors.
-        given = inspect.stack(0)[1].frame.f_locals.get("state_dict")
+        given = _given_state_dict.get()
         if getattr(model, "_hf_peft_config_loaded", False):  # only the adapters are written
             return given, {}
         return packed_state_dict(model, model.state_dict() if given is None else given), {}
+
+
+def _save_pretrained(model: Any, *args: Any, **kwargs: Any) -> Any:
+    """transformers does not pass `state_dict` on to the quantizer. Under FSDP2 only that one has whole tensors."""
+    save = type(model).save_pretrained
+    token = _given_state_dict.set(inspect.signature(save).bind(model, *args, **kwargs).arguments.get("state_dict"))
+    try:
+        return save(model, *args, **kwargs)
+    finally:
+        _given_state_dict.reset(token)
 
 
 class _Conversion:

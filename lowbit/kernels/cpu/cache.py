@@ -72,4 +72,7 @@ def _warn_uncached(error: Exception) -> None:
 
 @functools.cache
 def _generator_source() -> list[bytes]:
-    return [path.read_bytes() for path in sorted(Path(__file__).parent.parent.rglob("*.py"))]
+    """The graph has its own digest. This is the code that turns it into machine code, and that describes a job."""
+    here = Path(__file__).parent
+    shared = [here.parent / name for name in ("job.py", "program.py", "trace.py")]
+    return [path.read_bytes() for path in (*sorted(here.glob("*.py")), *shared)]

@@ -76,7 +76,7 @@ def _tensors_under(path: Path, value: Any) -> Iterator[tuple[Path, Tensor]]:
 
 def _memory_of(shard: Tensor) -> Any:
     if compat.has_own_dispatch(shard) or shard.device.type not in ("cpu", "cuda"):
-        return getattr(shard, "cell", id(shard))  # a stand-in's views share its cell
+        return getattr(shard, "buffer", id(shard))  # a proxy's views share its buffer
     return shard.device, shard.untyped_storage().data_ptr()
 
 

@@ -2,69 +2,62 @@
 
 from __future__ import annotations
 
-import functools
 from collections import defaultdict
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from lowbit import compat
 from lowbit.formats.layout import Layout, Region
+from lowbit.kernels.chunks import chunk_size
 from lowbit.notices import warn_once
 from lowbit.optim.converted.aliases import note_aliases, restore_aliases
-from lowbit.optim.converted.chunk import Fp32Chunk, can_be_chunked, is_plain_fp32
-from lowbit.optim.converted.store import ConvertedStore
+from lowbit.optim.converted.chunk import Fp32Chunk, can_be_chunked
+from lowbit.optim.converted.store import ConvertedStore, count_rounding_step
 from lowbit.optim.params import Group, ParamRef, restrict_params
+from lowbit.optim.state.param_state import ParamState, is_plain_fp32
 from lowbit.optim.state.placement import is_offloaded
-from lowbit.optim.state.spec import MASTER, ROUNDING_STEP
-
-# Elements in a chunk: enough to outweigh the cost of calling `step`, and on a CPU few enough to stay in cache.
-CPU_CHUNK_SIZE = 1 << 20
-ACCELERATOR_CHUNK_SIZE = 1 << 24
+from lowbit.optim.step.driver import Step
 
 
-def eager_step(store: ConvertedStore, refs: list[ParamRef], multiplier: float | Tensor | None) -> None:
-    states = store.optimizer.state
-    unstepped = {ref.param for ref in refs if states.get(ref.param, {}).keys() <= {MASTER}}
-    try:
-        for ref in refs:
-            store.prepare(ref, {}).setdefault(ROUNDING_STEP, torch.tensor(0, device="cpu")).add_(1)
-        if store.granularity in (None, "all") and not store.replacement:
-            _step_together(store, refs, multiplier)
-        else:
-            for ref in refs:
-                _step_alone(store, ref, multiplier)
-                unstepped.discard(ref.param)
-    except BaseException:
-        store.discard(unstepped)
-        raise
-    compat.bump_versions([ref.param for ref in refs])
+def eager_step(step: Step, refs: list[ParamRef]) -> None:
+    store = step.store
+    states = [step.prepare(ref, {}) for ref in refs]
+    for state in states:
+        count_rounding_step(state.stored)
+    if store.granularity in (None, "all") and not store.replacement:
+        _step_together(step, states)
+        step.finish([ref.param for ref in refs])
+        return
+    for ref in refs:
+        _step_alone(step, ref)
+        step.finish([ref.param])
 
 
-def _step_together(store: ConvertedStore, refs: list[ParamRef], multiplier: float | Tensor | None) -> None:
+def _step_together(step: Step, sources: list[ParamState]) -> None:
+    store = step.store
     groups, states = store.optimizer.param_groups, store.optimizer.state
-    if any(is_offloaded(ref.group) for ref in refs):
+    if any(is_offloaded(each.ref.group) for each in sources):
         warn_once(
             "With granularity='all', lowbit shows an optimizer all its state at once, so offload=True saves nothing "
             "during its step. Leave out one of the two."
         )
-    chunks = {ref.param: Fp32Chunk(ref, states[ref.param], multiplier) for ref in refs}
+    chunks = {each.ref.param: Fp32Chunk(each, each.stored, step.control.multiplier) for each in sources}
     shown = [[chunks[param].param if param in chunks else param for param in group["params"]] for group in groups]
     others = {key: state for key, state in states.items() if key not in chunks}
     others = _call_step(store, list(chunks.values()), groups, shown, others)
     states.update({key: value for key, value in others.items() if value})
     for chunk in chunks.values():
-        states[chunk.ref.param].update(_commit(store, chunk))
+        chunk.source.stored.update(chunk.commit())
 
 
-def _step_alone(store: ConvertedStore, ref: ParamRef, multiplier: float | Tensor | None) -> None:
-    stored = store.optimizer.state[ref.param]
+def _step_alone(step: Step, ref: ParamRef) -> None:
+    stored = step.store.optimizer.state[ref.param]
     before = dict(stored)
-    for region in _regions(store, ref, stored):
-        chunk = Fp32Chunk(ref, before, multiplier, region)
-        _call_step(store, [chunk], [ref.group], [[chunk.param]], {})
-        rest = _commit(store, chunk)
+    for region in _regions(step.store, ref, stored):
+        chunk = Fp32Chunk(ParamState(step.store, ref, region), before, step.control.multiplier)
+        _call_step(step.store, [chunk], [ref.group], [[chunk.param]], {})
+        rest = chunk.commit()
     for key, value in rest.items():
         # Counters that were allocated anew between the large buffers would fragment the heap.
         is_counter = region and isinstance(value, Tensor) and value.dim() == 0 and key in stored
@@ -76,7 +69,7 @@ def _regions(store: ConvertedStore, ref: ParamRef, stored: dict[str, Any]) -> li
     is_all_fp32 = ref.group["state_format"] == "fp32" and is_plain_fp32(shard) and not is_offloaded(ref.group)
     if store.granularity != "chunk" or is_all_fp32 or not can_be_chunked(ref.param, stored):
         return [None]
-    return list(Layout.of(shard.shape).regions(CPU_CHUNK_SIZE if shard.is_cpu else ACCELERATOR_CHUNK_SIZE))
+    return list(Layout.of(shard.shape).regions(chunk_size(shard.device)))
 
 
 def _call_step(
@@ -89,7 +82,7 @@ def _call_step(
     """`others` is the state that belongs to no chunk. Returns what the step has made of it."""
     optimizer, traits = store.optimizer, store.traits
     for chunk in chunks:
-        restore_aliases(chunk.stored, chunk.state, chunk.param, chunk.ref.param)
+        restore_aliases(chunk.before, chunk.state, chunk.param, chunk.ref.param)
         if traits.repair and chunk.was_rounded:
             traits.repair(chunk.state)
     stored, shown = optimizer.state, defaultdict(dict, others | {chunk.param: chunk.state for chunk in chunks})
@@ -103,9 +96,5 @@ def _call_step(
         chunk.state = shown.pop(chunk.param)
         if traits.exact_keys is None:
             note_aliases(stored[chunk.ref.param], chunk.state, chunk.param, chunk.ref.param)
-            store.exempt_copies_of_weights(chunk.ref, chunk.state, compat.local(chunk.param))
+        store.choose_formats(chunk.ref, chunk.state, compat.local(chunk.param))
     return shown
-
-
-def _commit(store: ConvertedStore, chunk: Fp32Chunk) -> dict[str, Any]:
-    return chunk.commit(store.optimizer.state[chunk.ref.param], functools.partial(store.encoding_for, chunk.ref))

@@ -9,18 +9,19 @@ from typing import Any, ClassVar, TypeVar
 import torch
 
 from lowbit import compat
+from lowbit.interrupts import deferring_interrupts
 from lowbit.notices import warn_once
-from lowbit.optim.base import GradientControl, LowBitOptimizer
-from lowbit.optim.converted.chunk import is_plain_fp32
-from lowbit.optim.converted.recording.session import Session, owners_of
+from lowbit.optim.converted.recording.recorded_step import RecordedStep, recorders_of
 from lowbit.optim.converted.routing import own_step
 from lowbit.optim.converted.store import ConvertedStore
 from lowbit.optim.converted.traits import GRANULARITIES, takes_closure, traits_of
-from lowbit.optim.fused.plan import FusedRange, fused_step
-from lowbit.optim.interrupts import deferring_interrupts
 from lowbit.optim.options import refusing_unknown_keywords, storage_options
 from lowbit.optim.params import ParamRange, param_ranges, renew_seed
+from lowbit.optim.state.param_state import is_plain_fp32
 from lowbit.optim.state.placement import wait_for_offloaded_state
+from lowbit.optim.step.base import LowBitOptimizer
+from lowbit.optim.step.driver import GradientControl, Step
+from lowbit.optim.step.plan import FusedRange, fused_step
 
 AnyOptimizer = TypeVar("AnyOptimizer", bound=torch.optim.Optimizer)
 
@@ -49,7 +50,7 @@ def quantize_optimizer_(
         bf16_stochastic_round: Round BF16 and FP16 weights stochastically, so that small updates add up.
         seed: Selects the rounding noise.
         offload: Keep state and masters in pinned host memory. The step still runs on the parameter's device.
-        granularity: lowbit calls `step` once, on stand-ins for all parameters. "parameter" promises that calling it for
+        granularity: lowbit calls `step` once, on proxies for all parameters. "parameter" promises that calling it for
             each on its own gives the same, as `step_in_backward` needs, and "chunk" that flat parts of one do. "all"
             shows it plain FP32 copies of everything at once, which saves no memory during the step.
 
@@ -122,11 +123,11 @@ class Converted(LowBitOptimizer):
         return losses[0]
 
     def _lowbit_method(self) -> str:
-        store, owners = self._lowbit_store(), owners_of(self).values()
+        store, recorders = self._lowbit_store(), recorders_of(self).values()
         if self._lowbit_is_fused():
             return super()._lowbit_method()
-        large = [x for x in owners if not x.is_small and store.granularity != "all"]
-        if reasons := [owner.why_eager for owner in large if owner.why_eager]:
+        large = [x for x in recorders if not x.is_small and store.granularity != "all"]
+        if reasons := [recorder.why_eager for recorder in large if recorder.why_eager]:
             return f"on FP32 copies of a few parameters at a time, for {len(reasons)} of {len(large)}, as {reasons[-1]}"
         if large:
             return "as recorded kernels"
@@ -143,17 +144,13 @@ class Converted(LowBitOptimizer):
     def _lowbit_is_fused(self) -> bool:
         return all(map(self._lowbit_store().fused_rule, self.param_groups))
 
-    def _lowbit_update(self, store: ConvertedStore, ranges: Sequence[ParamRange], control: GradientControl) -> None:
-        rules = [store.fused_rule(each.group) for each in ranges]
-        rest = [
-            ref for each, rule in zip(ranges, rules) if not rule for ref in each.refs() if ref.param.grad is not None
-        ]
-        for ref in rest:
-            store.check_param(ref)
-        fused_step(store, [FusedRange(each, rule) for each, rule in zip(ranges, rules) if rule], control)
-        if not all(rules) and not (control.skip is not None and control.skip.item()):
-            own = [each for each, rule in zip(ranges, rules) if not rule]
-            own_step(store, own, control.multiplier, vars(self).pop("_lowbit_closure", None))
+    def _lowbit_update(self, step: Step, ranges: Sequence[ParamRange]) -> None:
+        rules = [step.store.fused_rule(each.group) for each in ranges]
+        rest = [each for each, rule in zip(ranges, rules) if not rule]
+        step.check(ref for each in rest for ref in each.refs() if ref.param.grad is not None)
+        fused_step(step, [FusedRange(each, rule) for each, rule in zip(ranges, rules) if rule])
+        if rest and not step.is_skipped:
+            own_step(step, rest, vars(self).pop("_lowbit_closure", None))
         for params, group, _ in ranges:
             state = next(filter(None, map(self.state.get, params)), None) if group["state_formats"] else None
             for key in group["state_formats"].keys() - state.keys() if state else ():
@@ -168,17 +165,17 @@ def _why_shown(store: ConvertedStore) -> str:
     return "this is its first step, its state is small or in FP32, or it has fused=True or sparse gradients"
 
 
-def _on_stand_ins(method: Callable[..., Any]) -> Callable[..., Any]:
+def _on_proxies(method: Callable[..., Any]) -> Callable[..., Any]:
     """Schedule-free optimizers move the weights in `train` and `eval`, and need them in FP32 there too."""
 
     @functools.wraps(method)
     def wrapped(self: Converted, *args: Any, **kwargs: Any) -> Any:
         ranges, call = param_ranges(self), functools.partial(method, self, *args, **kwargs)
-        is_in_step = any(owner.session for owner in owners_of(self).values())
+        is_in_step = any(recorder.working_set for recorder in recorders_of(self).values())
         if is_in_step or not self.state or all(is_plain_fp32(compat.local(x)) for each in ranges for x in each.params):
             return call()
         with torch.no_grad(), deferring_interrupts():
-            result = Session(self._lowbit_store(), is_step=False).call(
+            result = RecordedStep(Step(self._lowbit_store(), GradientControl()), is_step=False).call(
                 call, self.param_groups, [each.refs() for each in ranges]
             )
         wait_for_offloaded_state(self)
@@ -194,7 +191,7 @@ def _converted_class(original: type) -> type[Converted]:
     naming = {"__module__": __package__, "__doc__": original.__doc__}
     same_layout = type(original.__name__, (original,), naming)
     bases = (same_layout, Converted, LowBitOptimizer, original)
-    methods = {name: _on_stand_ins(getattr(original, name)) for name in ("train", "eval") if hasattr(original, name)}
+    methods = {name: _on_proxies(getattr(original, name)) for name in ("train", "eval") if hasattr(original, name)}
     return type(original.__name__, bases, naming | methods | {"_lowbit_original": original})
 
 

@@ -14,33 +14,29 @@ from lowbit import compat
 from lowbit.formats.catalog import MIN_QUANTIZED_SIZE
 from lowbit.notices import warn_once
 from lowbit.optim.converted.eager import eager_step
-from lowbit.optim.converted.recording.session import Session
+from lowbit.optim.converted.recording.recorded_step import RecordedStep
 from lowbit.optim.converted.store import ConvertedStore
 from lowbit.optim.params import Group, ParamRange, ParamRef
 from lowbit.optim.state.spec import MASTER
+from lowbit.optim.step.driver import Step
 
 
-def own_step(
-    store: ConvertedStore,
-    ranges: Sequence[ParamRange],
-    multiplier: float | Tensor | None,
-    closure: Callable[[], Any] | None,
-) -> None:
-    optimizer, granularity = store.optimizer, store.granularity
+def own_step(step: Step, ranges: Sequence[ParamRange], closure: Callable[[], Any] | None) -> None:
+    store = step.store
     refs = [ref for each in ranges for ref in each.refs() if ref.param.grad is not None]
-    is_whole = sum(len(each.params) for each in ranges) == sum(len(x["params"]) for x in optimizer.param_groups)
-    if granularity == "all" or store.replacement:
-        eager_step(store, refs, multiplier)
+    is_whole = sum(len(each.params) for each in ranges) == sum(len(x["params"]) for x in store.optimizer.param_groups)
+    if store.granularity == "all" or store.replacement:
+        eager_step(step, refs)
     elif store.traits.granularity is not None:
         recorded = [[ref for ref in each.refs() if _is_known_to_fuse(store, ref)] for each in ranges]
         positions = {ref.position for own in recorded for ref in own}
-        eager_step(store, [ref for ref in refs if ref.position not in positions], multiplier)
+        eager_step(step, [ref for ref in refs if ref.position not in positions])
         if positions:
-            _record(Session(store), store, [each.group for each in ranges], recorded, multiplier, None)
-    elif is_whole:  # whatever was promised, this is right
-        _record_or_give_up(store, ranges, refs, multiplier, closure)
+            _record(RecordedStep(step), step, [each.group for each in ranges], recorded, None)
+    elif is_whole and (refs or store.granularity is None):  # whatever was promised, this is right
+        _record_or_give_up(step, ranges, refs, closure)
     else:
-        _step_as_promised(store, refs, multiplier)
+        _step_as_promised(step, refs)
 
 
 def _is_known_to_fuse(store: ConvertedStore, ref: ParamRef) -> bool:
@@ -59,41 +55,30 @@ def _is_known_to_fuse(store: ConvertedStore, ref: ParamRef) -> bool:
 
 
 def _record(
-    session: Session,
-    store: ConvertedStore,
-    groups: list[Group],
-    refs: Sequence[Sequence[ParamRef]],
-    multiplier: float | Tensor | None,
-    closure: Callable[[], Any] | None,
+    recording: RecordedStep, step: Step, groups: list[Group], refs: Sequence[Sequence[ParamRef]], closure: Any
 ) -> None:
-    step = functools.partial(compat.own_step(store.original), store.optimizer, *[closure] * (closure is not None))
-    session.call(step, groups, refs, None if multiplier is None else float(multiplier))
+    store = step.store
+    method = functools.partial(compat.own_step(store.original), store.optimizer, *[closure] * (closure is not None))
+    recording.call(method, groups, refs)
 
 
-def _record_or_give_up(
-    store: ConvertedStore,
-    ranges: Sequence[ParamRange],
-    refs: list[ParamRef],
-    multiplier: float | Tensor | None,
-    closure: Callable[[], Any] | None,
-) -> None:
-    """Compiled extensions cannot take stand-ins. They fail in the first step, before any weight has changed."""
-    optimizer = store.optimizer
-    unstepped = [x.param for each in ranges for x in each.refs() if optimizer.state.get(x.param, {}).keys() <= {MASTER}]
-    is_first = len(unstepped) == sum(len(each.params) for each in ranges)
-    session = Session(store, is_trial=is_first)
+def _record_or_give_up(step: Step, ranges: Sequence[ParamRange], refs: list[ParamRef], closure: Any) -> None:
+    """Compiled extensions cannot take proxies. They fail in the first step, before any weight has changed."""
+    store, optimizer = step.store, step.store.optimizer
+    is_first = all(step.is_first_for(ref) for each in ranges for ref in each.refs())
+    recording = RecordedStep(step, is_trial=is_first)
     before, random_state = (_counters(optimizer), torch.get_rng_state()) if is_first else (None, None)
     try:
-        _record(session, store, optimizer.param_groups, [each.refs() for each in ranges], multiplier, closure)
-    except BaseException as error:
-        store.discard(unstepped)
-        if before is None or random_state is None or session.has_changed_weights or not isinstance(error, Exception):
+        _record(recording, step, optimizer.param_groups, [each.refs() for each in ranges], closure)
+    except Exception as error:
+        if before is None or random_state is None or recording.working_set.has_changed_weights:
             raise
+        step.roll_back()
         _restore(optimizer, before)
         torch.set_rng_state(random_state)
         try:
-            eager_step(store, refs, multiplier)
-        except Exception:  # so the fault is not the stand-ins'
+            eager_step(step, refs)
+        except Exception:  # so the fault is not the proxies'
             _restore(optimizer, before)
             raise error from None
         for options in (optimizer.defaults, *optimizer.param_groups):
@@ -104,10 +89,11 @@ def _record_or_give_up(
         )
 
 
-def _step_as_promised(store: ConvertedStore, refs: list[ParamRef], multiplier: float | Tensor | None) -> None:
+def _step_as_promised(step: Step, refs: list[ParamRef]) -> None:
     """`step_in_backward` has to call the class once for each parameter."""
+    store = step.store
     before = _counters(store.optimizer)
-    eager_step(store, refs, multiplier)
+    eager_step(step, refs)
     for old, new in zip(before, _counters(store.optimizer)):
         if changed := [key for key in new if not _is_equal(old.get(key), new[key])]:
             raise RuntimeError(

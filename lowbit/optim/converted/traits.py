@@ -27,17 +27,23 @@ class OptimizerTraits(NamedTuple):
     non_negative_keys: tuple[str, ...] | None = None  # if known, this spares deciding it for each block
     repair: Callable[[dict[str, Tensor]], None] | None = None  # runs on state that was just decoded
     is_recordable: bool = False  # its step is known to become one kernel
+    divisors: tuple[str, ...] = ()  # state that other state is divided by
+    fp32_keys: tuple[str, ...] = ()  # state that the class is known to be too sensitive to
 
 
 _NON_NEGATIVE = ("exp_avg_sq", "max_exp_avg_sq", "exp_inf", "square_avg", "acc_delta", "sum", "variance", "step_size")
 _ELEMENTWISE = OptimizerTraits("chunk", (), _NON_NEGATIVE, is_recordable=True)
 _STOCK = {
-    **dict.fromkeys(["Adadelta", "Adagrad", "Adam", "AdamW", "Adamax", "NAdam", "RAdam", "SGD"], _ELEMENTWISE),
-    **dict.fromkeys(["Adafactor", "Muon", "SparseAdam"], OptimizerTraits("parameter", (), _NON_NEGATIVE)),
+    **dict.fromkeys(["Adagrad", "Adam", "AdamW", "SGD"], _ELEMENTWISE),
+    **dict.fromkeys(["Adadelta", "Adamax", "NAdam", "RAdam"], _ELEMENTWISE._replace(divisors=_NON_NEGATIVE)),
+    **dict.fromkeys(["Adafactor", "Muon"], OptimizerTraits("parameter", (), _NON_NEGATIVE)),
+    "SparseAdam": OptimizerTraits("parameter", (), _NON_NEGATIVE, divisors=_NON_NEGATIVE),
     "ASGD": OptimizerTraits("chunk", ("ax",), _NON_NEGATIVE, is_recordable=True),
     "Rprop": OptimizerTraits("chunk", ("step_size",), _NON_NEGATIVE),
     "RMSprop": OptimizerTraits("chunk", (), _NON_NEGATIVE, _keep_variance_positive, is_recordable=True),
 }
+# By the class's name. With these keys in 8 bits, `benchmarks.census` ends over 5% from the same class in FP32.
+_SENSITIVE: dict[str, tuple[str, ...]] = {"AdamMini": ("m",), "DAdaptAdan": ("previous_grad",), "VSGD": ("bg",)}
 
 
 @functools.cache
@@ -45,7 +51,7 @@ def traits_of(cls: type) -> OptimizerTraits:
     """A subclass inherits the traits unless it has a `step` of its own."""
     owner = next(base for base in cls.__mro__ if "step" in vars(base) and not _only_adds_hooks(base))
     known = (traits for name, traits in _STOCK.items() if getattr(torch.optim, name, None) is owner)
-    return next(known, OptimizerTraits())
+    return next(known, OptimizerTraits(fp32_keys=_SENSITIVE.get(owner.__name__, ())))
 
 
 def _only_adds_hooks(cls: Any) -> bool:
@@ -80,3 +86,8 @@ def resembles(state: Tensor, weight: Tensor) -> bool:
     """Whether this state is a copy or an average of the weights. Rounding it would round the weights."""
     size = max(float(state.norm()), float(weight.norm()))
     return float(torch.dist(state.reshape(-1), weight.reshape(-1))) < 0.75 * size
+
+
+def may_divide(state: Tensor) -> bool:
+    """Whether this state is non-negative, as a second moment is."""
+    return not state.is_meta and bool((state >= 0).all())

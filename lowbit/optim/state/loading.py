@@ -13,8 +13,10 @@ from lowbit import compat
 from lowbit.formats.catalog import FORMAT_VERSION, check_version
 from lowbit.optim.options import OPTIONAL_KEYS
 from lowbit.optim.params import Group, ParamRef, param_refs
-from lowbit.optim.peer_options import has_l2_decay, overrides_of, warn_of_l2_decay
-from lowbit.optim.state import foreign, masters, storage, torchao_offload
+from lowbit.optim.peers import state as peer_state
+from lowbit.optim.peers import torchao_offload
+from lowbit.optim.peers.options import has_l2_decay, overrides_of, warn_of_l2_decay
+from lowbit.optim.state import masters, storage
 from lowbit.optim.state.spec import MASTER, ROUNDING_STEP, STEP, StateSpec
 from lowbit.optim.state.store import LowBitStore
 from lowbit.tensor import QuantizedTensor, access
@@ -81,11 +83,11 @@ class Loader:
         store, ref = self._store, live._replace(group=group)
         declared = store.declared_for(ref)
         overrides_of(store.optimizer, ref)  # a bad one must raise before the old state is dropped
-        if foreign.is_from_bitsandbytes(state) and has_l2_decay(group):
+        if peer_state.is_from_bitsandbytes(state) and has_l2_decay(group):
             warn_of_l2_decay()
         try:
-            if foreign.is_foreign(state):  # rounded at once, so that only one parameter's state is ever in FP32
-                state = foreign.decode_state(state)
+            if peer_state.is_foreign(state):  # rounded at once, so that only one parameter's state is ever in FP32
+                state = peer_state.decode_state(state)
                 _check_state(state, ref.param, declared)
                 state = {key: store.adopt(ref, key, value) for key, value in state.items()}
             state = state if state.keys() == {MASTER} else store.completed(ref.group, state)
@@ -119,7 +121,8 @@ def _merge(live: Group, saved: Group) -> Group:
         merged["lr"] = live["lr"].new_tensor(float(merged["lr"]))
     elif isinstance(merged.get("lr"), Tensor):  # torchao saves a tensor
         merged["lr"] = float(merged["lr"])
-    if saved.get("granularity") == "all" and live.get("granularity", "") is None:
+    # The first release saved "all" for every unknown class. Its groups are those without "offload".
+    if saved.get("granularity") == "all" and "offload" in saved and live.get("granularity", "") is None:
         merged["granularity"] = "all"  # the class may need plain tensors, and only a first step can find that out
     merged["state_formats"] = saved.get("state_formats", {}) | live["state_formats"]
     return merged

@@ -10,7 +10,7 @@ from lowbit import compat
 from lowbit.formats.layout import Layout
 from lowbit.kernels.masters import converted, exact_values, set_exact_values
 from lowbit.notices import warn_once
-from lowbit.optim.params import ParamRef, noise_for, shard_like
+from lowbit.optim.params import ParamRef, noise_for
 from lowbit.optim.state.placement import pinned, state_device
 from lowbit.optim.state.spec import MASTER
 from lowbit.tensor import QuantizedTensor, access
@@ -35,8 +35,8 @@ def master_dtype(ref: ParamRef) -> torch.dtype | None:
 def for_state(param: Tensor, shard: Tensor) -> Tensor:
     """Low bits are stored as int8 with one more dimension, because NCCL and gloo cannot send int16."""
     if shard.dtype == torch.float32:
-        return shard_like(param, shard)
-    return shard_like(param, shard.unsqueeze(-1).view(torch.int8), (*param.shape, shard.itemsize))
+        return compat.shard_like(param, shard)
+    return compat.shard_like(param, shard.unsqueeze(-1).view(torch.int8), (*param.shape, shard.itemsize))
 
 
 def shard_of(master: Tensor | None) -> Any:

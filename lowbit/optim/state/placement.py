@@ -13,7 +13,7 @@ from lowbit import compat
 from lowbit.kernels.job import Operand, buffers_of
 from lowbit.kernels.packed import Packed
 from lowbit.optim.options import MINIMAL_OFFLOADED_SIZE
-from lowbit.optim.params import Group, ParamRef, shard_like
+from lowbit.optim.params import Group, ParamRef
 
 _CPU = torch.device("cpu")
 
@@ -35,7 +35,7 @@ def pinned(ref: ParamRef, value: Any) -> Any:
     if not (is_offloaded(ref.group) and ref.param.is_cuda and isinstance(shard, Tensor) and shard.is_cpu):
         return value
     is_ready = not shard.dim() or not shard.numel() or shard.is_pinned()
-    return value if is_ready else shard_like(value, shard.pin_memory())
+    return value if is_ready else compat.shard_like(value, shard.pin_memory())
 
 
 def fetched(operand: Any, device: torch.device) -> Any:

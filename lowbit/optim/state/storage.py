@@ -9,7 +9,6 @@ from torch import Tensor
 
 from lowbit import compat
 from lowbit.formats.codec import Encoding
-from lowbit.optim.params import shard_like
 from lowbit.tensor import QuantizedState, QuantizedTensor, access
 
 
@@ -39,13 +38,13 @@ def copy_as(value: Tensor, encoding: Encoding | None, device: torch.device) -> T
         shard = shard.to(device, torch.float32, copy=True, memory_format=torch.contiguous_format)
     else:
         shard = full(encoding, shard.shape, device).copy_(shard)
-    return shard_like(value, shard)
+    return compat.shard_like(value, shard)
 
 
 def copy_of(value: Any, device: torch.device) -> Any:
     """A copy whose tensors keep their dtypes."""
     if isinstance(value, Tensor):
-        return shard_like(value, compat.local(value).detach().to(device, copy=True))
+        return compat.shard_like(value, compat.local(value).detach().to(device, copy=True))
     if type(value) in (list, tuple):
         return type(value)(copy_of(item, device) for item in value)
     return copy.deepcopy(value)

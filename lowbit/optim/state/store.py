@@ -13,8 +13,9 @@ from lowbit import compat
 from lowbit.formats.catalog import MIN_QUANTIZED_SIZE, state_encoding
 from lowbit.formats.codec import Encoding
 from lowbit.notices import warn_once
-from lowbit.optim import options, peer_options
-from lowbit.optim.params import Group, ParamRef, check_parameter, note_first_step, shard_like
+from lowbit.optim import options
+from lowbit.optim.params import Group, ParamRef, check_parameter, note_first_step
+from lowbit.optim.peers import options as peer_options
 from lowbit.optim.state import masters, storage
 from lowbit.optim.state.placement import is_offloaded, pinned, state_device, wait_for_offloaded_state
 from lowbit.optim.state.spec import MASTER, OWN_KEYS, ROUNDING_STEP, STEP, StateSpec
@@ -76,7 +77,7 @@ class StockStore(StateStore):
         if storage.is_dense_float(value) and value.numel() == ref.param.numel():
             shard = compat.local(value)  # stock fused steps assume that state has its parameter's strides
             target = torch.zeros_like(weight) if shard.shape == weight.shape else weight.new_zeros(shard.shape)
-            return shard_like(value, target.copy_(shard))
+            return compat.shard_like(value, target.copy_(shard))
         return storage.copy_of(value, weight.device)
 
 
@@ -148,15 +149,8 @@ class LowBitStore(StateStore):
         for key in [key for key in declared if key not in state]:
             encoding = self.encoding_for(ref, key, ref.param.numel())
             initial = storage.full(encoding, weight.shape, device, declared[key].initial)
-            state[key] = pinned(ref, shard_like(ref.param, initial))
+            state[key] = pinned(ref, compat.shard_like(ref.param, initial))
         return state
-
-    def discard(self, params: Iterable[Tensor]) -> None:
-        """Undo a first step that failed. A master stays, because it may be the only copy of the initial values."""
-        for param in params:
-            state = self.optimizer.state.pop(param, {})
-            if MASTER in state:
-                self.optimizer.state[param] = {MASTER: state[MASTER]}
 
     def load(self, ref: ParamRef, items: Iterable[tuple[str, Any]]) -> None:
         for key, value in items:

@@ -122,7 +122,7 @@ def _write_back(weight: QuantizedWeight, source: Tensor) -> None:
         weight._assign(source)
     elif not payload.knows_more and (not change or _is_rounding_error(weight, source, shown)):
         weight._write(shown.mul_(is_kept), stochastic=False)
-    elif change and not payload.is_average and _is_other_weight(weight, source):
+    elif change and not payload.is_average and (_is_other_weight(weight, source) or _is_origin(weight, source)):
         weight._assign(source)
     else:
         if weight._before_update(accumulates=change > 0, blends=change > 0):
@@ -142,6 +142,14 @@ def _is_other_weight(weight: QuantizedWeight, source: Tensor) -> bool:
     if weight._packed is None or not weight._are_levels(source):
         return False
     return not (weight._payload.knows_more and weight._rounded(source).codes.equal(weight._packed.codes))
+
+
+def _is_origin(weight: QuantizedWeight, source: Tensor) -> bool:
+    """Whether an untrained weight was rounded from these values, as when it is initialised again with one seed."""
+    payload = weight._payload
+    if weight._packed is None or payload.is_trained or payload.has_had_gradient or payload.is_copy:
+        return False
+    return all(map(torch.equal, weight._rounded(source).buffers, weight._packed.buffers))
 
 
 def _apply_change(weight: QuantizedWeight, source: Tensor, shown: Tensor) -> None:

@@ -1,7 +1,7 @@
 """Communication, as DistributedDataParallel and ZeroRedundancyOptimizer use it to make replicas equal."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -17,7 +17,7 @@ def communicate(op: compat.Op, first: Any, /, *args: Any, **kwargs: Any) -> Any:
 
     A c10d operator writes its first argument in the background, and its schema does not say so.
     """
-    decode = _exact if compat.is_within(compat.Need.EXACT_TRANSFER) else _exact_as_it_appears
+    decode = _exact if _is_exact_transfer() else _exact_as_it_appears
     buffers = compat.map_tensors(decode, first)
     result = op(buffers, *compat.map_tensors(plain, args), **kwargs)
     name = op.overloadpacket.__name__
@@ -36,7 +36,7 @@ def communicate(op: compat.Op, first: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 def concatenate(op: compat.Op, tensors: list[Tensor], *args: Any) -> Tensor:
     """DDP joins weights to broadcast them, and copies the result back. That must lose nothing."""
-    if compat.is_within(compat.Need.EXACT_TRANSFER):
+    if _is_exact_transfer():
         return op([_exact(tensor).float() for tensor in tensors], *args)
     if all(tensor.dim() == 1 for tensor in tensors):  # a copy, as `parameters_to_vector` makes. Layers join matrices
         return op(list(map(_exact_as_it_appears, tensors)), *args)
@@ -46,7 +46,7 @@ def concatenate(op: compat.Op, tensors: list[Tensor], *args: Any) -> Tensor:
 def gather(op: compat.Op, tensor: QuantizedTensor, *args: Any) -> Tensor:
     """DTensor pads and gathers with these. In FP32, a full state dict can carry the residual."""
     is_exact = tensor.dtype == torch.float32 and tensor._payload.with_residual and not tensor._payload.is_full_width
-    return op(_exact(tensor) if is_exact and compat.is_within(compat.Need.EXACT_GATHER) else plain(tensor), *args)
+    return op(_exact(tensor) if is_exact and _is_exact_transfer() else plain(tensor), *args)
 
 
 def _exact(tensor: Tensor) -> Tensor:
@@ -57,12 +57,15 @@ def _exact_as_it_appears(tensor: Tensor) -> Tensor:
     return tensor._most_exact().to(tensor.dtype) if isinstance(tensor, QuantizedTensor) else tensor
 
 
-def _refuse_flattening() -> None:
-    if compat.is_within(compat.Need.REFUSAL):
-        raise TypeError(
-            "FullyShardedDataParallel (FSDP1) would flatten lowbit's quantized weights into plain ones. Shard with "
-            "torch.distributed.fsdp.fully_shard (FSDP2), or call lowbit.dequantize_(model) first."
-        )
+def _is_exact_transfer() -> bool:
+    return compat.is_within(compat.Need.EXACT_TRANSFER)
+
+
+def _refuse_flattening() -> NoReturn:
+    raise TypeError(
+        "FullyShardedDataParallel (FSDP1) would flatten lowbit's quantized weights into plain ones. Shard with "
+        "torch.distributed.fsdp.fully_shard (FSDP2), or call lowbit.dequantize_(model) first."
+    )
 
 
 compat.on_fsdp1_inspection(QuantizedTensor, _refuse_flattening)

@@ -28,11 +28,11 @@ def to_copy(op: compat.Op, tensor: QuantizedTensor, **options: Any) -> Tensor:
     def move(part: Tensor) -> Tensor:
         return part.to(device, non_blocking=non_blocking, copy=True, memory_format=torch.contiguous_format)
 
-    if tensor.numel() < tensor._payload.packed.layout.numel and compat.is_within(compat.Need.PADDING):
-        payload = Payload(tensor._payload.packed.map(move))
-        return type(tensor)(payload, tensor.shape, dtype, tensor.stride(), int(tensor.storage_offset()))
     tensor._note_gradient()
     payload, region = tensor._payload, tensor._window.region
+    if payload.is_padded and non_blocking:  # FSDP2 uploads an offloaded shard, and all ranks must send one size
+        twin = payload.exact_copy(payload.whole, move)
+        return type(tensor)(twin, tensor.shape, dtype, tensor.stride(), int(tensor.storage_offset()))
     if tensor.requires_grad and torch.is_grad_enabled() and device == tensor.device:  # a layer's cast, as in autocast
         return _over(payload.shown_copy(region, move), tensor, dtype)
     # `Module.to` replaces a parameter and keeps no second copy. The optimizer still has the master.
@@ -68,6 +68,7 @@ def new_like(op: compat.Op, tensor: QuantizedTensor, *size: Any, **options: Any)
     new = tensor._zeros(tensor._encoding, shape, dtype, device, tensor._payload.noise_key)
     model = tensor._payload
     new._payload.residual_bits, new._payload.is_trainable = model.residual_bits, model.is_trainable
+    new._payload.is_padded = op is aten.new_zeros.default and isinstance(tensor, QuantizedWeight)
     if model.unrounded is not None:
         new._payload.keep_unrounded(model.unrounded.dtype)
     return new

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from lowbit import compat
 from lowbit.formats.gradient import GradientCodec
+from lowbit.kernels.chunks import chunk_size
 from lowbit.kernels.convert import FLOAT_DTYPES
 from lowbit.kernels.packed import Packed
 from lowbit.tensor.gradient import QuantizedGradient
@@ -41,7 +42,7 @@ def _blocks_of(tensor: Tensor) -> Packed | None:
 def _in_slabs(op: compat.Op, /, *args: Any, **kwargs: Any) -> Any:
     """An elementwise update, of the gradient or with it."""
     handler, tensors = QuantizedTensor._handler_for(op), compat.tensors_in((args, kwargs))
-    shape, size = tensors[0].shape, slabs.slab_size(tensors[0])
+    shape, size = tensors[0].shape, chunk_size(tensors[0].device)
     can_be_cut = all(each.layout == torch.strided and (each.shape == shape or each.numel() == 1) for each in tensors)
     if tensors[0].numel() <= size or not can_be_cut:
         return handler(op, *args, **kwargs)
@@ -104,7 +105,7 @@ def _norm(
     """The norm of the slabs' norms. DTensor asks for the sum of powers instead."""
     if dim or not gradient.dim() or not gradient.numel():
         return read_only(op, gradient, order, dim, keepdim, dtype=dtype)
-    rows = slabs.slabs_of(gradient, slabs.slab_size(gradient))
+    rows = slabs.slabs_of(gradient, chunk_size(gradient.device))
     parts = torch.stack([op(widened(gradient if len(rows) == 1 else gradient[each]), order) for each in rows])
     total = op(parts, order) if op is aten.linalg_vector_norm.default and order else parts.sum()
     return total.to(dtype or gradient.dtype).reshape([1] * gradient.dim() * keepdim)

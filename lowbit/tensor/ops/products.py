@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from lowbit import compat
+from lowbit.kernels.chunks import chunk_size
 from lowbit.tensor.ops import slabs
 from lowbit.tensor.ops.fallback import on_decoded_values, read_only
 from lowbit.tensor.quantized import QuantizedTensor, plain
@@ -42,7 +43,7 @@ def _needs_slabs(left: Tensor, right: Tensor) -> bool:
     return (
         isinstance(right, QuantizedTensor)
         and not compat.is_traced(right.codes)
-        and right.numel() > _SLABS_PER_PRODUCT * slabs.slab_size(right)
+        and right.numel() > _SLABS_PER_PRODUCT * chunk_size(right.device)
         and not isinstance(left, QuantizedTensor)
         and (left.layout, left.dtype, left.dim(), right.dim()) == (torch.strided, right.dtype, 2, 2)
         and left.shape[1] == len(right)
@@ -52,7 +53,7 @@ def _needs_slabs(left: Tensor, right: Tensor) -> bool:
 def _multiply_in_slabs(
     result: Tensor, left: Tensor, right: Tensor, bias: Tensor | None = None, *, beta: float = 1, alpha: float = 1
 ) -> Tensor:
-    size = _SLABS_PER_PRODUCT * slabs.slab_size(right)
+    size = _SLABS_PER_PRODUCT * chunk_size(right.device)
     bias = None if bias is None else plain(bias).expand_as(result)
     if right.stride(0) < right.stride(1):  # transposed, as in a forward pass: each slab gives some of the columns
         for part in slabs.slabs_of(right.t(), size):

@@ -6,14 +6,6 @@ from torch import Tensor
 
 from lowbit.formats.layout import BLOCK_SIZES, MIN_ROW_LENGTH
 
-# Elements in a slab. An accelerator needs more of them to outweigh the cost of its launches.
-CPU_SLAB_SIZE = 1 << 20
-ACCELERATOR_SLAB_SIZE = 1 << 24
-
-
-def slab_size(tensor: Tensor) -> int:
-    return CPU_SLAB_SIZE if tensor.is_cpu else ACCELERATOR_SLAB_SIZE
-
 
 def slabs_of(tensor: Tensor, size: int) -> list[slice]:
     """Ranges of rows with about `size` elements. No two share a block, in any format."""

@@ -27,9 +27,8 @@ def view(op: compat.Op, tensor: QuantizedTensor, /, *args: Any, **kwargs: Any) -
 
 def reinterpret(op: compat.Op, tensor: QuantizedTensor, shape_or_dtype: Any) -> Tensor:
     """`Tensor.view`, which some callers use to get at a tensor's memory."""
-    if (op is aten.view.dtype or list(shape_or_dtype) == [-1]) and compat.is_within(compat.Need.RAW_VALUES):
-        return op(raw_values(tensor), shape_or_dtype)
-    return view(op, tensor, shape_or_dtype)
+    values = raw_values(tensor) if op is aten.view.dtype or list(shape_or_dtype) == [-1] else None
+    return view(op, tensor, shape_or_dtype) if values is None else op(values, shape_or_dtype)
 
 
 def detach(op: compat.Op, tensor: QuantizedTensor) -> QuantizedTensor:

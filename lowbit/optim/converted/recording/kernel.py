@@ -12,26 +12,24 @@ from torch import Tensor
 from lowbit.ir import Expr, Op, as_float, as_int
 from lowbit.kernels.backends import backend_for
 from lowbit.kernels.dispatch import run_checked
-from lowbit.kernels.job import Job, Operand
 from lowbit.kernels.masters import read_weight, write_weight
 from lowbit.kernels.program import record, record_once
 from lowbit.kernels.trace import PackedSlot, Slot, Trace
 from lowbit.notices import warn_once
-from lowbit.optim.converted.recording.formulas import FACTORIES, FORMULAS
-from lowbit.optim.converted.recording.homes import GradientHome, Home, Place, StateHome, WeightHome
-from lowbit.optim.converted.recording.signs import non_negative_inputs
-from lowbit.optim.converted.recording.tape import Cell, Entry
-from lowbit.optim.state.placement import is_offloaded
-from lowbit.tensor import access
+from lowbit.optim.converted.recording.locations import GradientLocation, StateLocation, WeightLocation
+from lowbit.optim.state.param_state import ParamState
+from lowbit.tracing.formulas import FACTORIES, FORMULAS
+from lowbit.tracing.signs import non_negative_inputs
+from lowbit.tracing.tape import Buffer, Entry, Location
 
 MOST_KERNELS = 24  # for one class. Schedules and branches account for a few
 _kernels_of: dict[type, set[RecordedKernel]] = {}
 
 _SCALAR = ("scalar", None)
-Argument = tuple[str, Any]  # "cell" and its number, "literal" and its value, or the next scalar
+Argument = tuple[str, Any]  # "buffer" and its number, "literal" and its value, or the next scalar
 
 
-class Step(NamedTuple):
+class Operation(NamedTuple):
     name: str
     target: int
     args: tuple[Argument, ...]
@@ -40,13 +38,15 @@ class Step(NamedTuple):
 
 @dataclass(frozen=True)
 class RecordedKernel:
-    steps: tuple[Step, ...]
-    inputs: tuple[tuple[str, int], ...]  # an operand's name and a cell's number, here and in the next
+    operations: tuple[Operation, ...]
+    inputs: tuple[tuple[str, int], ...]  # an operand's name and a buffer's number, here and in the next
     outputs: tuple[tuple[str, int], ...]
     is_stochastic: bool
+    is_divided: bool
     multiplies_gradient: bool
 
-    def __call__(self, trace: Trace, master: Slot | None = None, **slots: Slot) -> None:
+    def __call__(self, trace: Trace, master_weight: Slot | None = None, **slots: Slot) -> None:
+        master = master_weight
         # Which half of a mixed codec a tensor will use follows from the step, and a kernel that knows is much faster.
         signs = non_negative_inputs({name: self._run(trace, slots, master)[0][name] for name, _ in self.outputs}, slots)
         for name, slot in slots.items():
@@ -61,67 +61,68 @@ class RecordedKernel:
             if name == "weight":
                 write_weight(trace, value, slots[name], master, self.is_stochastic)
             else:
-                slots[name].store(value, trace.stochastic())
+                slots[name].store(value, trace.stochastic()._replace(at_most_doubles=self.is_divided))
 
     def _run(self, trace: Trace, slots: Mapping[str, Slot], master: Slot | None) -> tuple[dict[str, Expr], Expr | None]:
         held = {name: slot.value for name, slot in slots.items()} | {"weight": read_weight(slots["weight"], master)}
         if self.multiplies_gradient:
             held["grad"] = held["grad"] * trace.scalars.multiplier
-        cells, scalars = {number: held[name] for name, number in self.inputs}, iter(range(1 << 30))
+        buffers, scalars = {number: held[name] for name, number in self.inputs}, iter(range(1 << 30))
 
         def value_of(argument: Argument) -> Any:
             kind, item = argument
             if kind == "scalar":
                 return getattr(trace.scalars, f"s{next(scalars)}")
-            return cells.get(item) if kind == "cell" else item
+            return buffers.get(item) if kind == "buffer" else item
 
-        for name, target, args, kwargs in self.steps:
-            cells[target] = FORMULAS[name](*map(value_of, args), **{key: value_of(each) for key, each in kwargs})
-        return {name: cells[number] for name, number in self.outputs}, held.get("grad")
+        for name, target, args, kwargs in self.operations:
+            buffers[target] = FORMULAS[name](*map(value_of, args), **{key: value_of(each) for key, each in kwargs})
+        return {name: buffers[number] for name, number in self.outputs}, held.get("grad")
 
 
-def as_kernel(tape: list[Entry], results: Mapping[Cell, Home], place: Place) -> Callable[[], object]:
-    """Every cell that the tape reads has a home. `results` says where the changed ones go."""
-    numbers: dict[Cell, int] = {}
+def as_kernel(tape: list[Entry], results: Mapping[Buffer, Location], source: ParamState) -> Callable[[], object]:
+    """Every buffer that the tape reads has a location. `results` says where the changed ones go."""
+    numbers: dict[Buffer, int] = {}
     scalars: dict[str, float] = {}
 
     def argument(value: Any) -> Argument:
-        if type(value) is Cell:
-            return "cell", numbers.setdefault(value, len(numbers))
+        if type(value) is Buffer:
+            return "buffer", numbers.setdefault(value, len(numbers))
         if value is None:
             return "literal", value
         scalars[f"s{len(scalars)}"] = value.item() if isinstance(value, Tensor) else value
         return _SCALAR
 
-    steps = []
+    operations = []
     for op, args, kwargs, target, _ in tape:
         name = op.overloadpacket.__name__.removesuffix("_")
         own_args = (argument(args[0]), ("literal", args[1])) if name == "pow" else tuple(map(argument, args))
         named = (
             () if name in FACTORIES else tuple((key, argument(each)) for key, each in kwargs.items() if key != "out")
         )
-        steps.append(Step(name, argument(target)[1], own_args, named))
+        operations.append(Operation(name, argument(target)[1], own_args, named))
 
-    operands: dict[str, Operand] = {"weight": access.operand_of(place.weight)}
-    operands |= {name: each for name, each in (("master", place.master), ("grad", place.grad)) if each is not None}
-    names: dict[Home, str] = {}
-    for home in [*(cell.home for cell in numbers if cell.home), *results.values()]:
-        if isinstance(home, StateHome):
-            operands[names.setdefault(home, f"state{len(names)}")] = home.operand
+    operands = source.operands("weight", "grad")
+    names: dict[Location, str] = {}
+    for location in [*(buffer.location for buffer in numbers if buffer.location), *results.values()]:
+        if isinstance(location, StateLocation):
+            operands[names.setdefault(location, f"state{len(names)}")] = location.operand
         else:
-            names[home] = "weight" if isinstance(home, WeightHome) else "grad"
-        if isinstance(home, GradientHome) and home.multiplier is not None:
-            scalars["multiplier"] = home.multiplier
+            names[location] = "weight" if isinstance(location, WeightLocation) else "grad"
+        if isinstance(location, GradientLocation) and location.multiplier is not None:
+            scalars["multiplier"] = location.multiplier
 
-    inputs = tuple((names[cell.home], number) for cell, number in numbers.items() if cell.home)
-    outputs = tuple((names[home], numbers[cell]) for cell, home in results.items())
-    kernel = RecordedKernel(tuple(steps), inputs, outputs, place.is_stochastic, "multiplier" in scalars)
-    job = Job(place.layout, operands, noise=place.next_noise("kernel"), reaches_host=is_offloaded(place.ref.group))
-    is_compiled = _is_worth_compiling(kernel, place.store.original)
+    inputs = tuple((names[buffer.location], number) for buffer, number in numbers.items() if buffer.location)
+    outputs = tuple((names[location], numbers[buffer]) for buffer, location in results.items())
+    kernel = RecordedKernel(
+        tuple(operations), inputs, outputs, source.is_stochastic, source.is_divided, "multiplier" in scalars
+    )
+    job = source.job(operands, source.next_noise("kernel"))
+    is_compiled = _is_worth_compiling(kernel, type(source.store.optimizer))
     program = (record if is_compiled else record_once)(kernel, **job.storages)
     job = job._replace(scalars=program.ordered(scalars))
     # The step has checked the memory of the weight, the gradient and the state.
-    return partial(run_checked, program, job, backend_for(place.device, None if is_compiled else "reference"))
+    return partial(run_checked, program, job, backend_for(source.device, None if is_compiled else "reference"))
 
 
 def _is_worth_compiling(kernel: RecordedKernel, cls: type) -> bool:

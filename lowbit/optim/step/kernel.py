@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from lowbit.ir import truncate
 from lowbit.kernels.masters import read_weight, write_weight
 from lowbit.kernels.trace import Slot, Trace
-from lowbit.optim.fused.rule import Rule
+from lowbit.optim.step.rule import Rule
 
 
 @dataclass(frozen=True)

@@ -2,32 +2,27 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from lowbit import compat
+from lowbit.interrupts import deferring_interrupts
 from lowbit.kernels.backends import backend_for
-from lowbit.optim.host_gradients import host_gradients_of
-from lowbit.optim.interrupts import deferring_interrupts
+from lowbit.optim.hooks.host_gradients import host_gradients_of
 from lowbit.optim.params import Group, ParamRange, param_ranges, renew_seed
-from lowbit.optim.peer_options import REMEMBERED_OVERRIDES, registered_for
+from lowbit.optim.peers.options import REMEMBERED_OVERRIDES, registered_for
 from lowbit.optim.state import masters
 from lowbit.optim.state.loading import Loader
 from lowbit.optim.state.placement import wait_for_offloaded_state
 from lowbit.optim.state.store import LowBitStore, StateStore, StockStore
+from lowbit.optim.step.driver import GradientControl, Step, step_params
 
 _SCALER_ATTRIBUTES = ("grad_scale", "found_inf")
-
-
-class GradientControl(NamedTuple):
-    """What clipping and loss scaling ask of a step. A tensor has one element, and may be on the parameters' device."""
-
-    multiplier: float | Tensor | None = None  # applied to every gradient
-    skip: Tensor | None = None  # if it is not zero, the step changes nothing and is not counted
 
 
 @compat.asked_by_grad_scaler(lambda optimizer: optimizer._lowbit_unscales())
@@ -40,7 +35,7 @@ class LowBitOptimizer(torch.optim.Optimizer):
     def _lowbit_store(self) -> LowBitStore:
         raise NotImplementedError
 
-    def _lowbit_update(self, store: Any, ranges: Sequence[ParamRange], control: GradientControl) -> None:
+    def _lowbit_update(self, step: Step, ranges: Sequence[ParamRange]) -> None:
         """Step those of these parameters that have gradients."""
         raise NotImplementedError
 
@@ -61,9 +56,11 @@ class LowBitOptimizer(torch.optim.Optimizer):
     def _lowbit_unscales(self) -> bool:
         """Whether `step` unscales and skips for `GradScaler`, which otherwise waits for the device to decide.
 
-        Hooks and subclasses that read the gradients expect them unscaled. But `GradScaler` refuses FP16 gradients.
+        Hooks and subclasses that read the gradients expect them unscaled. Lightning would refuse to clip them.
+        But `GradScaler` refuses FP16 gradients.
         """
         has_readers = compat.own_step(type(self)) is not LowBitOptimizer.step or compat.has_step_hooks(self)
+        has_readers |= "lightning" in sys.modules or "pytorch_lightning" in sys.modules
         if self._lowbit_is_fused() and not has_readers:
             return True
         gradients = (param.grad for group in self.param_groups for param in group["params"])
@@ -139,21 +136,6 @@ def _asked_by_grad_scaler(optimizer: LowBitOptimizer) -> Iterator[GradientContro
         yield GradientControl(multiplier, found_inf if isinstance(found_inf, Tensor) else None)
     finally:
         own.update(asked)
-
-
-def step_params(
-    optimizer: LowBitOptimizer, ranges: Sequence[ParamRange], control: GradientControl | None = None
-) -> None:
-    """Step some of the parameters, without the optimizer's hooks."""
-    store, control = optimizer._lowbit_store(), control or GradientControl()
-    for each in ranges:
-        store.check_group(each.group)
-    if control.skip is not None and control.skip.is_cpu:
-        if control.skip.item():
-            return
-        control = control._replace(skip=None)
-    with torch.no_grad(), deferring_interrupts():
-        optimizer._lowbit_update(store, ranges, control)
 
 
 def store_of(optimizer: torch.optim.Optimizer) -> StateStore:

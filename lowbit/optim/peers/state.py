@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from lowbit import compat
-from lowbit.optim.params import shard_like
 
 TORCHAO_CLASSES = {
     "OptimState8bit": "subclass_8bit",
@@ -49,7 +48,7 @@ def decode_torchao(value: Tensor) -> Tensor:
         codes = torch.stack([codes >> 4, codes & 15], dim=1).flatten()
     levels = codes.float() if type(shard).__name__ == "OptimStateFp8" else shard.qmap.float()[codes.int()]
     scales = shard.scale.float().view(-1, 1)
-    return shard_like(value, levels.view(len(scales), -1).mul_(scales).view(shard.shape))
+    return compat.shard_like(value, levels.view(len(scales), -1).mul_(scales).view(shard.shape))
 
 
 def _bitsandbytes(state: dict[str, Any], number: str) -> Tensor:

@@ -19,17 +19,16 @@ from lowbit import compat
 from lowbit.kernels.backends import backend_for, requested_backend
 from lowbit.kernels.bound import overlapping
 from lowbit.kernels.job import Job
-from lowbit.optim.base import GradientControl
-from lowbit.optim.caches import cache_of
-from lowbit.optim.fused.batch import Batch, BatchKind, job_for
-from lowbit.optim.fused.counters import place_counter
-from lowbit.optim.fused.kernel import StepKernel
-from lowbit.optim.fused.rule import Rule
 from lowbit.optim.options import OWN_OPTIONS
-from lowbit.optim.params import ParamRange, ParamRef, check_parameter
-from lowbit.optim.peer_options import count_of_overrides
-from lowbit.optim.state.spec import MASTER
+from lowbit.optim.params import ParamRange, ParamRef, check_parameter, noise_for
+from lowbit.optim.peers.options import count_of_overrides
 from lowbit.optim.state.store import LowBitStore
+from lowbit.optim.step.batch import Batch, BatchKind
+from lowbit.optim.step.caches import cache_of
+from lowbit.optim.step.counters import place_counter
+from lowbit.optim.step.driver import GradientControl, Step
+from lowbit.optim.step.kernel import StepKernel
+from lowbit.optim.step.rule import Rule
 
 _CPU = torch.device("cpu")
 
@@ -66,26 +65,22 @@ def plans_of(optimizer: torch.optim.Optimizer) -> dict[tuple[int, int], _RangePl
     return cache_of(optimizer, "_lowbit_plans")
 
 
-def fused_step(store: LowBitStore, ranges: Sequence[FusedRange], control: GradientControl) -> None:
+def fused_step(step: Step, ranges: Sequence[FusedRange]) -> None:
     """All parameters are checked, and all kernels compiled, before the first is changed."""
+    store, control = step.store, step.control
     plans = [_plan_for(store, each, control) for each in ranges]
     unplanned = [_drop_stale_batches(store, plan, each.range) for plan, each in zip(plans, ranges)]
     for plan, refs in zip(plans, unplanned):
-        for ref in refs:
-            check_fused(store, ref, plan.settings.fused)
-    states = store.optimizer.state
-    unstepped = {ref.param for refs in unplanned for ref in refs if states.get(ref.param, {}).keys() <= {MASTER}}
+        check_fused(step, refs, plan.settings.fused)
     try:
         for plan, refs in zip(plans, unplanned):
-            plan.batches += _new_batches(store, plan, refs)
+            plan.batches += _new_batches(step, plan, refs) if refs else []
         for plan, each in zip(plans, ranges):
             for batch in plan.batches:
                 batch.run(each.range.group, control)
-                if unstepped:
-                    unstepped.difference_update(batch.params)
+                step.finish(batch.params)
     except BaseException:
         plans_of(store.optimizer).clear()
-        store.discard(unstepped)
         raise
 
 
@@ -127,21 +122,23 @@ def _drop_stale_batches(store: LowBitStore, plan: _RangePlan, chosen: ParamRange
     return refs
 
 
-def check_fused(store: LowBitStore, ref: ParamRef, fused: bool | None) -> None:
-    store.check_param(ref)
-    if store.takes_sparse:
-        check_parameter(ref, takes_sparse=False)
-    if fused and not backend_for(ref.param.device).is_fused:
-        raise RuntimeError(f"There is no fused kernel for {ref} on {ref.param.device}. Leave out fused=True.")
+def check_fused(step: Step, refs: list[ParamRef], fused: bool | None) -> None:
+    step.check(refs)
+    for ref in refs:
+        if step.store.takes_sparse:
+            check_parameter(ref, takes_sparse=False)
+        if fused and not backend_for(ref.param.device).is_fused:
+            raise RuntimeError(f"There is no fused kernel for {ref} on {ref.param.device}. Leave out fused=True.")
 
 
-def _new_batches(store: LowBitStore, plan: _RangePlan, refs: list[ParamRef]) -> list[Batch]:
+def _new_batches(step: Step, plan: _RangePlan, refs: list[ParamRef]) -> list[Batch]:
     kernel, counts_on_device, _, backend_name, *_ = plan.settings
-    states, declared = store.optimizer.state, kernel.rule.state
+    states, declared = step.store.optimizer.state, kernel.rule.state
     sorted_out: dict[tuple[BatchKind, bool], list[tuple[ParamRef, Job]]] = {}
     for ref in refs:
-        place_counter(states[ref.param], compat.local(ref.param).device if counts_on_device else _CPU)
-        job = job_for(ref, store.prepare(ref, declared), kernel.rule)
+        prepared = step.prepare(ref, declared)
+        place_counter(prepared.stored, prepared.device if counts_on_device else _CPU)
+        job = prepared.job(prepared.operands("weight", "grad", *declared), noise_for(ref))
         program, backend = job.program(kernel), backend_for(job.device, backend_name)
         job.check(program)
         is_in_place = backend.is_fused and job.layout.numel > 0 and job.addresses() is not None

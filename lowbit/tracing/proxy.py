@@ -11,41 +11,41 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from lowbit import compat
-from lowbit.optim.converted.recording.tape import Cell, Lease
+from lowbit.tracing.tape import Buffer, Reference
 
 
 def _on_its_memory(name: str) -> Callable[..., Any]:
     """For a method that goes around the operators. Its caller may write to that memory at any time in this step."""
 
-    def method(self: StandIn, *args: Any, **kwargs: Any) -> Any:
-        if self.cell.owner:
-            self.cell.owner.pin(self.cell, f"it calls {name}")
+    def method(self: Proxy, *args: Any, **kwargs: Any) -> Any:
+        if self.buffer.recorder:
+            self.buffer.recorder.pin(self.buffer, f"it calls {name}")
         return getattr(self.materialised(), name)(*args, **kwargs)
 
     return method
 
 
-class StandIn(Tensor):
-    """A shape, strides and an offset over a cell."""
+class Proxy(Tensor):
+    """A shape, strides and an offset over a buffer."""
 
     handler_for: ClassVar[Callable[[compat.Op], Callable[..., Any]]]
-    _lease: Lease
-    cell: Cell
-    is_whole: bool  # it is all of its cell, in the same shape
+    _reference: Reference
+    buffer: Buffer
+    is_whole: bool  # it is all of its buffer, in the same shape
 
     __torch_function__ = compat.NO_TORCH_FUNCTION
 
     def __new__(
         cls,
-        cell: Cell,
+        buffer: Buffer,
         device: torch.device,
         shape: Sequence[int] | None = None,
         strides: Sequence[int] | None = None,
         offset: int = 0,
-    ) -> StandIn:
-        self = compat.make_wrapper(cls, cell.shape if shape is None else shape, strides, offset, cell.dtype, device)
-        is_whole = shape is None or (shape == cell.shape and self.is_contiguous())
-        vars(self).update(_lease=cell.lease(), cell=cell, is_whole=is_whole)
+    ) -> Proxy:
+        self = compat.make_wrapper(cls, buffer.shape if shape is None else shape, strides, offset, buffer.dtype, device)
+        is_whole = shape is None or (shape == buffer.shape and self.is_contiguous())
+        vars(self).update(_reference=buffer.reference(), buffer=buffer, is_whole=is_whole)
         return self
 
     def __init__(self, *args: Any) -> None:
@@ -54,21 +54,21 @@ class StandIn(Tensor):
     @classmethod
     @compat.never_compiled
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        return StandIn.handler_for(op)(op, args, kwargs or {})
+        return Proxy.handler_for(op)(op, args, kwargs or {})
 
     @property
-    def fills_cell(self) -> bool:
-        return self.is_whole or (self.is_contiguous() and self.numel() == torch.Size(self.cell.shape).numel())
+    def fills_buffer(self) -> bool:
+        return self.is_whole or (self.is_contiguous() and self.numel() == torch.Size(self.buffer.shape).numel())
 
-    def alias(self) -> StandIn:
+    def alias(self) -> Proxy:
         if self.is_whole:
-            return StandIn(self.cell, self.device)
-        return StandIn(self.cell, self.device, self.shape, self.stride(), int(self.storage_offset()))
+            return Proxy(self.buffer, self.device)
+        return Proxy(self.buffer, self.device, self.shape, self.stride(), int(self.storage_offset()))
 
     def materialised(self) -> Tensor:
         """A plain tensor that shares this one's memory, for as long as its parameter has FP32 copies."""
-        cell = self.cell
-        real = cell.owner.fetch(cell) if cell.owner else cell.fetch()
+        buffer = self.buffer
+        real = buffer.recorder.fetch(buffer) if buffer.recorder else buffer.fetch()
         if self.is_whole:
             return real
         return real.as_strided(self.shape, self.stride(), real.storage_offset() + self.storage_offset())
@@ -79,11 +79,11 @@ class StandIn(Tensor):
 
     @data.setter
     def data(self, value: Tensor) -> None:
-        if not isinstance(value, StandIn):
+        if not isinstance(value, Proxy):
             real = value.detach().contiguous()
-            value = StandIn(Cell(self.cell.owner, real.shape, real.dtype, real=real), real.device)
+            value = Proxy(Buffer(self.buffer.recorder, real.shape, real.dtype, real=real), real.device)
         compat.set_data(self, value)
-        vars(self).update(_lease=value._lease, cell=value.cell, is_whole=value.is_whole)
+        vars(self).update(_reference=value._reference, buffer=value.buffer, is_whole=value.is_whole)
 
     data_ptr, untyped_storage, storage, numpy, __dlpack__ = map(
         _on_its_memory, ["data_ptr", "untyped_storage", "storage", "numpy", "__dlpack__"]
@@ -102,7 +102,7 @@ class StandIn(Tensor):
         return copy.deepcopy(self).__reduce_ex__(protocol)
 
 
-class ParameterStandIn(StandIn):
+class ParameterProxy(Proxy):
     """Classes read and set attributes of their parameters, such as `use_muon`. Those are the real one's.
 
     In a set or a dict it counts as the real one too.
@@ -118,25 +118,25 @@ class ParameterStandIn(StandIn):
         return getattr(vars(self)["param"], name) if "param" in vars(self) else object.__getattribute__(self, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if hasattr(StandIn, name):
+        if hasattr(Proxy, name):
             super().__setattr__(name, value)
         else:
             setattr(vars(self)["param"], name, value)
 
 
 class PlainTensors(TorchFunctionMode):
-    """For calls that a plain tensor answers alone, though they are given a stand-in."""
+    """For calls that a plain tensor answers alone, though they are given a proxy."""
 
     _SETTER = compat.DATA_SETTER
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if (
             function in (Tensor.__eq__, Tensor.eq)
-            and isinstance(args[1], ParameterStandIn)
+            and isinstance(args[1], ParameterProxy)
             and vars(args[1])["param"] is args[0]
         ):
             return True
         # PyTorch accepts `plain.data = wrapper`, and crashes on the next use.
-        if function == self._SETTER and isinstance(args[1], StandIn) and not isinstance(args[0], StandIn):
+        if function == self._SETTER and isinstance(args[1], Proxy) and not isinstance(args[0], Proxy):
             args = args[0], args[1].materialised().clone()
         return function(*args, **(kwargs or {}))

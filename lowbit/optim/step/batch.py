@@ -12,20 +12,16 @@ from torch import Tensor
 
 from lowbit import compat
 from lowbit.formats.codec import Encoding
-from lowbit.formats.layout import Layout
 from lowbit.kernels.backends import Backend, Scalars
 from lowbit.kernels.bound import BoundJobs
 from lowbit.kernels.dispatch import run_checked
 from lowbit.kernels.job import Job
 from lowbit.kernels.program import Program
 from lowbit.notices import warn_once
-from lowbit.optim.base import GradientControl
-from lowbit.optim.fused.counters import Counters
-from lowbit.optim.fused.rule import Number, Rule
-from lowbit.optim.params import Group, ParamRef, noise_for
-from lowbit.optim.state import masters
-from lowbit.optim.state.placement import is_offloaded
-from lowbit.optim.state.spec import MASTER
+from lowbit.optim.params import Group, ParamRef
+from lowbit.optim.step.counters import Counters
+from lowbit.optim.step.driver import GradientControl
+from lowbit.optim.step.rule import Number, Rule
 from lowbit.tensor import access
 
 States = Mapping[Tensor, dict[str, Any]]
@@ -33,15 +29,6 @@ States = Mapping[Tensor, dict[str, Any]]
 _GRAD = operator.attrgetter("grad")
 _PLACEMENTS = operator.attrgetter("placements")
 _WORTH_A_WARNING = 1 << 16  # elements; a network's first convolution is smaller, and costs nothing to copy
-
-
-def job_for(ref: ParamRef, state: dict[str, Any], rule: Rule) -> Job:
-    weight, grad = compat.local(ref.param), compat.local(ref.param.grad)
-    operands = {"weight": access.operand_of(weight), "grad": access.gradient_operand(grad)}
-    operands |= {key: access.operand_of(compat.local(state[key])) for key in rule.state}
-    if MASTER in state:
-        operands[MASTER] = masters.shard_of(state[MASTER])
-    return Job(Layout.of(weight.shape), operands, noise=noise_for(ref), reaches_host=is_offloaded(ref.group))
 
 
 class BatchKind(NamedTuple):
@@ -95,7 +82,6 @@ class Batch:
                     "The result is the same, and the step is slower."
                 )
         self._counters.advance(control.skip)
-        compat.bump_versions(self.params)
 
     def _operands(self, states: list[dict[str, Any]]) -> dict[str, Sequence[Any]]:
         storages = self._kind.program.storages

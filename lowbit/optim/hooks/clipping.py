@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from lowbit import compat
-from lowbit.optim.base import GradientControl
+from lowbit.optim.step.driver import GradientControl
 from lowbit.tensor import QuantizedTensor
 
 # It lives in the optimizer's first group, so that it is saved and a resume is exact.

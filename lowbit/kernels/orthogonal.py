@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
@@ -12,24 +12,32 @@ from torch import Tensor
 from lowbit import compat
 from lowbit.formats.layout import ceil_div
 from lowbit.notices import warn_once
-from lowbit.optim.params import Group, ParamRef, shard_like
 
 _SHORTEST_EXPERT_SIDE = 32  # a one-dimensional convolution has three dimensions too, and a shorter kernel
 
 
-def is_stacked(ref: ParamRef) -> bool:
+class Matrix(Protocol):
+    @property
+    def param(self) -> Tensor: ...
+
+    @property
+    def group(self) -> dict[str, Any]:
+        """Muon's options."""
+
+
+def is_stacked(ref: Matrix) -> bool:
     shape, stacked = ref.param.shape, ref.group["stacked"]
     return len(shape) > 2 and (
         len(shape) == 3 and min(shape[1:]) >= _SHORTEST_EXPERT_SIDE if stacked is None else stacked
     )
 
 
-def matrix_shape(ref: ParamRef) -> tuple[int, int]:
+def matrix_shape(ref: Matrix) -> tuple[int, int]:
     rows, *rest = ref.param.shape[is_stacked(ref) :]
     return rows, torch.Size(rest).numel()
 
 
-def newton_schulz(matrices: Tensor, group: Group) -> Tensor:
+def newton_schulz(matrices: Tensor, group: dict[str, Any]) -> Tensor:
     """Moves the singular values of one BF16 matrix, or of a stack, close to 1. It overwrites its input."""
     is_tall, (a, b, c) = matrices.shape[-2] > matrices.shape[-1], group["ns_coefficients"]
     x, multiply_add = matrices.mT if is_tall else matrices, torch.addmm if matrices.dim() == 2 else torch.baddbmm
@@ -41,10 +49,10 @@ def newton_schulz(matrices: Tensor, group: Group) -> Tensor:
 
 
 def orthogonalised(
-    refs: Sequence[ParamRef], update_of: Callable[[ParamRef], Tensor], apply: Callable[[ParamRef, Tensor], None]
+    refs: Sequence[Matrix], update_of: Callable[[Any], Tensor], apply: Callable[[Any, Tensor], None]
 ) -> None:
     """`update_of` and `apply` deal in this rank's shards. Ranks take turns, and each has one whole matrix at a time."""
-    shared: dict[Any, list[ParamRef]] = {}
+    shared: dict[Any, list[Matrix]] = {}
     for ref in refs:
         if (group := _group_that_shares(ref)) is not None:
             shared.setdefault(group, []).append(ref)
@@ -56,35 +64,35 @@ def orthogonalised(
             _one_each(own[start : start + ranks], group, update_of, apply)
 
 
-def _of_whole(ref: ParamRef, update: Tensor) -> Tensor:
+def _of_whole(ref: Matrix, update: Tensor) -> Tensor:
     shape = (len(update), *matrix_shape(ref)) if is_stacked(ref) else matrix_shape(ref)
     return newton_schulz(update.reshape(shape), ref.group).reshape(update.shape).contiguous()
 
 
-def _cuts(ref: ParamRef) -> list[int]:
+def _cuts(ref: Matrix) -> list[int]:
     """The dimensions of the mesh along which a matrix is in pieces."""
     placements = enumerate(compat.placements(ref.param) or ())
     return [dim for dim, each in placements if not each.is_replicate() and not (is_stacked(ref) and each.is_shard(0))]
 
 
-def _group_that_shares(ref: ParamRef) -> Any:
+def _group_that_shares(ref: Matrix) -> Any:
     param, cuts = ref.param, _cuts(ref)
     is_by_rows = len(cuts) == 1 and compat.placements(param)[cuts[0]].is_shard(0)
     return param.device_mesh.get_group(cuts[0]) if is_by_rows else None  # type: ignore[attr-defined]
 
 
-def _alone(ref: ParamRef, update: Tensor) -> Tensor:
+def _alone(ref: Matrix, update: Tensor) -> Tensor:
     if not _cuts(ref):
         return _of_whole(ref, update) if update.numel() else update
     warn_once(
         "lowbit's Muon shares the work only for matrices that are sharded by rows. Every rank repeats the others'."
     )
-    sharded: Any = shard_like(ref.param, update)
+    sharded: Any = compat.shard_like(ref.param, update)
     return compat.local(compat.placed_like(ref.param, _of_whole(ref, sharded.full_tensor()))).contiguous()
 
 
 def _one_each(
-    refs: list[ParamRef], group: Any, update_of: Callable[[ParamRef], Tensor], apply: Callable[[ParamRef, Tensor], None]
+    refs: list[Matrix], group: Any, update_of: Callable[[Any], Tensor], apply: Callable[[Any, Tensor], None]
 ) -> None:
     """Matrix number i goes to rank i. Shards travel as bytes, padded to one size."""
     rank, ranks, buffers, whole = dist.get_rank(group), dist.get_world_size(group), [], None

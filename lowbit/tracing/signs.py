@@ -39,15 +39,15 @@ def _follows(node: Expr, known: Mapping[Expr, bool]) -> bool:
         case Op.WHERE:
             return known[args[1]] and known[args[2]]
         case Op.MUL:
-            return _is_product_so(*args, known=known)
+            return _product_is_non_negative(*args, known=known)
         case Op.FMA if args[1].op is Op.SUB and args[2].op is Op.WHERE:  # a lerp
             return all(known[each] for each in args[1].args)
         case Op.FMA:
-            return _is_product_so(*args[:2], known=known) and known[args[2]]
+            return _product_is_non_negative(*args[:2], known=known) and known[args[2]]
     return False
 
 
-def _is_product_so(*factors: Expr, known: Mapping[Expr, bool]) -> bool:
+def _product_is_non_negative(*factors: Expr, known: Mapping[Expr, bool]) -> bool:
     """Each factor that may be negative has to occur twice."""
     unpaired, pending = set[Expr](), list(factors)
     while pending:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -11,7 +10,8 @@ import torch
 from torch import Tensor
 
 from lowbit import compat
-from lowbit.optim.params import ParamRange, param_ranges, param_refs, shard_like
+from lowbit.optim.params import ParamRange, param_ranges, param_refs
+from lowbit.tensor.hooks import GradientHooks, weakly
 from lowbit.tensor.host_gradient import HostGradient
 
 _ATTRIBUTE = "_lowbit_host_gradients"
@@ -24,19 +24,12 @@ def host_gradients_of(optimizer: torch.optim.Optimizer) -> HostGradients | None:
 class HostGradients:
     """Only the optimizer keeps this alive, so the hooks end with it."""
 
-    _owners: weakref.WeakValueDictionary[int, HostGradients] = weakref.WeakValueDictionary()  # by each parameter's id
-
     def __init__(self, optimizer: torch.optim.Optimizer, minimal_size: int) -> None:
-        self._is_checked = False
-        self._params = {
-            id(ref.param): ref.param
-            for ref in param_refs(optimizer)
-            if ref.param.requires_grad and ref.param.numel() >= minimal_size
-        }
-        for key, param in self._params.items():
-            self._owners[key] = self  # an earlier optimizer's hook would run first, and take every gradient
-            hook = param.register_post_accumulate_grad_hook(functools.partial(self._take, weakref.ref(self)))
-            weakref.finalize(self, hook.remove)
+        self._hooks = GradientHooks("offload_gradients=True", weakly(self._take))
+        self._hooks.watch(
+            x.param for x in param_refs(optimizer) if x.param.requires_grad and x.param.numel() >= minimal_size
+        )
+        weakref.finalize(self, self._hooks.remove)
         vars(optimizer)[_ATTRIBUTE] = self
         compat.let_grad_scaler_through(optimizer, True)  # so that the hook below can tell that there is one
         optimizer.register_step_pre_hook(_refuse_grad_scaler)
@@ -55,29 +48,26 @@ class HostGradients:
                 yield param_ranges(optimizer)
             while held:
                 (param, group, position), shard = held[0]
-                param.grad = shard_like(param, shard.fetched())
+                param.grad = compat.shard_like(param, shard.fetched())
                 yield [ParamRange([param], group, position)]
                 param.grad = None
                 del held[0]
         finally:  # a step that fails loses no gradient
             for ref, shard in held:
-                ref.param.grad = shard_like(ref.param, shard)
+                ref.param.grad = compat.shard_like(ref.param, shard)
 
-    @staticmethod
-    def _take(reference: weakref.ref[HostGradients], param: Tensor) -> None:
-        self, grad = reference(), param.grad
-        if self is None or self._owners.get(id(param)) is not self or grad is None or grad.layout != torch.strided:
+    def _take(self, param: Tensor) -> None:
+        if (grad := param.grad) is None or grad.layout != torch.strided:
             return
-        if not self._is_checked and (wrapper := compat.reducing_wrapper(self._params)):
+        if wrapper := self._hooks.reducing_wrapper():
             raise RuntimeError(
                 f"offload_gradients=True would take each rank's gradients before {wrapper} averages them. Leave it out."
             )
-        self._is_checked = True
         shard = compat.local(grad)
         # One that is placed otherwise has yet to be reduced, in the step.
         if compat.placements(grad) == compat.placements(param) and not isinstance(shard, HostGradient):
             compat.wait_for_offloaded(grad)
-            param.grad = shard_like(param, HostGradient(shard.cpu(), shard.device))
+            param.grad = compat.shard_like(param, HostGradient(shard.cpu(), shard.device))
 
 
 def _refuse_grad_scaler(optimizer: torch.optim.Optimizer, *_: Any) -> None:

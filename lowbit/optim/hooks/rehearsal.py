@@ -15,7 +15,7 @@ from lowbit import compat
 from lowbit.formats.catalog import MIN_QUANTIZED_SIZE, gradient_encoding
 from lowbit.formats.noise import noise_key
 from lowbit.kernels.convert import FLOAT_DTYPES
-from lowbit.optim.params import ParamRef, shard_like
+from lowbit.optim.params import ParamRef
 from lowbit.tensor import access
 from lowbit.tensor.host_gradient import HostGradient
 
@@ -43,10 +43,10 @@ class Rehearsal:
         norm, is_placed = _norm_of(shard), compat.placements(param.grad) == compat.placements(param)
         if type(shard) is Tensor and shard.layout == torch.strided and is_placed and not shard.requires_grad:
             if not shard.is_cpu:
-                param.grad = shard_like(param, HostGradient(shard.cpu(), shard.device))
+                param.grad = compat.shard_like(param, HostGradient(shard.cpu(), shard.device))
             elif not has_state and shard.dtype in FLOAT_DTYPES and param.numel() >= MIN_QUANTIZED_SIZE:
                 rounded = access.new_gradient(shard, gradient_encoding("8bit"), noise_key("rehearsal", ref.position))
-                param.grad, norm = shard_like(param, rounded), _norm_of(rounded)
+                param.grad, norm = compat.shard_like(param, rounded), _norm_of(rounded)
         self._held[id(param)] = _Held(ref, param.grad, compat.version_of(param.grad), norm)
         if not self.shows_gradients:
             param.grad = None
@@ -71,7 +71,7 @@ class Rehearsal:
                 param.grad = gradient
             del gradient
             if isinstance(shard := compat.local(param.grad), HostGradient):
-                param.grad = shard_like(param, shard.fetched())
+                param.grad = compat.shard_like(param, shard.fetched())
             del shard
             if param.grad is not None:
                 yield ref

@@ -1,4 +1,4 @@
-"""What happens when an aten operator meets a stand-in: it is recorded, makes a view, or runs on real values."""
+"""What happens when an aten operator meets a proxy: it is recorded, makes a view, or runs on real values."""
 
 from __future__ import annotations
 
@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from lowbit import compat
-from lowbit.optim.converted.recording.formulas import COMPARISONS, FACTORIES, FORMULAS, POWERS
-from lowbit.optim.converted.recording.stand_in import StandIn
-from lowbit.optim.converted.recording.tape import Cell, Entry, blank, needs_no_values
 from lowbit.tensor.ops.fallback import one_at_a_time
+from lowbit.tracing.formulas import COMPARISONS, FACTORIES, FORMULAS, POWERS
+from lowbit.tracing.proxy import Proxy
+from lowbit.tracing.tape import Buffer, Entry, needs_no_values, placeholder
 
 aten = torch.ops.aten
 Arguments = dict[str, Any]
@@ -48,32 +48,37 @@ def handler_for(op: compat.Op) -> Callable[[compat.Op, Any, Arguments], Any]:
 
 def _record(name: str, is_in_place: bool, op: compat.Op, args: Any, kwargs: Arguments) -> Any:
     """Only whole tensors of one parameter, and numbers. Any other tensor could change before the tape runs."""
-    written, cells = kwargs.get("out", args[0] if is_in_place else None), []
+    written, buffers = kwargs.get("out", args[0] if is_in_place else None), []
     for each in args if name in FACTORIES else (*args, *kwargs.values()):
-        if isinstance(each, StandIn) and each.is_whole:
-            cells.append(each.cell)
+        if isinstance(each, Proxy) and each.is_whole:
+            buffers.append(each.buffer)
         elif not _is_number(each):
             return _run(op, args, kwargs)
-    owner = cells[0].owner if cells else None
-    is_writable = written is None or (isinstance(written, StandIn) and written.cell.dtype is torch.float32)
-    dtype = owner and is_writable and owner.can_record(cells) and _result_dtype(name, cells, args, kwargs, owner.device)
-    if not (owner and dtype):
+    recorder = buffers[0].recorder if buffers else None
+    is_writable = written is None or (isinstance(written, Proxy) and written.buffer.dtype is torch.float32)
+    dtype = (
+        recorder
+        and is_writable
+        and recorder.can_record(buffers)
+        and _result_dtype(name, buffers, args, kwargs, recorder.device)
+    )
+    if not (recorder and dtype):
         return _run(op, args, kwargs)
-    target = Cell(owner, owner.shape, dtype) if written is None else written.cell
+    target = Buffer(recorder, recorder.shape, dtype) if written is None else written.buffer
     noted = {key: _noted(each) for key, each in kwargs.items()}
-    owner.tape.append(Entry(op, list(map(_noted, args)), noted, target, [*cells, target]))
-    return StandIn(target, owner.device) if written is None else written
+    recorder.tape.append(Entry(op, list(map(_noted, args)), noted, target, [*buffers, target]))
+    return Proxy(target, recorder.device) if written is None else written
 
 
-def _result_dtype(name: str, cells: list[Cell], args: Any, kwargs: Arguments, device: torch.device) -> Any:
+def _result_dtype(name: str, buffers: list[Buffer], args: Any, kwargs: Arguments, device: torch.device) -> Any:
     """FP32 or bool, or None if a kernel would not compute what the operator does."""
-    dtypes = {cell.dtype for cell in cells}
+    dtypes = {buffer.dtype for buffer in buffers}
     if not dtypes <= {torch.float32, torch.bool}:
         return None
     if name in FACTORIES:
         usual: dict[str, list[Any]] = _USUAL_OPTIONS | {"dtype": [torch.float32], "device": [device]}
         is_usual = all(value is None or value in usual.get(key, ()) for key, value in kwargs.items())
-        return torch.float32 if is_usual and (kwargs.get("dtype") or cells[0].dtype) == torch.float32 else None
+        return torch.float32 if is_usual and (kwargs.get("dtype") or buffers[0].dtype) == torch.float32 else None
     if torch.float32 not in dtypes or (name == "pow" and (isinstance(args[1], Tensor) or args[1] not in POWERS)):
         return None
     return torch.bool if name in COMPARISONS else torch.float32
@@ -90,48 +95,48 @@ def _is_single_fp32(value: Tensor) -> bool:
 
 
 def _noted(value: Any) -> Any:
-    return value.cell if isinstance(value, StandIn) else value.clone() if isinstance(value, Tensor) else value
+    return value.buffer if isinstance(value, Proxy) else value.clone() if isinstance(value, Tensor) else value
 
 
 def _run(op: compat.Op, args: Any, kwargs: Arguments) -> Any:
-    stand_ins = {id(each): each for each in compat.tensors_in((args, kwargs)) if isinstance(each, StandIn)}
-    owners = [each.cell.owner for each in stand_ins.values() if each.cell.owner]
+    proxies = {id(each): each for each in compat.tensors_in((args, kwargs)) if isinstance(each, Proxy)}
+    recorders = [each.buffer.recorder for each in proxies.values() if each.buffer.recorder]
     if needs_no_values(op):
-        reals = {key: _blank_like(each) for key, each in stand_ins.items()}
+        reals = {key: _placeholder_like(each) for key, each in proxies.items()}
     else:
-        for owner in owners:
-            owner.stop_recording(f"it uses {op}", beside=owners)
-        reals = {key: each.materialised() for key, each in stand_ins.items()}
+        for recorder in recorders:
+            recorder.stop_recording(f"it uses {op}", beside=recorders)
+        reals = {key: each.materialised() for key, each in proxies.items()}
     real_args, real_kwargs = compat.map_tensors(lambda each: reals.get(id(each), each), (args, kwargs))
     result = op(*real_args, **real_kwargs)
     for each in compat.tensors_in(compat.written_arguments(op, args, kwargs)) if compat.may_write(op) else ():
-        if isinstance(each, StandIn):
+        if isinstance(each, Proxy):
             if reals[id(each)].shape != each.shape:
                 raise ValueError(f"{op} cannot resize a converted optimizer's tensor. Give it one of the right shape.")
-            each.cell.is_changed = True
-    originals: dict[int, Tensor] = {id(real): stand_ins[key] for key, real in reals.items()}
+            each.buffer.is_changed = True
+    originals: dict[int, Tensor] = {id(real): proxies[key] for key, real in reals.items()}
     originals |= {id(each): each for each in compat.tensors_in((args, kwargs))}
 
     def shown(tensor: Tensor) -> Tensor:
-        """A result of a parameter's size may become state, which can be rounded early only behind a stand-in."""
+        """A result of a parameter's size may become state, which can be rounded early only behind a proxy."""
         if id(tensor) in originals:
             return originals[id(tensor)]
-        owner = next((each for each in owners if math.prod(each.shape) == tensor.numel() > 1), None)
+        recorder = next((each for each in recorders if math.prod(each.shape) == tensor.numel() > 1), None)
         is_plain = type(tensor) is Tensor and tensor.layout == torch.strided and tensor.is_contiguous()
-        if not (owner and is_plain and tensor.is_floating_point() and tensor.device == owner.device):
+        if not (recorder and is_plain and tensor.is_floating_point() and tensor.device == recorder.device):
             return tensor
         return (
             tensor
             if op.namespace != "aten"
-            else StandIn(Cell(owner, tensor.shape, tensor.dtype, real=tensor), tensor.device)
+            else Proxy(Buffer(recorder, tensor.shape, tensor.dtype, real=tensor), tensor.device)
         )
 
     return compat.map_tensors(shown, result)
 
 
-def _blank_like(tensor: StandIn) -> Tensor:
+def _placeholder_like(tensor: Proxy) -> Tensor:
     if tensor.is_contiguous():
-        return blank(tensor.shape, tensor.dtype, tensor.device)
+        return placeholder(tensor.shape, tensor.dtype, tensor.device)
     return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device)
 
 
@@ -156,25 +161,25 @@ def _each(op: compat.Op, args: Any, kwargs: Arguments) -> list[Tensor] | None:
 
 def _view(op: compat.Op, args: Any, kwargs: Arguments) -> Any:
     tensor = args[0]
-    if not isinstance(tensor, StandIn):
+    if not isinstance(tensor, Proxy):
         return _run(op, args, kwargs)
 
     def shaped_like(model: Tensor) -> Tensor:
-        return StandIn(tensor.cell, tensor.device, model.shape, model.stride(), int(model.storage_offset()))
+        return Proxy(tensor.buffer, tensor.device, model.shape, model.stride(), int(model.storage_offset()))
 
     models = op(_on_meta(tensor), *args[1:], **kwargs)
     if all(model.dtype == tensor.dtype and not model.is_neg() for model in compat.tensors_in(models)):
         return compat.map_tensors(shaped_like, models)
-    if tensor.cell.owner:
-        tensor.cell.owner.pin(tensor.cell, f"it uses {op}")
+    if tensor.buffer.recorder:
+        tensor.buffer.recorder.pin(tensor.buffer, f"it uses {op}")
     return op(tensor.materialised(), *args[1:], **kwargs)
 
 
 def _reshape_in_place(op: compat.Op, args: Any, kwargs: Arguments) -> Tensor:
     tensor = args[0]
-    if not isinstance(tensor, StandIn):
+    if not isinstance(tensor, Proxy):
         return op(
-            *compat.map_tensors(lambda x: x.materialised().clone() if isinstance(x, StandIn) else x, args), **kwargs
+            *compat.map_tensors(lambda x: x.materialised().clone() if isinstance(x, Proxy) else x, args), **kwargs
         )
     if op.overloadpacket is aten.set_ and len(args) == 2 and isinstance(args[1], Tensor):
         tensor.data = args[1]
@@ -182,14 +187,14 @@ def _reshape_in_place(op: compat.Op, args: Any, kwargs: Arguments) -> Tensor:
         raise NotImplementedError(f"{op} cannot give a converted optimizer's tensor other memory.")
     else:
         model = op(_on_meta(tensor), *args[1:], **kwargs)
-        tensor.data = StandIn(tensor.cell, tensor.device, model.shape, model.stride(), int(model.storage_offset()))
+        tensor.data = Proxy(tensor.buffer, tensor.device, model.shape, model.stride(), int(model.storage_offset()))
     return tensor
 
 
-def _on_meta(tensor: StandIn) -> Tensor:
+def _on_meta(tensor: Proxy) -> Tensor:
     """PyTorch itself works out the view."""
-    storage = torch.empty(tensor.cell.shape, dtype=tensor.dtype, device="meta")
+    storage = torch.empty(tensor.buffer.shape, dtype=tensor.dtype, device="meta")
     return storage.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
 
-StandIn.handler_for = handler_for
+Proxy.handler_for = handler_for

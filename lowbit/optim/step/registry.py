@@ -3,8 +3,8 @@
 from typing import Any, NamedTuple
 
 from lowbit import compat
-from lowbit.optim.fused.rule import Rule
 from lowbit.optim.params import Group
+from lowbit.optim.step.rule import Rule
 
 
 class Replacement(NamedTuple):

@@ -32,6 +32,11 @@ class Rule(ABC):
     def of(cls, group: Group) -> Rule:
         """Raise ValueError if the group's options are invalid."""
 
+    @classmethod
+    def can_replace(cls, group: Group) -> bool:
+        """Whether it can step this group of the stock class that `replaces_step_of` names."""
+        return True
+
     @property
     @abstractmethod
     def state(self) -> Mapping[str, StateSpec]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 import threading
 import weakref
@@ -16,14 +15,16 @@ import torch
 from torch import Tensor
 
 from lowbit import compat
+from lowbit.interrupts import Deferral
 from lowbit.notices import warn_once
-from lowbit.optim.base import GradientControl, LowBitOptimizer, step_params, unwrapped
-from lowbit.optim.clipping import RunningClip
 from lowbit.optim.converted.traits import check_supported, traits_of
-from lowbit.optim.host_gradients import host_gradients_of
-from lowbit.optim.interrupts import Deferral
+from lowbit.optim.hooks.clipping import RunningClip
+from lowbit.optim.hooks.host_gradients import host_gradients_of
+from lowbit.optim.hooks.rehearsal import Rehearsal
 from lowbit.optim.params import ParamRange, ParamRef, param_refs, restrict_params
-from lowbit.optim.rehearsal import Rehearsal
+from lowbit.optim.step.base import LowBitOptimizer, unwrapped
+from lowbit.optim.step.driver import GradientControl, step_params
+from lowbit.tensor.hooks import GradientHooks, weakly
 
 _NO_SCALER = "GradScaler cannot work with step_in_backward. Train in BF16, or use quantize_gradients_."
 _SEVERAL_PASSES = (
@@ -133,35 +134,33 @@ class _KeepAlive:
 
 
 class _Stepper:
-    """The hooks. Python's garbage collector cannot see through a tensor's hooks, so they hold everything weakly.
+    """The hooks, which only the optimizer keeps alive.
 
     A script that never calls `step()` must hear that it has to, and may keep no reference to its optimizer. So until
     the first call, the parameters keep it alive through an ordinary attribute.
     """
 
-    _owners: weakref.WeakValueDictionary[int, _Stepper] = weakref.WeakValueDictionary()  # by each parameter's id
-
     def __init__(self, optimizer: torch.optim.Optimizer, max_norm: float | None, schedule: Any) -> None:
         """`schedule.sync_gradients` is a wrapper's way to say whether this backward pass is the last of a step."""
-        self.is_accumulating = self._is_checked = self._is_in_step = False
+        self.is_accumulating = self._is_in_step = False
         self.is_active = self.warns = True
         self._rehearsal: Rehearsal | None = Rehearsal(shows_gradients=max_norm in (None, math.inf))
-        self._deferral = Deferral(functools.partial(_call, weakref.WeakMethod(self._is_half_stepped)))
+        self._deferral = Deferral(weakly(self._is_half_stepped))
         self.clip = None if max_norm is None else RunningClip(optimizer, float(max_norm))
-        self._schedule, self._graphs = schedule, compat.CompiledGraphs()
+        self._schedule = schedule
         self._optimizer = weakref.ref(optimizer)
         self._lock = threading.Lock()  # autograd has a thread for each device
         self._stepped: set[int] = set()
         self._refs: dict[int, ParamRef] = {}
-        self._hooks: dict[int, Any] = {}
+        self._hooks = GradientHooks("step_in_backward", weakly(self._step))
         self._scaler_flag = compat.let_grad_scaler_through(optimizer, True)
         self._optimizer_hooks = [
             optimizer.register_step_pre_hook(self._before_step),
             optimizer.register_step_post_hook(self._after_step),
             optimizer.register_load_state_dict_post_hook(self._watch_parameters),
         ]
-        weakref.finalize(self, _remove_all, self._hooks)
-        self._watch_parameters(optimizer)
+        weakref.finalize(self, self._hooks.remove)
+        self._watch_parameters(optimizer, takes_over=True)
         for ref in self._refs.values():
             vars(ref.param)[_KeepAlive.NAME] = _KeepAlive(optimizer)
 
@@ -170,28 +169,20 @@ class _Stepper:
         if self._rehearsal:
             list(self._rehearsal.release())
         self._deferral.stop()
-        _remove_all(self._hooks)
+        self._hooks.remove()
         for hook in self._optimizer_hooks:
             hook.remove()
         compat.let_grad_scaler_through(self._optimizer(), self._scaler_flag)
 
     def _stop_keeping_alive(self) -> None:
-        for key, ref in self._refs.items():
-            if self._owners.get(key, self) is self:
+        for ref in self._refs.values():
+            if getattr(vars(ref.param).get(_KeepAlive.NAME), "optimizer", None) is self._optimizer():
                 vars(ref.param).pop(_KeepAlive.NAME, None)
 
-    def _watch_parameters(self, optimizer: torch.optim.Optimizer) -> None:
+    def _watch_parameters(self, optimizer: torch.optim.Optimizer, takes_over: bool = False) -> None:
         """Loading replaces the groups. A parameter that is added or unfrozen later is stepped by `step()` at first."""
         self._refs = {id(ref.param): ref for ref in param_refs(optimizer)}
-        step = weakref.WeakMethod(self._step)
-        for key, ref in self._refs.items():
-            if ref.param.requires_grad and key not in self._hooks:
-                earlier = self._owners.get(key)  # its hook would run first, and take every gradient
-                if earlier is not None and key in earlier._hooks:
-                    earlier._hooks[key].remove()
-                self._owners[key] = self
-                self._hooks[key] = ref.param.register_post_accumulate_grad_hook(lambda param: _call(step, param))
-            compat.reattach_gradient_hooks(ref.param)
+        self._hooks.watch((ref.param for ref in self._refs.values() if ref.param.requires_grad), takes_over)
 
     def _after_step(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
         for ref in self._refs.values():
@@ -299,23 +290,9 @@ class _Stepper:
             self._apply(optimizer, self._refs.get(id(held.param), held))
 
     def _examine_backward(self) -> None:
-        if not self._is_checked and (wrapper := compat.reducing_wrapper(self._refs)):
+        if wrapper := self._hooks.reducing_wrapper():
             raise RuntimeError(
                 f"step_in_backward would apply each rank's gradients before {wrapper} averages them. "
                 "Use fully_shard, or remove the handle."
             )
-        self._is_checked = True
-        if self._graphs.hold_most_of({key: self._refs[key].param.numel() for key in self._hooks.keys() & self._refs}):
-            warn_once(
-                "torch.compile of the whole model computes all gradients before lowbit can step and free any, so "
-                "step_in_backward does not lower the peak. Compile each block on its own."
-            )
-
-
-def _call(method: weakref.WeakMethod[Any], *args: Any) -> Any:
-    return live(*args) if (live := method()) else None
-
-
-def _remove_all(hooks: dict[int, Any]) -> None:
-    for hook in hooks.values():
-        hook.remove()
+        self._hooks.warn_if_compiled_whole()

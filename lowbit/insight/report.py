@@ -11,15 +11,15 @@ from torch import Tensor, nn
 
 from lowbit import compat
 from lowbit.formats.catalog import MIN_QUANTIZED_SIZE
+from lowbit.insight.forecast import state_to_come
 from lowbit.nn.gradients import gradient_to_come
-from lowbit.optim.backward import steps_in_backward
-from lowbit.optim.base import LowBitOptimizer, method_of, store_of, unwrapped
+from lowbit.optim.hooks.backward import steps_in_backward
 from lowbit.optim.params import ParamRef, param_refs
-from lowbit.optim.peer_options import overrides_of
+from lowbit.optim.peers.options import overrides_of
 from lowbit.optim.state import storage
-from lowbit.optim.state.forecast import state_to_come
 from lowbit.optim.state.placement import state_device
 from lowbit.optim.state.spec import MASTER
+from lowbit.optim.step.base import LowBitOptimizer, method_of, store_of, unwrapped
 from lowbit.tensor import QuantizedTensor, QuantizedWeight, access
 
 _NAMES_SHOWN = 3

@@ -1,0 +1,30 @@
+"""Replaces a method of one model, where its library has no hook."""
+
+import copy
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+
+class Method:
+    """Calls `function(model, ...)`. It makes no cycle, which would keep the weights until the next collection."""
+
+    def __init__(self, model: nn.Module, function: Callable[..., Any], twin: nn.Module) -> None:
+        self._model, self._function, self._twin = weakref.ref(model), function, twin
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """In `load().method()`, the model is gone by now. Its shallow copy has the same layers."""
+        model = self._model()
+        return self._function(self._twin if model is None else model, *args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickles of whole models name this class, and the function."""
+        return Method, (self._model(), self._function, self._twin)
+
+
+def replace_method(model: nn.Module, name: str, function: Callable[..., Any]) -> None:
+    twin = copy.copy(model)
+    twin.__dict__ = {key: value for key, value in vars(model).items() if not isinstance(value, Method)}
+    vars(model)[name] = Method(model, function, twin)

@@ -1,0 +1,17 @@
+"""How many elements are worked on at a time, wherever a large tensor must not be decoded or copied whole."""
+
+import torch
+
+# Enough to outweigh the cost of a call, and on a CPU few enough to stay in cache.
+CPU_CHUNK_SIZE = 1 << 20
+ACCELERATOR_CHUNK_SIZE = 1 << 24
+
+
+def chunk_size(device: torch.device) -> int:
+    return CPU_CHUNK_SIZE if device.type == "cpu" else ACCELERATOR_CHUNK_SIZE
+
+
+def kernel_chunk_size(device: torch.device, is_fused: bool) -> int:
+    """The reference back end holds some twenty temporaries of this size. It is a multiple of every block size."""
+    share = 2 if device.type != "cpu" else 1 if is_fused else 8
+    return max(chunk_size(device) // share, 4096)

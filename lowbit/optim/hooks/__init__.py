@@ -1,0 +1,1 @@
+"""What runs when a gradient is complete: stepping in backward, its clipping, and offloading."""

@@ -1,0 +1,80 @@
+"""Runs every step, whichever way it computes: it checks, prepares, runs, and after a failure rolls back."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from lowbit import compat
+from lowbit.interrupts import deferring_interrupts
+from lowbit.optim.params import ParamRange, ParamRef
+from lowbit.optim.state.param_state import ParamState
+from lowbit.optim.state.spec import MASTER, StateSpec
+
+
+class GradientControl(NamedTuple):
+    """What clipping and loss scaling ask of a step. A tensor has one element, and may be on the parameters' device."""
+
+    multiplier: float | Tensor | None = None  # applied to every gradient
+    skip: Tensor | None = None  # if it is not zero, the step changes nothing and is not counted
+
+
+class Step:
+    """What an optimizer's `_lowbit_update` is given. It calls `check`, `prepare` and `finish`, in that order."""
+
+    def __init__(self, store: Any, control: GradientControl) -> None:
+        self.store, self.control = store, control
+        self._unstepped: set[Tensor] = set()  # they had no state, and have not been stepped yet
+
+    @property
+    def is_skipped(self) -> bool:
+        """This waits for the device."""
+        return self.control.skip is not None and bool(self.control.skip.item())
+
+    def check(self, refs: Iterable[ParamRef]) -> None:
+        """For all parameters, before the first is changed."""
+        for ref in refs:
+            self.store.check_param(ref)
+            if self.is_first_for(ref):
+                self._unstepped.add(ref.param)
+
+    def is_first_for(self, ref: ParamRef) -> bool:
+        return bool(self.store.optimizer.state.get(ref.param, {}).keys() <= {MASTER})
+
+    def prepare(self, ref: ParamRef, declared: Mapping[str, StateSpec]) -> ParamState:
+        """Create or convert its state, and its master or residual."""
+        self.store.prepare(ref, declared)
+        return ParamState(self.store, ref)
+
+    def finish(self, params: list[Tensor]) -> None:
+        if self._unstepped:
+            self._unstepped.difference_update(params)
+        compat.bump_versions(params)
+
+    def roll_back(self) -> None:
+        """Drop the state of a first step that failed. A master stays, as the only copy of the initial values."""
+        states = self.store.optimizer.state
+        for param in self._unstepped:
+            if MASTER in (state := states.pop(param, {})):
+                states[param] = {MASTER: state[MASTER]}
+
+
+def step_params(optimizer: Any, ranges: Sequence[ParamRange], control: GradientControl | None = None) -> None:
+    """Step those of these parameters that have gradients, without the optimizer's hooks."""
+    store, control = optimizer._lowbit_store(), control or GradientControl()
+    for each in ranges:
+        store.check_group(each.group)
+    if control.skip is not None and control.skip.is_cpu:
+        if control.skip.item():
+            return
+        control = control._replace(skip=None)
+    step = Step(store, control)
+    with torch.no_grad(), deferring_interrupts():
+        try:
+            optimizer._lowbit_update(step, ranges)
+        except BaseException:
+            step.roll_back()
+            raise

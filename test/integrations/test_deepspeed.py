@@ -1,0 +1,35 @@
+"""DeepSpeed changes what other libraries import, so CI installs it for this file alone."""
+
+import importlib.util
+import subprocess
+import sys
+
+import pytest
+
+SCRIPT = """
+import os, sys
+os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", DS_ACCELERATOR="cpu", GLOO_SOCKET_IFNAME="lo")
+import deepspeed, torch, lowbit
+
+torch.distributed.init_process_group("gloo", f"file://{sys.argv[1]}", rank=0, world_size=1)
+model = torch.nn.Linear(128, 64)
+optimizer = getattr(lowbit.optim, sys.argv[2])(model.parameters())
+config = dict(train_batch_size=1, zero_optimization={"stage": int(sys.argv[3])}, zero_allow_untested_optimizer=True)
+engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
+losses = []
+for _ in range(3):
+    losses.append(engine(torch.ones(1, 128)).sum())
+    engine.backward(losses[-1])
+    engine.step()
+assert losses[2] < losses[1] < losses[0]
+"""
+
+
+@pytest.mark.parametrize("stage", [1, 3])
+@pytest.mark.parametrize("name", ["AdamW8bit", "Muon8bit"])
+def test_zero_trains_with_adamw_and_is_refused_by_muon(name, stage, tmp_path):
+    if not importlib.util.find_spec("deepspeed"):
+        pytest.skip("DeepSpeed is not installed")
+    command = [sys.executable, "-c", SCRIPT, tmp_path / "store", name, str(stage)]
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert "Muon needs whole matrices" in result.stderr if name == "Muon8bit" else not result.returncode, result.stderr
