@@ -25,15 +25,14 @@ def time_against_memory() -> None:
 
 
 def finetune_curves() -> None:
-    figure, panels = plt.subplots(1, 2, figsize=(11, 4), layout="constrained", sharey=True)
-    for axes, (title, results) in zip(panels, json.loads((CACHE / "finetune.json").read_text()).items()):
-        formats = list(dict.fromkeys(name.split(",")[0] for name in results))
-        for name, curves in results.items():
-            format, _, variant = name.partition(", ")
-            style = {"color": f"C{formats.index(format)}", "linestyle": LINES.get(variant, ":"), "linewidth": 1.2}
-            axes.plot(MEASURED_AT, np.mean(curves, axis=0), label=name if axes is panels[0] else None, **style)
-        axes.set(title=f"lr {title}", xlabel="Step")
-    panels[0].set(ylabel="Loss on unseen text")
+    figure, axes = plt.subplots(figsize=(8, 4), layout="constrained")
+    title, results = next(iter(json.loads((CACHE / "finetune.json").read_text()).items()))
+    formats = list(dict.fromkeys(name.split(",")[0] for name in results))
+    for name, curves in results.items():
+        format, _, variant = name.partition(", ")
+        style = {"color": f"C{formats.index(format)}", "linestyle": LINES.get(variant, ":"), "linewidth": 1.2}
+        axes.plot(MEASURED_AT, np.mean(curves, axis=0), label=name, **style)
+    axes.set(title=f"lr {title}", xlabel="Step", ylabel="Loss on unseen text")
     figure.legend(loc="outside right center", frameon=False, fontsize=8)
     figure.savefig(DOCS / "finetune.png", dpi=100)
 

@@ -22,6 +22,8 @@ def noise_over_update(start: Tensor, format: str, is_stock: bool) -> float:
     params = [param, nn.Parameter(first.clone())]
     build = torch.optim.AdamW if is_stock else lowbit.optim.AdamW4bit
     optimizers = [build([each], lr=TRAINER_DEFAULT.rate) for each in params]
+    for optimizer in optimizers:  # or the state's rounding would differ too
+        optimizer.param_groups[0]["seed"] = 0
     if is_stock and format == "bf16":  # it would round to nearest, and lose most updates
         lowbit.quantize_optimizer_(optimizers[0], "fp32")
     generator = torch.Generator().manual_seed(0)

@@ -7,6 +7,8 @@ from lowbit.checkpoint.plain import dequantize_state_dict, full_precision_state_
 from lowbit.checkpoint.torchao_file import load_torchao_file
 from lowbit.insight.report import memory_report
 from lowbit.integrations.export import export_pretrained
+from lowbit.integrations.load import load_pretrained
+from lowbit.integrations.merge import merge_adapter
 from lowbit.nn import filters
 from lowbit.nn.convert import dequantize_, quantize_
 from lowbit.nn.gradients import quantize_gradients_
@@ -29,9 +31,11 @@ __all__ = [
     "full_precision_state_dict",
     "linear_cross_entropy",
     "load_checkpoint",
+    "load_pretrained",
     "load_safetensors",
     "load_torchao_file",
     "memory_report",
+    "merge_adapter",
     "optim",
     "quantize",
     "quantize_",

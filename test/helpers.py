@@ -18,6 +18,7 @@ from lowbit.tracing.proxy import Proxy
 ROOT = Path(__file__).parent.parent
 FORMATS = ["8bit", "fp8", "4bit"]
 WEIGHT_FORMATS = ["fp8", "int8", "nf4", "fp4", "int12"]
+PUBLISHED_FORMATS = ["int4", "mxfp4", "mxfp8", "nvfp4", "bnb-fp4"]
 ADAMW = {"8bit": AdamW8bit, "fp8": AdamWFp8, "4bit": AdamW4bit}
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 

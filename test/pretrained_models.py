@@ -14,6 +14,8 @@ CONFIGS = {
     "ragged": lambda: transformers.LlamaConfig(**_SIZES | {"hidden_size": 132, "intermediate_size": 202}),
     "neox": lambda: transformers.GPTNeoXConfig(**_SIZES),
     "gpt2": lambda: transformers.GPT2Config(n_positions=16, **{k: v for k, v in _SIZES.items() if "inter" not in k}),
+    "uneven": lambda: transformers.LlamaConfig(**_SIZES | {"hidden_size": 160, "intermediate_size": 96}),
+    "gpt-oss": lambda: transformers.GptOssConfig(**_SIZES | _EXPERTS | {"intermediate_size": 128}, num_local_experts=4),
     "mixtral": lambda **own: transformers.MixtralConfig(**_SIZES | _EXPERTS | {"num_local_experts": 4} | own),
 }
 

@@ -8,6 +8,7 @@ from helpers import make_params, train
 from lowbit import quantize_optimizer_
 from lowbit.formats.catalog import AVERAGE_CODEC, RESIDUAL_CODECS, gradient_encoding, state_encoding, weight_encoding
 from lowbit.formats.codec import Encoding
+from lowbit.formats.schemes import WeightFormat
 from lowbit.kernels import convert, operands, residuals
 from lowbit.kernels.program import record
 from lowbit.optim.adam import AdamRule
@@ -23,6 +24,11 @@ AVERAGE = Encoding(AVERAGE_CODEC, 64)
 def with_residual(format, bits):
     codec, block_size = weight_encoding(format)
     return Encoding(RESIDUAL_CODECS[codec, bits], block_size)
+
+
+def published(*format):
+    codec, block_size = WeightFormat(*format).storage((256, 256), BF16).encoding
+    return Encoding(RESIDUAL_CODECS[codec, 8], block_size)
 
 
 def adamw(format, weight, grad, master=None, amsgrad=False, **options):
@@ -62,6 +68,8 @@ PROGRAMS = {
     ),
     "int12": adamw("4bit", weight_encoding("int12"), GRADIENT, multiplies_gradient=True, can_skip=True),
     "fp8 residual": adamw("fp8", with_residual("fp8", 4), BF16),
+    "nvfp4": adamw("4bit", published("nvfp4"), GRADIENT),
+    "zero points": record(convert._round_stochastically, target=published("int4", "row", True), source=FP32),
     "nf4 residual": record(convert._round_stochastically, target=with_residual("nf4", 8), source=AVERAGE),
     "new residual": record(residuals._randomize, weight=with_residual("fp4", 8)),
     "new master": record(residuals._reconcile, weight=with_residual("int8", 4), master=FP32),

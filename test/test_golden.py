@@ -19,6 +19,7 @@ from lowbit.formats.catalog import CODECS, FORMAT_VERSION
 from lowbit.formats.codec import Encoding
 from lowbit.formats.layout import Layout
 from lowbit.formats.mixed import MixedCodec
+from lowbit.kernels.backends import use_backend
 from lowbit.kernels.convert import decode
 from lowbit.kernels.packed import Packed
 from lowbit.tensor import access, serial
@@ -71,10 +72,22 @@ def test_packed_weights_open(version, folder):
         assert_same(weights[format].dequantize(torch.float32), expected.get("shown", expected["weights"])[format])
 
 
+def test_every_published_codec_opens():
+    weights = lowbit.load_safetensors(ROOT / "test/golden/v3/published.safetensors")
+    expected = load_file(ROOT / "test/golden/v3/published-values.safetensors")["values"]
+    assert sorted(weights) == sorted(name for name, codec in CODECS.items() if codec.keeps_scales)
+    with use_backend("reference"):  # compiling a kernel for each would take minutes
+        for name, values in zip(sorted(weights), expected, strict=True):
+            assert access.operand_of(weights[name]).encoding.codec.name == name
+            assert weights[name].block_size == ((2, 16) if "shared" in name else 16)
+            assert_same([weights[name].dequantize(), exact(weights[name])], list(values))
+
+
 def test_the_golden_files_use_every_codec():
     files = [torch.load(path, weights_only=True) for path in (ROOT / "test/golden").glob("v*/state_dicts.pt")]
     stored = [access.operand_of(each) for each in compat.tensors_in(files) if access.encoding_of(each)]
-    assert {packed.encoding.codec.name for packed in stored} == set(CODECS) - {"gradient8"}  # no file holds that one
+    expected = {name for name, codec in CODECS.items() if not codec.keeps_scales} - {"gradient8"}  # no file holds that
+    assert {packed.encoding.codec.name for packed in stored} == expected
     for packed in (each for each in stored if isinstance(each.encoding.codec, MixedCodec)):
         assert set((packed.scales[..., 0] < 0).flatten().tolist()) == {True, False}  # blocks of both halves
 

@@ -64,7 +64,8 @@ def test_only_compat_uses_private_api_and_only_tensor_looks_inside_a_tensor():
     everything, outside_tensor = sources_outside("compat"), sources_outside("tensor")
     allowed = {"_replace", "_fields", "_make"}  # a NamedTuple's
     allowed |= {"_keep_in_fp32_modules", "_hf_peft_config_loaded", "_weight_conversions"}  # transformers'
-    allowed |= {"_keep_in_fp32_modules_strict", "_init_weights"}
+    allowed |= {"_keep_in_fp32_modules_strict", "_init_weights", "_keys_to_ignore_on_save"}
+    allowed |= {"_fix_state_dict_keys_on_load"}  # diffusers'
     allowed |= {"_cache"}  # Numba's, in kernels/cpu/cache.py
     allowed |= {
         "_fused_",
@@ -103,7 +104,8 @@ def test_public_names_spell_out_their_arguments_and_their_examples_run(name, tmp
     public, text = PUBLIC[name], inspect.getdoc(PUBLIC[name])
     if not (inspect.isclass(public) and issubclass(public, torch.Tensor)):
         parameters = inspect.signature(public).parameters.values()
-        passed_on = ["kwargs"] if name == "CPUOffloadOptimizer" else []  # to a class of the caller's choice
+        # These go to a class of the caller's choice.
+        passed_on = {"CPUOffloadOptimizer": ["kwargs"], "load_pretrained": ["from_pretrained_arguments"]}.get(name, [])
         assert [each.name for each in parameters if each.kind is each.VAR_KEYWORD] == passed_on
         assert [each.name for each in parameters if not re.search(rf"^ +(\w+, )*{each.name}[:,]", text, re.M)] == []
     monkeypatch.chdir(tmp_path)
@@ -130,9 +132,11 @@ filters
 full_precision_state_dict
 linear_cross_entropy
 load_checkpoint
+load_pretrained
 load_safetensors
 load_torchao_file
 memory_report
+merge_adapter
 optim
 quantize
 quantize_

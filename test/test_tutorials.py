@@ -56,6 +56,14 @@ def test_finetune():
     assert "AdamWFp8 steps as fused kernels" in output
 
 
+def test_published(tmp_path):
+    pytest.importorskip("compressed_tensors")
+    output = run_tutorial("published.py", tmp_path, "--steps", 10, "--model", "EleutherAI/pythia-14m")
+    before, trained, served = losses_in(output)
+    assert served == pytest.approx(trained, abs=1e-3)
+    assert trained < before - 0.1
+
+
 def test_qlora(tmp_path):
     pytest.importorskip("bitsandbytes")
     output = run_tutorial("qlora.py", tmp_path, "--steps", 30, "--tokens", 64, "--model", "EleutherAI/pythia-14m")

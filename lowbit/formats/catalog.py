@@ -9,6 +9,7 @@ from lowbit.formats.gradient import GradientCodec
 from lowbit.formats.layout import check_block_size
 from lowbit.formats.logarithmic import LogCodec
 from lowbit.formats.mixed import MixedCodec
+from lowbit.formats.published import PUBLISHED_CODECS, PublishedCodec, PublishedResidual
 from lowbit.formats.residual import with_residual
 from lowbit.formats.tabular import E2M1Codec, NF4Codec
 
@@ -52,18 +53,38 @@ WEIGHT_FORMATS = {
     "int12": Encoding(Int12Codec("int12", bits=12), block_size=64),
 }
 
+# Each with its element, its type of scale if that is not the weight's, and its block size.
+PUBLISHED_FORMATS = {
+    "int4": ("int4", None, 32),
+    "mxfp4": ("e2m1", "e8m0", 32),
+    "mxfp8": ("e4m3", "e8m0", 32),
+    "nvfp4": ("e2m1", "e4m3", 16),
+    "bnb-fp4": ("bnb-fp4", "fp32", 64),
+}
+
 TRAINED_BITS = 12  # of a trained weight's code and residual together, by default
 RESIDUAL_CODECS = {
     (encoding.codec, bits): with_residual(encoding.codec, bits)
     for encoding in WEIGHT_FORMATS.values()
     for bits in (4, 8)
 }
+RESIDUAL_CODECS |= {(x, bits): PublishedResidual(x, bits) for x in PUBLISHED_CODECS.values() for bits in (4, 8)}
 AVERAGE_CODEC = FP32Codec()
+WEIGHT_CODECS = [*(encoding.codec for encoding in WEIGHT_FORMATS.values()), *PUBLISHED_CODECS.values(), AVERAGE_CODEC]
 
 GRADIENT_FORMATS = {"8bit": Encoding(GradientCodec("gradient8", bits=8), block_size=256)}
 
+
+def _format_of(codec: PublishedCodec) -> str:
+    element, scale_type = codec.element.name, codec.scale_type.name
+    if element == "e4m3":
+        return "mxfp8" if scale_type == "e8m0" and not codec.is_shared else "fp8"
+    return ("nvfp4" if codec.has_tensor_scale else "mxfp4") if element == "e2m1" else element
+
+
 FORMAT_NAMES = {codec: name for name, format in STATE_FORMATS.items() for codec in format.codecs.values()}
 FORMAT_NAMES |= {encoding.codec: name for name, encoding in (*WEIGHT_FORMATS.items(), *GRADIENT_FORMATS.items())}
+FORMAT_NAMES |= {codec: _format_of(codec) for codec in PUBLISHED_CODECS.values()}
 FORMAT_NAMES[AVERAGE_CODEC] = "fp32"
 CODECS = {codec.name: codec for codec in (*FORMAT_NAMES, *RESIDUAL_CODECS.values())}
 

@@ -26,6 +26,7 @@ class Buffer(NamedTuple):
     dtype: torch.dtype
     bits: int  # of each item: 4, 8 or 32 for an element, and 8, 16 or 32 for a block
     per_block: int = 0  # how many items a block has, or 0 if each element has one
+    span: int = 0  # the elements that share those items, where that is more than a block
 
 
 Items = Mapping[str, Sequence[Expr]]  # by buffer, the bits of an element's item or of a block's items
@@ -43,6 +44,7 @@ class Codec(ABC):
     version = 1  # of the stored format that added it
     holds_negatives = True
     proportional_to_scales = False
+    keeps_scales = False  # what it encodes depends on the scales that are held
     has_useful_shortcuts = True
     lowest_scale = 0.0
 
@@ -54,6 +56,10 @@ class Codec(ABC):
 
     @abstractmethod
     def decode(self, encoded: Encoded) -> Expr: ...
+
+    def encode_over(self, held: Encoded, value: Expr, block_size: int, rounding: Rounding) -> Encoded:
+        """Encode the values that replace a block's."""
+        return self.encode(value, block_size, rounding)
 
     def expecting(self, signed: bool) -> Codec:
         """One that gives the same bits, and may be faster if its blocks do or do not hold negative values."""
@@ -74,6 +80,10 @@ class Codec(ABC):
     def buffer_names(self) -> tuple[str, ...]:
         return tuple(buffer.name for buffer in self.buffers)
 
+    @functools.cached_property
+    def longest_span(self) -> int:
+        return max(buffer.span for buffer in self.buffers)
+
     def __repr__(self) -> str:
         return self.name
 
@@ -84,6 +94,11 @@ class Codec(ABC):
 class Encoding(NamedTuple):
     codec: Codec
     block_size: int
+
+    @property
+    def alignment(self) -> int:
+        """A row can be cut at multiples of this."""
+        return max(self.block_size, self.codec.longest_span)
 
 
 def largest_finite(magnitude_bits: Expr, block_size: int) -> tuple[Expr, Expr]:

@@ -6,6 +6,7 @@ residual is a signed fraction of the gap to the next level. Small updates add up
 
 from __future__ import annotations
 
+from abc import abstractmethod
 from itertools import pairwise
 
 import torch
@@ -31,30 +32,19 @@ from lowbit.ir import (
 )
 
 
-class ResidualCodec(AbsmaxCodec):
+class ResidualCodec(Codec):
     """Its code is `base`'s code times 2 ** `residual_bits`, plus the residual."""
 
     version = 3
 
-    def __init__(self, base: AbsmaxCodec, residual_bits: int) -> None:
-        super().__init__(f"{base.name}+{residual_bits}", base.bits + residual_bits)
+    def __init__(self, base: Codec, residual_bits: int) -> None:
+        self.name, self.bits = f"{base.name}+{residual_bits}", base.bits + residual_bits
         self.base, self.residual_bits = base, residual_bits
         self._steps = 1 << residual_bits  # from one level to the next
 
     @property
-    def largest_level(self) -> float:
-        return self.base.largest_level
-
-    @property
-    def nan_code(self) -> int:
-        return self.base.nan_code * self._steps
-
-    @property
     def buffers(self) -> tuple[Buffer, ...]:
         return *self.base.buffers, Buffer("residual", torch.uint8, self.residual_bits)
-
-    def is_nan(self, code: Expr) -> Expr:
-        return self.base.is_nan(self._base_code(code))
 
     def to_items(self, encoded: Encoded) -> Items:
         return {**self.base.to_items(encoded._replace(code=self._base_code(encoded.code))), "residual": [encoded.code]}
@@ -66,16 +56,22 @@ class ResidualCodec(AbsmaxCodec):
 
     def nearest_residual(self, held: Encoded, value: Expr) -> Expr:
         """The residual that comes nearest to `value`, while the code and the scale stay as they are."""
-        code, (scale,) = self._base_code(held.code), held.scales
-        fine = self.code_of(minimum(abs(value) * (1.0 / scale), self.largest_level), value, NEAREST)
+        code, (fine, has_scale) = self._base_code(held.code), self._nearest_code(held, value)
         residual = clamp(fine - (code << self.residual_bits), -self._steps // 2, self._steps // 2 - 1)
-        return where(is_finite(value) & (scale > 0.0), self._allowed(code, residual), 0)
+        return where(is_finite(value) & has_scale, self._allowed(code, residual), 0)
 
     def random_residual(self, held: Encoded, dither: Expr) -> Expr:
-        """Uniform within the level. The block's largest value set the scale, so that one is known exactly."""
-        code, residual = self._base_code(held.code), dither >> (32 - self.residual_bits)
-        is_unknown = (abs(self.base.level_of(code)) < self.largest_level) & (held.scales[0] > 0.0)
-        return where(is_unknown, self._allowed(code, residual), 0)
+        """Uniform within the level. A value on the last level has set the scale, or was clipped, so it gets none."""
+        residual = self._allowed(self._base_code(held.code), dither >> (32 - self.residual_bits))
+        return where(self._is_inside(held), residual, 0)
+
+    @abstractmethod
+    def _nearest_code(self, held: Encoded, value: Expr) -> tuple[Expr, Expr]:
+        """Under the scale that is held, and whether that is above zero."""
+
+    @abstractmethod
+    def _is_inside(self, held: Encoded) -> Expr:
+        """Whether there is a level on either side."""
 
     def _allowed(self, base_code: Expr, residual: Expr) -> Expr:
         return residual
@@ -84,7 +80,29 @@ class ResidualCodec(AbsmaxCodec):
         return (code + self._steps // 2) >> self.residual_bits
 
 
-class _LinearResidual(ResidualCodec):
+class _AbsmaxResidual(ResidualCodec, AbsmaxCodec):
+    base: AbsmaxCodec
+
+    @property
+    def largest_level(self) -> float:
+        return self.base.largest_level
+
+    @property
+    def nan_code(self) -> int:
+        return self.base.nan_code * self._steps
+
+    def is_nan(self, code: Expr) -> Expr:
+        return self.base.is_nan(self._base_code(code))
+
+    def _nearest_code(self, held: Encoded, value: Expr) -> tuple[Expr, Expr]:
+        (scale,) = held.scales
+        return self.code_of(minimum(abs(value) * (1.0 / scale), self.largest_level), value, NEAREST), scale > 0.0
+
+    def _is_inside(self, held: Encoded) -> Expr:
+        return (abs(self.base.level_of(self._base_code(held.code))) < self.largest_level) & (held.scales[0] > 0.0)
+
+
+class _LinearResidual(_AbsmaxResidual):
     def code_of(self, magnitude: Expr, sign: Expr, rounding: Rounding) -> Expr:
         steps = float(self._steps)
         if rounding.dither is None:
@@ -96,7 +114,7 @@ class _LinearResidual(ResidualCodec):
         return to_float(code) * (1 / self._steps)
 
 
-class _FloatResidual(ResidualCodec):
+class _FloatResidual(_AbsmaxResidual):
     """The same float type with a longer mantissa. The residual adds to the magnitude."""
 
     def __init__(self, base: E4M3Codec | E2M1Codec, residual_bits: int) -> None:
@@ -118,7 +136,7 @@ class _E2M1Residual(_FloatResidual, FullCodec):
     pass
 
 
-class _NF4Residual(ResidualCodec, FullCodec):
+class _NF4Residual(_AbsmaxResidual, FullCodec):
     _GAPS = tuple(high - low for low, high in pairwise(NF4_LEVELS))
 
     def code_of(self, magnitude: Expr, sign: Expr, rounding: Rounding) -> Expr:

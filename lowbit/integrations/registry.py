@@ -7,8 +7,10 @@ from torch import nn
 
 from lowbit.compat import CALLERS, Caller, Need
 from lowbit.insight.report import bytes_of
+from lowbit.integrations.load.bitsandbytes import import_layers
 from lowbit.integrations.methods import replace_method
-from lowbit.nn.convert import OBSERVERS, dequantize_
+from lowbit.integrations.transposed import restore_plain_ones
+from lowbit.nn.convert import IMPORTERS, OBSERVERS, dequantize_
 from lowbit.nn.filters import ADAPTER_NAMES, HEAD_FINDERS, TRANSPOSED_LINEARS
 
 CALLERS += [
@@ -98,3 +100,5 @@ def _keep_footprint_true(model: nn.Module, is_quantized: bool) -> None:
 
 
 OBSERVERS.append(_keep_footprint_true)
+OBSERVERS.append(restore_plain_ones)
+IMPORTERS.append(import_layers)

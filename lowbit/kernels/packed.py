@@ -53,6 +53,9 @@ class Packed:
     def has_valid_scales(self) -> bool:
         if self.scales.is_meta:
             return True
+        if self.scales.dtype == torch.uint8:  # 255 is NaN
+            others = self.named_buffers.get("tensor_scales", self.scales)
+            return bool((self.scales != 255).all() & (others.isfinite() & (others >= 0)).all())
         scales = self.scales.cpu()
         return bool(
             (scales.isfinite() & (scales >= self.encoding.codec.lowest_scale) & (scales <= scales[..., -1:])).all()
@@ -86,8 +89,9 @@ def _interned(form: tuple[Encoding, Layout]) -> tuple[Encoding, Layout]:
 def outline(encoding: Encoding, layout: Layout) -> list[tuple[str, torch.dtype, tuple[int, ...]]]:
     """The name, dtype and shape of each buffer."""
     rows, columns = layout
-    blocks = ceil_div(columns, encoding.block_size)
     return [
-        (name, dtype, (rows, blocks, per_block) if per_block else (rows, ceil_div(columns * bits, 8 * dtype.itemsize)))
-        for name, dtype, bits, per_block in encoding.codec.buffers
+        (name, dtype, (rows, ceil_div(columns, span or encoding.block_size), per_block))
+        if per_block
+        else (name, dtype, (rows, ceil_div(columns * bits, 8 * dtype.itemsize)))
+        for name, dtype, bits, per_block, span in encoding.codec.buffers
     ]

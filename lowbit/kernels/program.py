@@ -55,7 +55,7 @@ class Program:
 
     @functools.cached_property
     def block_sizes(self) -> list[int]:
-        return sorted({encoding.block_size for encoding in self._encodings})
+        return sorted({size for each in self._encodings for size in (each.block_size, each.alignment)})
 
     @functools.cached_property
     def scalar_names(self) -> list[str]:

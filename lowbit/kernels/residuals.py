@@ -61,7 +61,9 @@ def _reconcile(trace: Trace, weight: PackedSlot, master: PlainSlot) -> None:
     codec = weight.codec
     base = codec.base if isinstance(codec, ResidualCodec) else codec
     shown = base.decode(base.from_items(weight.items))
-    differs = base.decode(base.encode(master.value, weight.block_size, NEAREST)) != shown
+    differs = (
+        base.decode(base.encode_over(base.from_items(weight.items), master.value, weight.block_size, NEAREST)) != shown
+    )
     if isinstance(codec, ResidualCodec):
         residual = sign_extend(weight.items["residual"][0], codec.residual_bits)
         differs |= codec.nearest_residual(weight.held, master.value) != residual

@@ -100,7 +100,10 @@ class PackedSlot:
         trace.useful_shortcuts[name] = self.codec.has_useful_shortcuts
         self.buffer_names = [f"{name}.{each}" for each in self.codec.buffer_names]
         self._fields = {
-            each.name: [Field(buffer, each.bits, self.block_size, n, each.per_block) for n in range(each.per_block)]
+            each.name: [
+                Field(buffer, each.bits, each.span or self.block_size, plane, each.per_block)
+                for plane in range(each.per_block)
+            ]
             or [Field(buffer, each.bits)]
             for buffer, each in zip(self.buffer_names, self.codec.buffers)
         }
@@ -114,7 +117,7 @@ class PackedSlot:
 
     def store(self, value: Expr, rounding: Rounding = NEAREST) -> Expr:
         """Round and write `value`, and return what will be read back."""
-        encoded = self.codec.encode(value, self.block_size, rounding)
+        encoded = self.codec.encode_over(self.held, value, self.block_size, rounding)
         self.store_items(self.codec.to_items(encoded))
         return self.codec.decode(encoded)
 
@@ -130,14 +133,14 @@ class PackedSlot:
         def if_changed(new: Expr, old: Expr) -> Expr:
             return shortcut(surely_changed, new, where(changed, new, old))
 
-        encoded = self.codec.encode(value, self.block_size, rounding)
+        encoded = self.codec.encode_over(self.held, value, self.block_size, rounding)
         for field, item in self._by_field(self.codec.to_items(encoded)).items():
             self._trace.stores[field] = if_changed(item, _load(field))
         return if_changed(self.codec.decode(encoded), value)
 
     def rounded(self, value: Expr) -> Expr:
         """What `store` would return."""
-        return self.codec.decode(self.codec.encode(value, self.block_size, NEAREST))
+        return self.codec.decode(self.codec.encode_over(self.held, value, self.block_size, NEAREST))
 
     def _by_field(self, items: Mapping[str, Sequence[Expr]]) -> dict[Field, Expr]:
         return {field: item for name in items for field, item in zip(self._fields[name], items[name], strict=True)}

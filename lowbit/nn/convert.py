@@ -9,21 +9,24 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from lowbit import compat
-from lowbit.formats.catalog import residual_bits_for, weight_encoding
+from lowbit.formats.catalog import residual_bits_for
 from lowbit.formats.noise import noise_key
+from lowbit.formats.schemes import BlockSize, WeightFormat
 from lowbit.nn import filters
 from lowbit.nn.matmul import check_matmul, choose_products, set_matmul
 from lowbit.nn.state_dicts import update_hooks
 from lowbit.notices import warn_once
 from lowbit.tensor import access
-from lowbit.tensor.weight import QuantizedWeight, check_finite, check_weight, plain_as_before
+from lowbit.tensor.weight import QuantizedWeight, checked_storage, plain_as_before
 
 Model = TypeVar("Model", bound=nn.Module)
 
-_FORMATS_BY_TORCHAO_NAME = {"nf4": "nf4", "fp4": "fp4", "int4": "nf4", "float8": "fp8", "fp8": "fp8"}
+_FORMATS_BY_TORCHAO_NAME = {"nf4": "nf4", "fp4": "fp4", "int4": "int4", "float8": "fp8", "fp8": "fp8"}
 
 # Each is called with a module, and whether there are quantized weights in it, after they have changed.
 OBSERVERS: list[Callable[[nn.Module, bool], None]] = []
+# Each turns the layers that another library has quantized into lowbit's.
+IMPORTERS: list[Callable[[nn.Module], None]] = []
 
 
 def quantize_(
@@ -31,7 +34,8 @@ def quantize_(
     format: str,
     filter_fn: Callable[[nn.Module, str], bool] | None = None,
     *,
-    block_size: int | None = None,
+    block_size: BlockSize = None,
+    zero_point: bool = False,
     residual_bits: int | None = None,
     preserve_init: bool = False,
     seed: int = 0,
@@ -45,10 +49,12 @@ def quantize_(
 
     Args:
         model: The module, before it is sharded, wrapped or compiled.
-        format: "int12", "int8", "fp8", "nf4" or "fp4".
+        format: "int12", "int8", "fp8", "mxfp8", "int4", "mxfp4", "nvfp4", "nf4", "fp4" or "bnb-fp4".
         filter_fn: `filter_fn(module, name)` chooses modules, by default `lowbit.filters.matrices`. Their own
             parameters of two or more dimensions are converted, biases excepted.
-        block_size: How many weights share a scale: a power of two from 16 to 4096.
+        block_size: How many weights share a scale: a power of two from 16 to 4096. int4, int8 and fp8 also take
+            "row", "tensor", or a tile such as (128, 128).
+        zero_point: Give int4 or int8 a zero point beside each scale.
         residual_bits: 0, 4 or 8 more bits for each weight, in which small updates add up. None makes 12 in all.
             Layers do not see them, and a weight gets them only at its first update.
         preserve_init: Keep the unrounded values on the CPU, until an optimizer takes them as its master weights.
@@ -62,25 +68,30 @@ def quantize_(
         'int8'
     """
     _refuse_torchao_config(format)
-    encoding = weight_encoding(format, block_size)
-    bits = residual_bits_for(encoding.codec, residual_bits)
+    chosen = WeightFormat(format, block_size, zero_point)
+    bits = residual_bits_for(chosen.codec, residual_bits)
     check_matmul(matmul)
     if matmul_filter_fn and not matmul:
         raise ValueError("matmul_filter_fn chooses layers for matmul. Pass matmul='int8' or 'fp8' too.")
     target = None if device is None else torch.empty(0, device=device).device
-    weights = choose_weights(model, filter_fn or filters.matrices, encoding.codec.bits)
+    for importer in IMPORTERS:
+        importer(model)
+    weights = choose_weights(model, filter_fn or filters.matrices, chosen.codec.bits)
     if not weights:
         raise ValueError(
             "No weight was chosen. By default these are those of linear layers, convolutions and experts, but not of "
             "embeddings and heads. Pass a filter_fn(module, name) that accepts a module with a matrix."
         )
-    for name, weight in weights.items():
-        check_weight(weight, f"Weight {name!r}")
-        check_finite(weight, f"Weight {name!r}")
+    storages = {name: checked_storage(chosen, weight, f"Weight {name!r}") for name, weight in weights.items()}
+    if block_size is None and not zero_point:  # a published weight in this format keeps its own kind of scales
+        same = (name for name, x in weights.items() if isinstance(x, QuantizedWeight) and x.format == format)
+        storages |= {
+            name: own for name in same if (own := access.storage_of(weights[name])).encoding.codec.keeps_scales
+        }
 
     def quantized(name: str, weight: nn.Parameter) -> Tensor:
-        values = weight.detach().to(target)
-        return access.new_weight(values, encoding, noise_key(seed, name), bits, preserve_init and weight.requires_grad)
+        values, key = weight.detach().to(target), noise_key(seed, name)
+        return access.new_weight(values, storages[name], key, bits, preserve_init and weight.requires_grad)
 
     if target is not None:
         _check_movable(model, target)

@@ -10,6 +10,7 @@ from torch import Tensor
 from lowbit import compat
 from lowbit.formats.codec import Encoding
 from lowbit.formats.layout import Layout, Region
+from lowbit.formats.schemes import Storage
 from lowbit.kernels.job import Noise, Operand
 from lowbit.kernels.packed import Packed
 from lowbit.tensor.gradient import QuantizedGradient
@@ -45,6 +46,16 @@ def encoding_of(tensor: Any) -> Encoding | None:
     return tensor._encoding if isinstance(tensor, QuantizedTensor) else None
 
 
+def storage_of(tensor: Any) -> Storage:
+    return tensor._storage
+
+
+def share_scales(tensor: Tensor) -> None:
+    """After a kernel has updated a weight."""
+    if isinstance(tensor, QuantizedTensor):
+        tensor._payload.share_scales()
+
+
 def stored_blocks(tensor: QuantizedTensor) -> Packed:
     """All of them, even if this is a view."""
     return tensor._payload.packed
@@ -65,7 +76,7 @@ def zeros(cls: type[Quantized], encoding: Encoding, shape: Sequence[int], device
 def zeros_like(model: Quantized, shape: Sequence[int]) -> Quantized:
     """It appears as FP32."""
     new = zeros(type(model), model._encoding, shape, model.device)
-    new._payload.residual_bits = model._payload.residual_bits
+    new._payload.residual_bits, new._payload.grid = model._payload.residual_bits, model._payload.grid
     return new
 
 
@@ -75,10 +86,10 @@ def assign(tensor: QuantizedTensor, values: Tensor) -> None:
 
 
 def new_weight(
-    values: Tensor, encoding: Encoding, noise_key: int, residual_bits: int, preserve_init: bool
+    values: Tensor, storage: Storage, noise_key: int, residual_bits: int, preserve_init: bool
 ) -> QuantizedWeight:
     """Round to nearest, and remember the memory format for `plain_as_before`."""
-    weight = QuantizedWeight._from_values(values.detach(), encoding, noise_key, residual_bits, preserve_init)
+    weight = QuantizedWeight._from_values(values.detach(), storage, noise_key, residual_bits, preserve_init)
     weight._payload.plain_strides = plain_strides(values)
     return weight
 
@@ -111,7 +122,7 @@ def takes_as_it_is(weight: QuantizedWeight, value: Tensor) -> bool:
     """Whether `value` is in the weight's format, or is an average and the weight a copy that may become one."""
     if not isinstance(value, QuantizedWeight):
         return False
-    return value._encoding == weight._encoding or (value._payload.is_average and weight._payload.is_copy)
+    return value._storage == weight._storage or (value._payload.is_average and weight._payload.is_copy)
 
 
 def start_residual(weight: QuantizedTensor, noise: Noise | None = None) -> None:

@@ -41,7 +41,33 @@ def unpack_gathered(
     for target, part in zip(targets, messages.split([each.shape[1] for each in targets], dim=1)):
         target.copy_(part)
     messages.untyped_storage().resize_(0)  # FSDP2 would keep this second copy until it reshards
+    if grid := shard._payload.grid:
+        Payload(packed.map(lambda buffer: buffer.data), grid=grid).share_scales()
     if out is not None:
         return None
-    weight = type(shard)(Payload(packed), (layout.numel // math.prod(row_shape), *row_shape), dtype)
+    weight = type(shard)(Payload(packed, grid=grid), (layout.numel // math.prod(row_shape), *row_shape), dtype)
     return weight, packed.buffers
+
+
+def gather_whole(weight: Any) -> Tensor | None:
+    """The weight that FSDP2's layers see, from a DTensor. None if it is sharded in another way."""
+    shard, placements = compat.local(weight), list(compat.placements(weight) or ())
+    cuts = [dim for dim, each in enumerate(placements) if not each.is_replicate()]
+    if not cuts:
+        return shard.detach()
+    if len(cuts) > 1 or not placements[cuts[0]].is_shard(0):
+        return None
+    group = weight.device_mesh.get_group(cuts[0])
+    padded = shard._zeros(
+        shard._encoding, (-(-len(weight) // group.size()), *shard.shape[1:]), shard.dtype, shard.device
+    )
+    if padded._payload.packed.layout == shard._payload.packed.layout:
+        padded._payload.packed.copy_(shard._payload.packed)
+    else:
+        padded[: len(shard)].copy_(shard.detach())
+    (message,), metadata = pack_shard(padded, None)
+    message = message.to(weight.device_mesh.device_type)
+    messages = message.new_empty(group.size() * len(message))
+    torch.distributed.all_gather(list(messages.view(group.size(), -1)), message, group)
+    whole: Any = unpack_gathered(shard, [messages], metadata, shard.dtype)
+    return whole[0][: len(weight)]

@@ -18,6 +18,8 @@ from lowbit import compat
 from lowbit.formats.catalog import AVERAGE_CODEC
 from lowbit.formats.codec import Encoding
 from lowbit.formats.layout import Layout, Region
+from lowbit.formats.schemes import Grid
+from lowbit.kernels import scales
 from lowbit.kernels.convert import convert, decode
 from lowbit.kernels.job import Noise
 from lowbit.kernels.masters import exact_values, set_exact_values
@@ -43,6 +45,8 @@ class Payload:
     master: weakref.ref[Tensor] | None = None
     plain_strides: tuple[int, ...] | None = None  # those of the weight before it was quantized, unless row-major
     widened_from: Encoding | None = None  # the format that an average had
+    grid: Grid | None = None  # which blocks share a scale, in the whole tensor even if this is a part of it
+    may_have_parted: bool = False  # some blocks were written alone, so their copies of a scale may differ
     is_trainable: bool = False  # it has had a gradient, or was last seen through a tensor that requires one
     has_had_gradient: bool = False
     is_copy: bool = False  # of trainable weights, and has had no gradient itself
@@ -99,6 +103,43 @@ class Payload:
 
     def write(self, region: Region, values: Tensor, stochastic: bool) -> None:
         """Make `values` the region's exact values, as nearly as they can be held."""
+        is_whole = self._has_whole_grid and region == self.whole
+        if is_whole:
+            assert self.grid is not None
+            scales.fit_shared_scales(self.exact, self.grid, values)
+        self._write(region, values, stochastic)
+        self.may_have_parted = self.grid is not None
+        if is_whole:
+            self.share_scales()
+
+    @property
+    def _has_whole_grid(self) -> bool:
+        """A shard's blocks go their own ways. They get shared scales once they are gathered."""
+        if self.grid is None or self.is_average or self.packed.codes.is_meta or compat.is_traced(self.packed.codes):
+            return False
+        return self.packed.layout.numel >= self.grid.numel > 0
+
+    @torch.no_grad()
+    def share_scales(self) -> None:
+        """Where a block has outgrown a scale that it shares, give all the others its new one."""
+        self.may_have_parted = False
+        if self.grid is None or not self._has_whole_grid:
+            return
+        if "tensor_scales" in self.packed.encoding.codec.buffer_names:
+            scales.grow_tensor_scales(self.packed, self.grid)
+        elif scales.have_parted(self.packed, self.grid):
+            values = self.exact_in(self.whole)
+            scales.fit_shared_scales(self.exact, self.grid, values)
+            self._write(self.whole, values, stochastic=False)
+
+    def forget_scales(self, region: Region) -> None:
+        """The region is about to get values that have nothing to do with its present ones."""
+        if self.packed.encoding.codec.keeps_scales:
+            for name, buffer in self.packed.region(region).named_buffers.items():
+                if name == "scales" or (name == "tensor_scales" and region == self.whole):
+                    buffer.zero_()
+
+    def _write(self, region: Region, values: Tensor, stochastic: bool) -> None:
         if part := self.master_in(region):
             exact = values.float() if part.region == region else values.flatten()[: len(part.values)].float()
             set_exact_values(part.region.layout, self.packed.region(part.region), part.values, exact)
@@ -170,8 +211,8 @@ class Payload:
         values = self.exact_in(self.whole)
         with torch.inference_mode(self.packed.codes.is_inference()):
             packed = Packed.zeros(encoding, self.packed.layout, self.packed.device)
-        convert(packed, values)
         self.packed, self.with_residual, self.unrounded, self.master = packed, None, None, None
+        self.write(self.whole, values, stochastic=False)
         return values
 
     def move_into(self, master: Tensor) -> None:

@@ -16,6 +16,7 @@ from lowbit.formats.codec import Codec, Encoding
 from lowbit.formats.dtypes import dtype_name, dtype_named
 from lowbit.formats.layout import Layout, are_counts, check_block_size
 from lowbit.formats.residual import ResidualCodec
+from lowbit.formats.schemes import Grid, Storage, block_size_of
 from lowbit.kernels.convert import decode
 from lowbit.kernels.packed import Packed
 from lowbit.kernels.residuals import without_residual
@@ -93,7 +94,7 @@ class QuantizedTensor(Tensor):
 
     def _attach(self, payload: Payload) -> None:
         packed, shape = payload.packed, self.shape
-        window = window_of(packed.layout, packed.encoding.block_size, shape, self.stride(), int(self.storage_offset()))
+        window = window_of(packed.layout, packed.encoding.alignment, shape, self.stride(), int(self.storage_offset()))
         self._payload, self._window = payload, window
         if 0 in shape:
             layout = Layout.of(shape)
@@ -121,8 +122,13 @@ class QuantizedTensor(Tensor):
         return FORMAT_NAMES[self._encoding.codec]
 
     @property
-    def block_size(self) -> int:
-        return self._encoding.block_size
+    def _storage(self) -> Storage:
+        return Storage(self._encoding, self._payload.grid)
+
+    @property
+    def block_size(self) -> Any:
+        """How many values share a scale, or "row", "tensor" or a tile's rows and columns."""
+        return block_size_of(self._storage)
 
     @property
     def codes(self) -> Tensor:
@@ -140,6 +146,8 @@ class QuantizedTensor(Tensor):
 
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
         """A plain copy of the values that layers see, outside autograd, in `dtype` or else this tensor's own."""
+        if self._payload.may_have_parted:
+            self._payload.share_scales()
         packed, dtype = self._payload.packed.region(self._window.region), dtype or self.dtype
         if self._window.fills_region:
             return decode(packed, dtype, (self.shape, self.stride()))
@@ -258,7 +266,7 @@ class QuantizedTensor(Tensor):
         return self.dequantize().tolist()
 
     def __repr__(self) -> str:  # type: ignore[override]
-        details = [f"format={self.format!r}", *self._details(), f"block_size={self.block_size}"]
+        details = [f"format={self.format!r}", *self._details(), f"block_size={self.block_size!r}"]
         details += [f"shape={tuple(self.shape)}", f"dtype={self.dtype}", f"device='{self.device}'"]
         details += ["requires_grad=True"] * self.requires_grad
         return f"{type(self).__name__}({', '.join(details)})"
@@ -267,9 +275,9 @@ class QuantizedTensor(Tensor):
         return []
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
-        packed = self._payload.packed
-        description = (self._kind, packed.encoding.codec.name, self.block_size, *packed.layout)
-        return list(packed.encoding.codec.buffer_names), (*description, self.dtype, self.storage_offset())
+        packed, grid = self._payload.packed, self._payload.grid
+        description = (self._kind, packed.encoding.codec.name, packed.encoding.block_size, *packed.layout)
+        return list(packed.encoding.codec.buffer_names), (*description, self.dtype, self.storage_offset(), grid)
 
     def _stable_hash_for_caching(self) -> str:
         """Lets `torch.compile` cache graphs between processes."""
@@ -279,10 +287,10 @@ class QuantizedTensor(Tensor):
 
     @staticmethod
     def __tensor_unflatten__(inner: dict[str, Tensor], context: Any, shape: Any, strides: Any) -> QuantizedTensor:
-        kind, codec, block_size, rows, columns, dtype, offset = context
+        kind, codec, block_size, rows, columns, dtype, offset, grid = context
         buffers = (inner[name] for name in CODECS[codec].buffer_names)
         packed = Packed(Encoding(CODECS[codec], block_size), Layout(rows, columns), *buffers)
-        return QuantizedTensor._kinds[kind](Payload(packed), shape, dtype, strides, offset)
+        return QuantizedTensor._kinds[kind](Payload(packed, grid=grid), shape, dtype, strides, offset)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         self._note_gradient()
@@ -304,7 +312,8 @@ class QuantizedTensor(Tensor):
             "format_version": packed.encoding.codec.version,
             "kind": self._kind,
             "codec": packed.encoding.codec.name,
-            "block_size": self.block_size,
+            "block_size": packed.encoding.block_size,
+            **({"grid": tuple(payload.grid)} if payload.grid else {}),
             "layout": tuple(packed.layout),
             **packed.named_buffers,
             **({} if is_usual or payload.is_average else {"residual_bits": payload.residual_bits}),
@@ -356,6 +365,10 @@ def rebuild(fields: dict[str, Any]) -> Tensor:
         if shown.encoding.codec not in cls._codecs or not dtype.is_floating_point:
             raise ValueError(f"no {cls._kind} is in {encoding.codec} and appears as {dtype}")
         payload = Payload(shown, key, roundings, residual_bits_for(shown.encoding.codec, fields.get("residual_bits")))
+        if "grid" in fields:
+            if not are_counts(fields["grid"]):
+                raise ValueError(f"its grid is {fields['grid']!r}")
+            payload.grid, payload.may_have_parted = Grid(*fields["grid"]), True
         if isinstance(encoding.codec, ResidualCodec):
             payload.residual_bits, payload.with_residual = encoding.codec.residual_bits, packed
         tensor = cls(payload, fields["shape"], dtype, fields["strides"], fields["offset"])

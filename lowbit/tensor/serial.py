@@ -24,7 +24,19 @@ from lowbit.tensor.quantized import QuantizedTensor, rebuild
 _MAGIC = b"lowbit"
 _VERSION = 2  # of the stored format that added this form
 _START = struct.Struct("<6sHI")  # the magic, the format version, and the length of the description
-_DESCRIBED = ("kind", "codec", "block_size", "layout", "noise", "shape", "strides", "offset", "dtype", "residual_bits")
+_DESCRIBED = (
+    "kind",
+    "codec",
+    "block_size",
+    "layout",
+    "noise",
+    "shape",
+    "strides",
+    "offset",
+    "dtype",
+    "residual_bits",
+    "grid",
+)
 
 
 def describe(tensor: QuantizedTensor) -> tuple[dict[str, Tensor], dict[str, Any]]:

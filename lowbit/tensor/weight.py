@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from lowbit import compat
-from lowbit.formats.catalog import AVERAGE_CODEC, WEIGHT_FORMATS, residual_bits_for, weight_encoding
-from lowbit.formats.codec import Encoding
+from lowbit.formats.catalog import WEIGHT_CODECS, residual_bits_for
 from lowbit.formats.layout import Layout
 from lowbit.formats.noise import noise_key
+from lowbit.formats.schemes import BlockSize, Storage, WeightFormat
 from lowbit.kernels.convert import FLOAT_DTYPES, convert, decode
 from lowbit.kernels.packed import Packed
 from lowbit.kernels.residuals import fit_residual, with_residual, without_residual
@@ -34,7 +34,7 @@ class QuantizedWeight(QuantizedTensor, kind="weight"):
         (1088, 1600)
     """
 
-    _codecs = [*(encoding.codec for encoding in WEIGHT_FORMATS.values()), AVERAGE_CODEC]
+    _codecs = WEIGHT_CODECS
     _packed = FOLLOWING_BLOCKS
 
     fsdp_pre_all_gather = all_gather.pack_shard
@@ -42,18 +42,31 @@ class QuantizedWeight(QuantizedTensor, kind="weight"):
 
     @classmethod
     def _from_values(
-        cls, values: Tensor, encoding: Encoding, key: int, residual_bits: int, preserve_init: bool = False
+        cls,
+        values: Tensor,
+        storage: Storage,
+        key: int,
+        residual_bits: int,
+        preserve_init: bool = False,
+        over: Packed | None = None,
     ) -> QuantizedWeight:
-        """Rounded to nearest. It gets a residual now only if `values` is a weight that has been trained."""
+        """Rounded to nearest, under the scales of `over` if they fit. Only a trained weight's copy gets a residual."""
+        encoding = storage.encoding
         weight = cls._zeros(encoding, values.shape, values.dtype, values.device, key)
         payload = weight._payload
-        payload.residual_bits = residual_bits
+        payload.residual_bits, payload.grid = residual_bits, storage.grid
+        same = values._packed if isinstance(values, QuantizedTensor) and values._storage == storage else None
+        if over := same or over:
+            payload.packed.copy_(over)
+        if same and not (preserve_init or cast(QuantizedTensor, values)._payload.knows_more):
+            payload.may_have_parted = storage.grid is not None
+            return weight
         exact = values._most_exact() if isinstance(values, QuantizedTensor) else values
         if preserve_init:
             payload.keep_unrounded(exact.dtype)
         weight._write(exact, stochastic=False)
         if isinstance(values, QuantizedTensor) and values._payload.is_trained:
-            if values._encoding == encoding and values._packed:  # a value halfway between two levels keeps its own
+            if values._storage == storage and values._packed:  # a value halfway between two levels keeps its own
                 payload.packed.copy_(values._packed)
             if residual_bits:
                 payload.with_residual = with_residual(payload.packed, residual_bits)
@@ -83,7 +96,7 @@ class QuantizedWeight(QuantizedTensor, kind="weight"):
         if compat.is_within(compat.Need.ROUNDING_NOTICE):
             warn_once(
                 f"lowbit rounds {self.format} weights again when an adapter is merged into them, which adds noise and "
-                "cannot be undone. Call lowbit.dequantize_(model) first, or keep the adapter apart."
+                "cannot be undone. Use lowbit.merge_adapter, call lowbit.dequantize_(model) first, or keep it apart."
             )
         elif payload.is_copy and blends:
             payload.widen()
@@ -112,7 +125,8 @@ class QuantizedWeight(QuantizedTensor, kind="weight"):
         """`values`, rounded to nearest, and held as exactly as this weight's are. Levels need no more than codes."""
         own, is_quantized = self._payload, isinstance(values, QuantizedTensor)
         values = (values if values.dtype in FLOAT_DTYPES else values.float()).detach().to(device)
-        weight = self._from_values(values, self._encoding, own.noise_key, own.residual_bits)
+        over = self._packed if not is_quantized and self._were_under_own_scales(values) else None
+        weight = self._from_values(values, self._storage, own.noise_key, own.residual_bits, over=over)
         payload = weight._payload
         payload.continue_noise_of(own)
         payload.widened_from = own.widened_from
@@ -137,8 +151,23 @@ class QuantizedWeight(QuantizedTensor, kind="weight"):
             compat.copy_across(payload.unrounded_in(payload.whole).view(exact.shape), exact)
         return weight
 
+    def _were_under_own_scales(self, values: Tensor) -> bool:
+        """Whether most are levels of this weight's scales, as an earlier or a later state of it has in a plain file."""
+        if not self._encoding.codec.keeps_scales or not self._packed or values.shape != self.shape:
+            return False
+        if values.is_meta or self.is_meta or not self._packed.scales.any():
+            return False
+        fine = self._packed.map(lambda buffer: buffer.to(values.device, copy=True))
+        fine = with_residual(fine, self.residual_bits) if self.residual_bits else fine
+        convert(fine, values)
+        is_served = decode(without_residual(fine), values.dtype).view(values.shape) == values
+        is_exact = decode(fine, torch.float32).view(values.shape) == values
+        return bool(2 * ((is_served | is_exact) & (values != 0)).sum() > values.count_nonzero())
+
     def _rounded(self, values: Tensor) -> Packed:
         packed = Packed.zeros(self._encoding, Layout.of(values.shape), values.device)
+        if self._encoding.codec.keeps_scales and self._packed:
+            packed.copy_(self._packed)
         convert(packed, values)
         return packed
 
@@ -163,14 +192,22 @@ def _holds(packed: Packed, values: Tensor, tolerance: float = _LAST_BIT) -> bool
 
 
 def quantize(
-    tensor: Tensor, format: str, *, block_size: int | None = None, residual_bits: int | None = None, seed: int = 0
+    tensor: Tensor,
+    format: str,
+    *,
+    block_size: BlockSize = None,
+    zero_point: bool = False,
+    residual_bits: int | None = None,
+    seed: int = 0,
 ) -> QuantizedWeight:
     """Round one tensor to the nearest values of a weight format.
 
     Args:
         tensor: Finite FP32, BF16 or FP16 values. The result reports the same dtype.
-        format: "int12", "int8", "fp8", "nf4" or "fp4".
-        block_size: How many values share a scale: a power of two from 16 to 4096.
+        format: "int12", "int8", "fp8", "mxfp8", "int4", "mxfp4", "nvfp4", "nf4", "fp4" or "bnb-fp4".
+        block_size: How many values share a scale: a power of two from 16 to 4096. int4, int8 and fp8 also take
+            "row", "tensor", or a tile such as (128, 128).
+        zero_point: Give int4 or int8 a zero point beside each scale.
         residual_bits: 0, 4 or 8 more bits for each value, from its first update on. None makes 12 in all.
         seed: Selects the noise with which later updates are rounded.
 
@@ -178,11 +215,19 @@ def quantize(
         >>> lowbit.quantize(torch.randn(8, 128), "nf4").stored_bytes
         576
     """
-    encoding = weight_encoding(format, block_size)
-    residual_bits = residual_bits_for(encoding.codec, residual_bits)
-    check_weight(tensor, "The tensor")
-    check_finite(tensor, "The tensor")
-    return QuantizedWeight._from_values(tensor.detach(), encoding, noise_key(seed), residual_bits)
+    chosen = WeightFormat(format, block_size, zero_point)
+    residual_bits = residual_bits_for(chosen.codec, residual_bits)
+    storage = checked_storage(chosen, tensor, "The tensor")
+    return QuantizedWeight._from_values(tensor.detach(), storage, noise_key(seed), residual_bits)
+
+
+def checked_storage(format: WeightFormat, tensor: Tensor, name: str) -> Storage:
+    check_weight(tensor, name)
+    check_finite(tensor, name)
+    try:
+        return format.storage(tensor.shape, tensor.dtype)
+    except ValueError as error:
+        raise ValueError(f"{name} cannot have this block_size: {error}. Choose another, or leave it plain.") from None
 
 
 def check_weight(tensor: Any, name: str) -> None:

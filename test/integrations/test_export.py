@@ -130,13 +130,13 @@ def test_what_cannot_be_exported_is_refused_before_anything_is_written(tmp_path)
     for source, layout, message in [
         (model, "gguf", "Choose one of"),
         (new_model(), NF4, "Quantize it first"),
-        (lowbit.quantize_(new_model("gpt2"), "int8"), OTHERS, "the other layout"),
+        (lowbit.quantize_(new_model("gpt2"), "int8"), OTHERS, "another layout"),
         (model.lm_head, NF4, "no transformers model"),
         (copy.deepcopy(model).to("meta"), NF4, "has no values"),
         (merged, NF4, "applied twice"),
         (with_lora(copy.deepcopy(model), use_dora=True), NF4, "plain LoRA"),
         (with_lora(copy.deepcopy(model), trainable_token_indices=[1]), NF4, "plain LoRA"),
-        (merged, OTHERS, "Merge it with"),
+        (with_lora(copy.deepcopy(model)), OTHERS, "Merge it with"),
         (merged.get_base_model(), NF4, "differs from its config"),
     ]:
         with pytest.raises((ValueError, TypeError), match=message):
@@ -176,7 +176,7 @@ def test_a_model_that_reads_its_layers_weights_loads_right_or_is_refused(kind, f
     config = transformers.AutoConfig.for_model(kind, **READ_THEIR_WEIGHTS[kind])
     model = lowbit.quantize_(transformers.AutoModel.from_config(config).eval(), format)
     if (kind, layout) in REFUSED:
-        with pytest.raises(ValueError, match="that it could use"):
+        with pytest.raises(ValueError, match="that its class could use"):
             lowbit.export_pretrained(model, tmp_path, layout)
         assert not list(tmp_path.iterdir())
         return

@@ -71,7 +71,7 @@ def awkward_run(build, device, dtype, weights=None):
         (AdEMAMix8bit, {}, torch.float32, None),
         *((AdamW8bit, {"master_weight_bits": bits}, torch.bfloat16, None) for bits in (24, 32)),
         (AdamW8bit, {"master_weight_bits": 32}, torch.float16, None),
-        *((AdamW4bit, {}, torch.bfloat16, weights) for weights in WEIGHT_FORMATS),
+        *((AdamW4bit, {}, torch.bfloat16, weights) for weights in [*WEIGHT_FORMATS, "int4", "mxfp8", "nvfp4"]),
         (AdamW8bit, {"master_weight_bits": 32, "state_formats": {"exp_avg": "4bit"}}, torch.float32, "nf4"),
     ],
 )

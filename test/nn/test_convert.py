@@ -146,7 +146,7 @@ needs_compiler = pytest.mark.skipif(torch.__version__ < "2.7", reason="compiling
 
 @needs_compiler
 @pytest.mark.parametrize(
-    ("format", "backend"), [*((format, "aot_eager") for format in WEIGHT_FORMATS), ("nf4", "inductor")]
+    ("format", "backend"), [*((format, "aot_eager") for format in [*WEIGHT_FORMATS, "nvfp4"]), ("nf4", "inductor")]
 )
 def test_compile_follows_the_live_weights(format, backend):
     torch.compiler.reset()

@@ -5,7 +5,7 @@ import random
 
 import pytest
 import torch
-from helpers import WEIGHT_FORMATS, assert_same, exact, relative_error, through_file
+from helpers import PUBLISHED_FORMATS, WEIGHT_FORMATS, assert_same, exact, relative_error, through_file
 from torch import nn
 
 import lowbit
@@ -142,17 +142,22 @@ def test_each_action_after_every_step(name, arguments):
     assert distance < 1
 
 
-@pytest.mark.parametrize("format", WEIGHT_FORMATS)
+@pytest.mark.parametrize("format", WEIGHT_FORMATS + PUBLISHED_FORMATS)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("optimizer", ["lowbit", "masters", "stock"])
 def test_random_sequences_of_actions(format, dtype, optimizer):
     names = random.Random(f"{format} {dtype} {optimizer}").choices(list(ACTIONS), k=50)
+    if (format, optimizer) == (
+        "mxfp8",
+        "masters",
+    ):  # a file cuts a master to 12 bits, whose levels are several steps apart
+        names = [name for name in names if name != "file"]
     progress, distance = compare(names, format, dtype, optimizer)
     assert 0.95 < progress < 1.05
     assert distance < 0.6
 
 
-@pytest.mark.parametrize("format", WEIGHT_FORMATS)
+@pytest.mark.parametrize("format", WEIGHT_FORMATS + PUBLISHED_FORMATS)
 @pytest.mark.parametrize("optimizer", ["lowbit", "masters"])
 @pytest.mark.parametrize("mask", [MASK, torch.arange(64)[:, None] % 2 == 0, torch.tensor(False)])
 @torch.no_grad()

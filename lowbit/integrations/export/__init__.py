@@ -9,17 +9,19 @@ from lowbit.integrations.export.report import ExportReport
 
 
 def export_pretrained(
-    model: nn.Module, path: str | os.PathLike[str], layout: str, optimizer: Optimizers = None
+    model: nn.Module, path: str | os.PathLike[str], layout: str | None = None, optimizer: Optimizers = None
 ) -> ExportReport:
-    """Write a folder that transformers loads without lowbit, and return a report of what was rounded.
+    """Write a folder that loads without lowbit, one tensor at a time, and return a report on it.
 
-    A weight whose blocks the layout can hold is written exactly. Any other is rounded once, with a warning.
+    A weight whose format the layout has is written exactly as its layer sees it. Any other is rounded once, with a
+    warning.
 
     Args:
-        model: A transformers model with quantized weights. Call this on every rank. In NF4, a PEFT model is written
-            as an adapter with its base in a subfolder, since merging it into rounded weights would lose much of it.
+        model: A model of transformers or diffusers. Call this on every rank. For "bitsandbytes" and "plain", a PEFT
+            model is written as an adapter with its base in a subfolder.
         path: The folder.
-        layout: "bitsandbytes" holds NF4. "compressed-tensors" holds FP8 for a dense FP8 model, and otherwise int8.
+        layout: "compressed-tensors", "bitsandbytes", "fp8", "mxfp4" (gpt-oss's), "modelopt", or "plain" for the
+            model's dtype. None takes the one that the model came from.
         optimizer: One optimizer or a list. Where it has master weights, those are what is rounded.
 
     Example:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 # The folder of the base. Beside the adapter, a server that knows no adapters would serve the base without a word.
 BASE = "base"
-MERGE = "Merge it with lowbit.dequantize_(model).merge_and_unload(), and quantize the result."
+MERGE = "Merge it with lowbit.merge_adapter(model, batches), and export the result."
 _WRAPPING = re.compile(r"^base_model\.model\.|(?<=\.)(base_layer|original_module)\.")
 
 

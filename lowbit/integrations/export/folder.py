@@ -1,102 +1,237 @@
-"""Decides what each of a transformers model's tensors becomes, and has transformers write the folder."""
+"""Chooses an export's layout, and writes its folder."""
 
-import copy
+import json
 import os
 import re
+import shutil
+from collections import deque
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import safetensors
 import torch
 from torch import Tensor, nn
-from transformers import Conv1D, PreTrainedModel
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightConverter, revert_weight_conversion
 
 from lowbit import compat
 from lowbit.checkpoint.drafts import drafting
-from lowbit.checkpoint.plain import full_precision, gathered
 from lowbit.checkpoint.ranks import Ranks
 from lowbit.checkpoint.run import Optimizers, Run
-from lowbit.formats.layout import Layout
-from lowbit.integrations.export import adapter, readers
-from lowbit.integrations.export.layouts import LAYOUTS, ForeignLayout, Matrix
+from lowbit.integrations import transposed
+from lowbit.integrations.export import adapter, plan, tensors
 from lowbit.integrations.export.report import ExportReport
+from lowbit.integrations.export.skeleton import Skeleton, skeleton_of
+from lowbit.integrations.layouts import LAYOUTS, modelopt
+from lowbit.integrations.layouts.base import Config, PublishedLayout
+from lowbit.integrations.load import bitsandbytes, source
+from lowbit.integrations.shards import write_shards
 from lowbit.notices import warn_once
-from lowbit.optim.state.spec import MASTER
 from lowbit.tensor import QuantizedWeight
 
-_LAST_BITS = 1e-6  # a scale that is computed again may differ in its last bit
-_NEVER_PACKED = (nn.Embedding, nn.Conv1d, nn.ConvTranspose1d, nn.LayerNorm)
-_MODEL_FILE = re.compile(r"config\.json|(pytorch_)?model(-\d{5}-of-\d{5})?\.(safetensors|bin)(\.index\.json)?")
+PLAIN = "plain"
+_WEIGHTS = r"(diffusion_)?(pytorch_)?model(-\d{5}-of-\d{5,6})?\.(safetensors|bin)(\.index\.json)?"
+_MODEL_FILE = re.compile(rf"config\.json|{re.escape(modelopt.CONFIG_FILE)}|{_WEIGHTS}")
 
 
-def export(model: nn.Module, path: str | os.PathLike[str], layout_name: str, optimizer: Optimizers) -> ExportReport:
-    if layout_name not in LAYOUTS:
-        raise ValueError(f"Unknown layout {layout_name!r}. Choose one of {', '.join(map(repr, LAYOUTS))}.")
-    if os.path.isfile(path):
+def export(
+    model: nn.Module, path: str | os.PathLike[str], layout_name: str | None, optimizer: Optimizers
+) -> ExportReport:
+    if layout_name not in (None, PLAIN, *LAYOUTS):
+        raise ValueError(f"Unknown layout {layout_name!r}. Choose one of {', '.join(map(repr, [*LAYOUTS, PLAIN]))}.")
+    if os.path.isfile(path := os.path.expanduser(path)):
         raise ValueError(f"{path} is a file. Name a folder.")
-    run = Run(model, optimizer)
-    skeleton = _skeleton_of(run.model)
-    base, added, replaced = _parts_of(run, skeleton, layout_name)
-    if not added:
+    job = _Export(Run(model, optimizer), layout_name)
+    if not job.added:
         adapter.refuse_earlier_adapter(path)
-    if offloaded := [name for name, tensor in base.items() if tensor.is_meta]:
-        raise ValueError(f"{offloaded[0]!r} is offloaded or has no values. Load the whole model on the CPU first.")
-    matrices = _packable(skeleton, {name: x for name, x in base.items() if name not in replaced}, LAYOUTS[layout_name])
-    matrices = _usable_by_readers(skeleton, matrices, LAYOUTS[layout_name])
-    if not matrices:
-        raise ValueError(
-            f"This model has no quantized nn.Linear, or other layer, that it could use in {layout_name}' form. "
-            "Quantize it first, try the other layout, or save full_precision_state_dict()."
-        )
-
-    layout, report = LAYOUTS[layout_name](list(matrices.values()), skeleton.dtype), ExportReport()
-    state = _plain(run, {name: tensor for name, tensor in base.items() if name not in matrices}, report)
-    for name, matrix in matrices.items():
-        parts, report.errors[name] = _packed(skeleton, name, base[name], run.state_of(base[name]), matrix, layout)
-        state |= parts
-    added = _plain(run, added, ExportReport())
-    skeleton.config.quantization_config = layout.config(_plain_layers(skeleton, matrices))
-
-    ranks = Ranks(None)
+    ranks, stream = Ranks(None), job.tensors()
+    added = {name: tensors.plain(tensor) for name, tensor in job.added.items()}
     with ranks.failing_together():
-        if ranks.rank == 0:
-            Path(path).mkdir(parents=True, exist_ok=True)
-            with drafting(Path(path), lambda file: bool(_MODEL_FILE.fullmatch(file.name))) as draft:
-                skeleton.save_pretrained(draft / adapter.BASE if added else draft, state_dict=state)
-                if added:
-                    adapter.save(run.model, added, draft, Path(path, adapter.BASE))
+        try:
+            if ranks.rank == 0:
+                job.write(Path(path), stream, added)
+        finally:  # the other ranks are waiting in its collectives
+            deque(stream if torch.distributed.is_available() and torch.distributed.is_initialized() else (), 0)
+    unpacked = {job.skeleton.owner(name) for name in job.report.unpacked} - {job.skeleton.head}
+    if job.layout and (unpacked or job.report.largest_error):
+        warn_once(f"lowbit cannot give {job.layout.name} these weights as they are. {job.report}")
+    return job.report
+
+
+class _Export:
+    def __init__(self, run: Run, layout_name: str | None) -> None:
+        model: Any = run.model
+        model = model.get_base_model() if adapter.is_adapted(model) else model
+        self.run, self.skeleton = run, skeleton_of(model)
+        self.base, self.added, replaced = _parts_of(run, self.skeleton)
+        if offloaded := [name for name, tensor in self.base.items() if tensor.is_meta]:
+            raise ValueError(f"{offloaded[0]!r} is offloaded or has no values. Load the whole model on the CPU first.")
+        self.held_transposed = {name for name in self.base if _is_held_transposed(model, self.skeleton, name)}
+        self.source = _source_of(model, self.skeleton, layout_name)
+        packable = {name: tensor for name, tensor in self.base.items() if name not in replaced}
+
+        origin = self.source and self.source.layout
+        same = plan.as_in_source(self.skeleton, packable, self.source) if self.source and origin else None
+        if layout_name is None:
+            came_from = "bitsandbytes" if vars(model).get(bitsandbytes.ORIGIN) else origin.name if origin else PLAIN
+            layout_name = came_from if same or came_from == PLAIN else self._exact_layout(packable, came_from)
+        self.is_as_source = bool(same and origin and origin.name == layout_name)
+        self.layout: PublishedLayout | None = None if layout_name == PLAIN else LAYOUTS[layout_name]()
+        self.plan: dict[str, plan.Packing] = {}
+        if self.layout:
+            if self.added and not self.layout.takes_adapters:
+                raise ValueError(f"PEFT cannot put an adapter on the layers of {layout_name}. {adapter.MERGE}")
+            own = same if self.is_as_source else None
+            self.plan = own or plan.for_layout(self.skeleton, packable, self.layout, self.held_transposed)
+            if not self.plan:
+                raise ValueError(
+                    f"This model has no quantized layer that its class could use in the form of {layout_name}. "
+                    'Quantize it first if it is plain. Otherwise try another layout, or "plain".'
+                )
+        else:
+            self.is_as_source = bool(self.source and self.source.headers and not origin)
+        self.schemes = {key.removesuffix(".weight"): each.scheme for each in self.plan.values() for key in each.pieces}
+        readers = self.layout.readers_of(self.schemes) if self.layout else "any server"
+        self.report = ExportReport(layout=layout_name, readers=readers)
+        self._has_wider_tensors = False
+
+    def _exact_layout(self, weights: dict[str, Tensor], preferred: str) -> str:
+        """For a model that was converted to another format since it was loaded."""
+        for name in (preferred, *LAYOUTS):
+            packings = plan.for_layout(self.skeleton, weights, LAYOUTS[name](), self.held_transposed)
+            if packings and all(each.is_exact_for(weights[key]) for key, each in packings.items()):
+                return name
+        return PLAIN
+
+    def write(self, path: Path, stream: Iterator[tuple[str, Tensor]], added: dict[str, Tensor]) -> None:
+        path.mkdir(parents=True, exist_ok=True)
+        with drafting(path, lambda file: bool(_MODEL_FILE.fullmatch(file.name))) as draft:
+            (folder := draft / adapter.BASE if added else draft).mkdir(exist_ok=True)
+            same = self.source if self.is_as_source else None
+            files = {key: file.name for key, file in same.files.items()} if same else {}
+            (weights := draft.parent / "weights").mkdir()
+            write_shards(weights, self.skeleton.stem, stream, files, same.metadata if same else {})
+            self._write_configs(folder)
+            for file in weights.iterdir():
+                file.rename(folder / file.name)
+            is_outdated = _holds_another_model(path, json.loads((folder / "config.json").read_bytes()))
+            for name, file in self.source.side_files.items() if self.source else ():
+                is_wanted = same if name == modelopt.CONFIG_FILE else is_outdated or not (path / name).exists()
+                if is_wanted and file.exists():
+                    (draft / name).parent.mkdir(exist_ok=True)
+                    shutil.copyfile(file, draft / name)
             if added:
-                adapter.share_tokenizer(Path(path))
-    unpacked = {_owner(skeleton, name) for name in report.unpacked} - {skeleton.get_output_embeddings()}
-    if unpacked or any(report.errors[name] for name in matrices):
-        warn_once(f"lowbit cannot give {layout_name} these weights as they are. {report}")
-    return report
+                adapter.save(self.run.model, added, draft, path / adapter.BASE)
+        if added:
+            adapter.share_tokenizer(path)
+
+    def _write_configs(self, folder: Path) -> None:
+        dtype, config = self.skeleton.dtype, Config()
+        if self.is_as_source and self.source:
+            named = self.source.config.get("dtype") or self.source.config.get("torch_dtype")
+            dtype = getattr(torch, named) if named and not self._has_wider_tensors else dtype
+            config = self.source.quantization or {}
+        elif self.layout:
+            config = self.layout.config_for(self.schemes, self.skeleton.plain_layers(self.plan), dtype)
+            for name, content in self.layout.other_files(config).items():
+                (folder / name).write_text(json.dumps(content, indent=2))
+        self.skeleton.save_configs(folder, config, dtype)
+
+    @torch.no_grad()
+    def tensors(self) -> Iterator[tuple[str, Tensor]]:
+        same, written = self.source if self.is_as_source else None, set()
+        for key, tensor in self._plain_tensors():
+            key = plan.key_in(same, self.skeleton, key) if same else key
+            if same and key in same.headers and tensor.dtype != (dtype := same.headers[key].dtype):
+                is_lossless = tensor.to(dtype).to(tensor.dtype).equal(tensor)
+                tensor, self._has_wider_tensors = (
+                    tensor.to(dtype) if is_lossless else tensor,
+                    self._has_wider_tensors or not is_lossless,
+                )
+            written.add(key)
+            yield key, tensor
+        for key, (matrices, shape) in tensors.packed(self.run, self.base, self.plan, self.report):
+            assert self.layout is not None
+            original = same.parts_of(key) if same and same.shapes[key] == shape else {}
+            for suffix, part in self.layout.write(matrices, shape, self.skeleton.dtype, original).items():
+                like = original.get(suffix, part)
+                yield key + suffix, part.view(like.shape) if like.numel() == part.numel() else part
+        if same:
+            yield from self._untouched(same, written)
+
+    def _plain_tensors(self) -> Iterator[tuple[str, Tensor]]:
+        joined, same = {}, self.source if self.is_as_source else None
+        for name, tensor in self.base.items():
+            is_copy = tensor is self.base.get(self.skeleton.tied.get(name, "")) and not (same and name in same.headers)
+            if (
+                name in self.plan
+                or is_copy
+                or name in (getattr(self.skeleton.model, "_keys_to_ignore_on_save", None) or ())
+            ):
+                continue
+            values = tensors.plain(tensor)
+            tensors.refuse_nan(values, name)
+            values = values.mT if name in self.held_transposed else values
+            if isinstance(compat.local(tensor), QuantizedWeight):
+                self.report.errors[name] = 0.0
+                self.report.unpacked += [name] * (self.layout is not None)
+            if self.skeleton.needs_others(name):
+                joined[name] = values
+            else:
+                yield from self.skeleton.in_file({name: values}).items()
+        yield from self.skeleton.in_file(joined).items()
+
+    def _untouched(self, same: source.Source, written: set[str]) -> Iterator[tuple[str, Tensor]]:
+        """Activations' scales, and tensors for which the class has no use, such as a head for speculative decoding."""
+        parts = {name + suffix: name for name in same.schemes for suffix in same.parts_of(name)}
+        scales = [key for key in same.kept if key not in parts and key not in written]
+        self.report.activation_scales = len(scales)
+        yield from ((key, same.kept[key]) for key in scales)
+        is_same_class = type(self.skeleton.model).__name__ in (same.config.get("architectures") or ())
+        used = written | same.loaded | {*scales} | {key for each in self.plan.values() for key in each.pieces}
+        for key in same.headers if is_same_class and written <= same.headers.keys() else ():
+            if parts.get(key, key) not in used:
+                try:
+                    yield key, same.read(key)
+                except (OSError, safetensors.SafetensorError):
+                    warn_once(f"lowbit leaves out tensors that the model does not use, as {same.name} has lost them.")
 
 
-def _skeleton_of(model: Any) -> Any:
-    """The same class on the meta device, without shards, adapters or a quantizer."""
-    model = model.get_base_model() if adapter.is_adapted(model) else model
-    if not isinstance(model, PreTrainedModel):
-        raise TypeError(f"A {type(model).__name__} is no transformers model. Use lowbit.save_safetensors().")
-    config = copy.deepcopy(model.config)
-    vars(config).pop("quantization_config", None)
-    with torch.device("meta"):
-        skeleton: Any = type(model)(config)
-    if model.can_generate():
-        skeleton.generation_config = model.generation_config
-    return skeleton.to(model.dtype)
+def _holds_another_model(path: Path, config: Config) -> bool:
+    """Then its tokenizer is outdated. Otherwise it may be one that the user has changed and saved."""
+    try:
+        earlier = json.loads((path / "config.json").read_bytes())
+    except (OSError, ValueError):
+        return False
+    return any(earlier.get(key) != config.get(key) for key in ("model_type", "vocab_size"))
 
 
-def _owner(model: nn.Module, name: str) -> nn.Module:
-    return model.get_submodule(name.rpartition(".")[0])
+def _source_of(model: Any, skeleton: Skeleton, layout_name: str | None) -> source.Source | None:
+    """A packed folder, such as a Trainer's checkpoint, names the one that it was first loaded from."""
+    opened = vars(model).get(source.ATTRIBUTE)
+    first = getattr(getattr(vars(model).get("hf_quantizer"), "quantization_config", None), "source", None)
+    if not first or (opened and not opened.is_packed):
+        return opened
+    try:
+        return source.Source(first, skeleton.stem, {})
+    except OSError as error:
+        if layout_name is None:
+            raise ValueError(f"The model came from {first}, which cannot be opened now. Name a layout.") from error
+        return opened
 
 
-def _parts_of(run: Run, skeleton: nn.Module, layout_name: str) -> adapter.Parts:
-    own = skeleton.state_dict().keys()
+def _is_held_transposed(model: nn.Module, skeleton: Skeleton, name: str) -> bool:
+    """bitsandbytes has turned GPT-2's layers into linear ones."""
+    if not transposed.has_inputs_first(skeleton.owner(name)):
+        return False
+    owner, _, own = name.rpartition(".")
+    module = model.get_submodule(owner)
+    module = getattr(module, "base_layer", module)
+    return transposed.is_held_transposed(module, own) or (isinstance(module, nn.Linear) and own == "weight")
+
+
+def _parts_of(run: Run, skeleton: Skeleton) -> adapter.Parts:
+    own = skeleton.model.state_dict().keys()
     if adapter.is_adapted(run.model):
-        if not LAYOUTS[layout_name].takes_adapters:
-            raise ValueError(f"PEFT cannot put an adapter on {layout_name}' layers. {adapter.MERGE}")
         return adapter.take_apart(run.model, run.entries, own)
     if strange := own ^ run.entries.keys():
         raise ValueError(
@@ -104,97 +239,3 @@ def _parts_of(run: Run, skeleton: nn.Module, layout_name: str) -> adapter.Parts:
             "Add adapters with peft.get_peft_model, and leave other changes out."
         )
     return adapter.Parts(run.entries, {}, set())
-
-
-def _plain(run: Run, tensors: dict[str, Tensor], report: ExportReport) -> dict[str, Tensor]:
-    """Whole tensors in their own dtypes, from the masters. Ties stay, since savers know them by their shared memory."""
-    copies: dict[int, Tensor] = {}
-    for name, tensor in tensors.items():
-        if id(tensor) not in copies:
-            values = _values(tensor, run.state_of(tensor))
-            copies[id(tensor)] = values.to(tensor.dtype)
-            if isinstance(compat.local(tensor), QuantizedWeight):
-                report.unpacked.append(name)
-                report.errors[name] = _error(copies[id(tensor)], values)
-    return {name: copies[id(tensor)] for name, tensor in tensors.items()}
-
-
-def _values(tensor: Tensor, state: dict[str, Any]) -> Tensor:
-    """Those that the layers see, unless the optimizer's `state` has a master."""
-    shard = compat.local(tensor)
-    if isinstance(shard, QuantizedWeight) and MASTER not in state:
-        return gathered(compat.shard_like(tensor, shard.dequantize(torch.float32))).cpu()
-    return full_precision(tensor, state)
-
-
-def _packable(skeleton: Any, tensors: dict[str, Tensor], layout: type[ForeignLayout]) -> dict[str, Matrix]:
-    """The quantized weights that the layout can hold. Loaders want the head plain, and whatever is tied."""
-    conversions = get_model_conversion_mapping(skeleton)
-    converters = [each.reverse_transform() for each in conversions if isinstance(each, WeightConverter)]
-    tied = {name for pair in skeleton.all_tied_weights_keys.items() for name in pair}
-    found = {}
-    for name, tensor in tensors.items():
-        weight, module = compat.local(tensor), _owner(skeleton, name)
-        if not isinstance(weight, QuantizedWeight) or name in tied or module is skeleton.get_output_embeddings():
-            continue
-        is_reshaped = any(each.rename_source_key(name)[1] for each in converters)
-        is_flat = Layout.of(tensor.shape).rows == 1
-        if type(module) is nn.Linear and not is_reshaped:
-            found[name] = Matrix(weight.format, weight.block_size, tensor.shape[1], is_flat)
-        elif isinstance(module, Conv1D) and layout.holds_transposed:  # none of its blocks survives the transposition
-            found[name] = Matrix("transposed", weight.block_size, len(tensor), is_flat)
-        elif tensor.dim() == 3 and is_reshaped and layout.holds_experts:
-            experts = revert_weight_conversion(skeleton, {name: torch.empty(tensor.shape, device="meta")})
-            if all(key.endswith(".weight") and x.shape[1:] == tensor.shape[2:] for key, x in experts.items()):
-                found[name] = Matrix(weight.format, weight.block_size, tensor.shape[2], is_flat=True, is_experts=True)
-    return found
-
-
-def _usable_by_readers(skeleton: Any, matrices: dict[str, Matrix], layout: type[ForeignLayout]) -> dict[str, Matrix]:
-    layers = {name.removesuffix(".weight") for name in matrices if name.endswith(".weight")}
-    unusable, modules = readers.unpackable_layers(skeleton, layers, layout.keeps_weight), dict(skeleton.named_modules())
-    while True:
-        layers -= unusable
-        matrices = {name: x for name, x in matrices.items() if name.removesuffix(".weight") not in unusable}
-        plain = _plain_layers(skeleton, matrices)  # a name in this list also stands for those that end in it
-        unusable = {name for name in layers if name.endswith(tuple(plain))}
-        unusable |= {
-            name for name in layers if any(x in modules and x not in layers for x in readers.joined_with(name))
-        }
-        if not unusable:
-            return matrices
-
-
-def _packed(
-    skeleton: Any, name: str, weight: Tensor, state: dict[str, Any], matrix: Matrix, layout: ForeignLayout
-) -> tuple[dict[str, Tensor], float]:
-    """The tensors that stand for a weight, and their error. Fused experts are written one by one."""
-    values = _values(weight, {} if layout.agrees_with(matrix) else state)  # a master would only round to the same
-    values = values.t().contiguous() if matrix.format == "transposed" else values
-    parts = revert_weight_conversion(skeleton, {name: values}) if values.dim() == 3 else {name: values}
-    tensors: dict[str, Tensor] = {}
-    error = 0.0
-    for key, part in parts.items():
-        written = layout.write(part, matrix)
-        tensors |= {key + suffix: tensor for suffix, tensor in written.tensors.items()}
-        error = max(error, _error(written.values, part))
-    return tensors, error
-
-
-def _error(written: Tensor, source: Tensor) -> float:
-    error = float((written - source).norm() / source.norm().clamp_min(torch.finfo().tiny))
-    return error if error > _LAST_BITS else 0.0
-
-
-def _plain_layers(skeleton: Any, matrices: dict[str, Matrix]) -> list[str]:
-    """transformers knows a layer by its name in the model, and vLLM by its name in the file. So this has both.
-
-    vLLM also builds routers and experts as linear layers, which in transformers they are not.
-    """
-    weights: dict[str, Tensor] = {
-        name: weight
-        for name, weight in skeleton.named_parameters(remove_duplicate=False)
-        if name not in matrices and weight.dim() in (2, 3) and not isinstance(_owner(skeleton, name), _NEVER_PACKED)
-    }
-    names = {*weights, *revert_weight_conversion(skeleton, weights)}
-    return sorted(name.removesuffix(".weight") for name in names if name.endswith(".weight"))

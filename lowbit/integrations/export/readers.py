@@ -9,7 +9,7 @@ from typing import Any, cast
 
 import torch
 from torch import nn
-from transformers import PreTrainedModel
+from transformers import PreTrainedModel, quantizers
 
 # vLLM joins each of these into one layer, and so needs all of them packed or none.
 _JOINED = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"), ("w1", "w3"), ("query", "key", "value"))
@@ -18,10 +18,20 @@ _JOINED = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"), ("w1", "w3"
 def unpackable_layers(skeleton: Any, layers: Collection[str], keeps_weight: bool) -> set[str]:
     """Among `layers`, by name. A packed layer's `weight` is bytes, or without `keeps_weight` is gone."""
     found = _read_by_ancestors(skeleton, layers)
-    if not keeps_weight:
+    if not keeps_weight and isinstance(skeleton, PreTrainedModel):
         found |= _read_by_initialisers(skeleton, layers)
-    in_fp32 = [*(skeleton._keep_in_fp32_modules or ()), *(skeleton._keep_in_fp32_modules_strict or ())]
+    in_fp32 = [
+        *(skeleton._keep_in_fp32_modules or ()),
+        *(getattr(skeleton, "_keep_in_fp32_modules_strict", None) or ()),
+    ]
     return found | {name for name in layers if any(f".{each}." in f".{name}." for each in in_fp32)}
+
+
+def replaces_modules(skeleton: nn.Module, layout: str) -> bool:
+    """For some layouts transformers builds a model of other modules, as for Llama 4's experts."""
+    patched = getattr(quantizers.base, "MODULES_TO_PATCH_FOR_QUANTIZATION", {})
+    rows = (patched.get(type(each).__name__, {}) for each in skeleton.modules())
+    return any(layout in row.get("quantization_methods", ()) for row in rows)
 
 
 def joined_with(name: str) -> list[str]:

@@ -10,10 +10,16 @@ class ExportReport:
     Attributes:
         errors: For each quantized weight, ‖written − source‖ / ‖source‖.
         unpacked: The quantized weights that the layout cannot hold, which are written in the model's dtype.
+        layout: The folder's.
+        readers: The libraries and servers that this layout is meant for.
+        activation_scales: How many were written back as they were loaded.
     """
 
     errors: dict[str, float] = field(default_factory=dict)
     unpacked: list[str] = field(default_factory=list)
+    layout: str = "plain"
+    readers: str = ""
+    activation_scales: int = 0
 
     @property
     def largest_error(self) -> float:
@@ -27,4 +33,6 @@ class ExportReport:
             text += f" The others are rounded once, by up to {self.largest_error:.2%} in {worst!r}."
         if self.unpacked:
             text += f" The layout cannot hold {len(self.unpacked)} in low bit, such as {self.unpacked[0]!r}."
-        return text
+        if self.activation_scales:
+            text += f" {self.activation_scales} scales for activations are unchanged, and were not calibrated again."
+        return f"{text} The layout is {self.layout!r}, for {self.readers}."

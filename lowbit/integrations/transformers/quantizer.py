@@ -11,8 +11,10 @@ from torch import Tensor, nn
 from transformers.quantizers import HfQuantizer, register_quantizer
 
 from lowbit import compat
-from lowbit.formats.catalog import residual_bits_for, weight_encoding
+from lowbit.formats.catalog import residual_bits_for
 from lowbit.formats.noise import noise_key
+from lowbit.formats.schemes import WeightFormat
+from lowbit.integrations import transposed
 from lowbit.integrations.methods import replace_method
 from lowbit.integrations.transformers.config import METHOD, LowbitConfig
 from lowbit.integrations.transformers.packing import packed_state_dict
@@ -20,7 +22,8 @@ from lowbit.nn import convert, filters
 from lowbit.nn.matmul import choose_products, choose_recorded_products, matmul_of, set_matmul
 from lowbit.notices import warn_once
 from lowbit.tensor import QuantizedWeight, access, serial
-from lowbit.tensor.weight import check_finite, check_weight
+from lowbit.tensor.quantized import plain
+from lowbit.tensor.weight import checked_storage
 
 _given_state_dict: ContextVar[dict[str, Any] | None] = ContextVar("lowbit_given_state_dict", default=None)
 
@@ -32,10 +35,11 @@ class LowbitQuantizer(HfQuantizer):
     is_trainable = is_qat_trainable = is_compileable = True
 
     def __init__(self, quantization_config: LowbitConfig, **options: Any) -> None:
-        super().__init__(quantization_config, **options)
-        self._encoding = weight_encoding(quantization_config.format, quantization_config.block_size)
-        self._residual_bits = residual_bits_for(self._encoding.codec, quantization_config.residual_bits)
+        super().__init__(copy.copy(quantization_config), **options)  # loading adds to it
+        config = self.quantization_config
+        self._format = WeightFormat(config.format, config.block_size, config.zero_point)
         self._unread: set[str] = set()  # the chosen weights
+        self._unseen: set[str] = set()  # all matrices, since a published file may have any of them quantized
         self._shapes: dict[str, torch.Size] = {}
         self._devices: dict[str, Any] = {}  # by module or parameter
 
@@ -51,9 +55,12 @@ class LowbitQuantizer(HfQuantizer):
             warn_once("lowbit leaves the weights that device_map puts on the disk in full precision.")
 
     def _process_model_before_weight_loading(self, model: Any, **_: Any) -> None:
+        for name in self.quantization_config.transposed if self.pre_quantized else ():
+            _hold_transposed(model, name if name in model.state_dict() else name.partition(".")[2])
         self._shapes = {name: param.shape for name, param in model.named_parameters()}
+        self._unseen = {name for name, shape in self._shapes.items() if len(shape) >= 2}
         skipped = self.quantization_config.modules_to_not_convert
-        chosen = convert.choose_weights(model, filters.matrices, self._encoding.codec.bits)
+        chosen = convert.choose_weights(model, filters.matrices, self._format.codec.bits)
         names = [name for name, _ in model.named_parameters(remove_duplicate=False)]
         if unknown := [each for each in skipped if not any(_is_under(name, each) for name in names)]:
             warn_once(f"lowbit finds no module {unknown[0]!r} to leave plain. Use a name from model.named_modules().")
@@ -79,11 +86,12 @@ class LowbitQuantizer(HfQuantizer):
         """`device_map="auto"` plans with this."""
         if param_name not in self._unread or not param.numel():
             return param.element_size()
-        return access.zeros(QuantizedWeight, self._encoding, param.shape, "meta").stored_bytes / param.numel()
+        encoding = self._format.storage((256, 256), torch.float32).encoding
+        return access.zeros(QuantizedWeight, encoding, param.shape, "meta").stored_bytes / param.numel()
 
     def param_needs_quantization(self, model: Any, param_name: str, **_: Any) -> bool:
         """False once the weight is read, since only then does transformers check its shape."""
-        return not self.pre_quantized and param_name in self._unread
+        return not self.pre_quantized and param_name in self._unseen
 
     def get_quantize_ops(self) -> Any:
         return _Conversion(self._quantized)
@@ -100,15 +108,30 @@ class LowbitQuantizer(HfQuantizer):
         return [*renamings, *(WeightConverter(f"{ending}$", ending, unpacking) for ending in sorted(endings))]
 
     def _quantized(self, model: nn.Module, name: str, values: Tensor) -> Tensor:
-        is_chosen = name in self._unread
-        self._unread.discard(name)
-        if not is_chosen or not self._can_hold(model, name):
+        """`load_pretrained` gives the weights of a published file quantized, as (outputs, inputs)."""
+        config, is_quantized = self.quantization_config, isinstance(values, QuantizedWeight)
+        is_chosen = is_quantized or (name in self._unread and not config.keeps_codes)
+        self._unseen.discard(name)
+        if not is_chosen:
             return values
-        check_weight(values, f"Weight {name!r}")
-        check_finite(values, f"Weight {name!r}")
-        config = self.quantization_config
-        key = noise_key(config.seed, name)
-        return access.new_weight(values.contiguous(), self._encoding, key, self._residual_bits, config.preserve_init)
+        has_inputs_first = transposed.has_inputs_first(model.get_submodule(name.rpartition(".")[0]))
+        values = values.mT if has_inputs_first and is_quantized else values  # as the layer has it
+        if not self._can_hold(model, name):
+            return plain(values)
+        if has_inputs_first and (config.keeps_codes or self._format.codec.keeps_scales):
+            _hold_transposed(model, name)
+            values, self._shapes[name] = values.mT, model.get_parameter(name).shape
+            config.transposed = [*config.transposed, name]
+        values = values.contiguous()
+        if config.keeps_codes and not isinstance(values, QuantizedWeight):
+            return values
+        storage = (
+            access.storage_of(values)
+            if config.keeps_codes
+            else checked_storage(self._format, values, f"Weight {name!r}")
+        )
+        bits = residual_bits_for(storage.encoding.codec, config.residual_bits)
+        return access.new_weight(values, storage, noise_key(config.seed, name), bits, config.preserve_init)
 
     def _unpacked(self, model: nn.Module, name: str, stored: Tensor) -> Tensor:
         if not serial.is_serialized(stored):
@@ -189,6 +212,11 @@ def _keep_config_true(model: nn.Module, is_quantized: bool) -> None:
 
 
 convert.OBSERVERS.append(_keep_config_true)
+
+
+def _hold_transposed(model: nn.Module, name: str) -> None:
+    owner, _, own = name.rpartition(".")
+    transposed.hold_transposed(model.get_submodule(owner), own)
 
 
 def _is_under(name: str, module: str) -> bool:

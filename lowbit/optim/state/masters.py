@@ -78,6 +78,7 @@ def start_from(ref: ParamRef, state: dict[str, Any], values: Tensor) -> None:
     link(ref.param, state)
     exact = access.most_exact(values) if isinstance(values, QuantizedTensor) else values
     set_exact_values(Layout.of(weight.shape), access.operand_of(weight), shard_of(state[MASTER]), exact.float())
+    access.share_scales(weight)
 
 
 def adopt(ref: ParamRef, saved: Tensor) -> Tensor | None:

@@ -48,6 +48,8 @@ class Batch:
     def __init__(self, kind: BatchKind, rule: Rule, refs: list[ParamRef], jobs: list[Job], states: States) -> None:
         self.params, self.positions = [ref.param for ref in refs], [ref.position for ref in refs]
         self._kind, self._rule = kind, rule
+        weights = kind.program.storages["weight"]
+        self.may_share_scales = isinstance(weights, Encoding) and weights.codec.keeps_scales
         own_states = [states[param] for param in self.params]
         self._counters = Counters(own_states, on_host=not kind.counts_on_device)
         self._bound = (

@@ -13,6 +13,7 @@ from lowbit.interrupts import deferring_interrupts
 from lowbit.optim.params import ParamRange, ParamRef
 from lowbit.optim.state.param_state import ParamState
 from lowbit.optim.state.spec import MASTER, StateSpec
+from lowbit.tensor import access
 
 
 class GradientControl(NamedTuple):
@@ -49,7 +50,9 @@ class Step:
         self.store.prepare(ref, declared)
         return ParamState(self.store, ref)
 
-    def finish(self, params: list[Tensor]) -> None:
+    def finish(self, params: list[Tensor], may_share_scales: bool = True) -> None:
+        for param in params if may_share_scales else ():
+            access.share_scales(compat.local(param))
         if self._unstepped:
             self._unstepped.difference_update(params)
         compat.bump_versions(params)

@@ -78,7 +78,7 @@ def fused_step(step: Step, ranges: Sequence[FusedRange]) -> None:
         for plan, each in zip(plans, ranges):
             for batch in plan.batches:
                 batch.run(each.range.group, control)
-                step.finish(batch.params)
+                step.finish(batch.params, batch.may_share_scales)
     except BaseException:
         plans_of(store.optimizer).clear()
         raise

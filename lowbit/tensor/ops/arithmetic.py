@@ -10,6 +10,7 @@ from torch import Tensor
 from lowbit import compat
 from lowbit.formats.catalog import AVERAGE_CODEC
 from lowbit.formats.codec import Encoding
+from lowbit.formats.schemes import Storage
 from lowbit.tensor.ops.fallback import (
     is_tracked,
     name_of,
@@ -80,7 +81,8 @@ def _exactly(op: compat.Op, args: Any, kwargs: Any) -> Any:
 
     def narrow(result: Tensor) -> Tensor:
         if is_exact and averages and dtype.itemsize == 2:  # 16 bits would round an average's step away
-            return QuantizedWeight._from_values(result, Encoding(AVERAGE_CODEC, averages[0].block_size), 0, 0).to(dtype)
+            storage = Storage(Encoding(AVERAGE_CODEC, averages[0]._encoding.block_size))
+            return QuantizedWeight._from_values(result, storage, 0, 0).to(dtype)
         return result.to(dtype)
 
     args, kwargs = compat.map_tensors(read, (args, kwargs))

@@ -53,9 +53,12 @@ def _copy_quantized(target: QuantizedTensor, source: QuantizedTensor, non_blocki
     needs_check = source._encoding.codec.holds_negatives and not target._encoding.codec.holds_negatives
     if is_aligned and is_same_format:
         _copy_same_format(target, source, non_blocking)
+        own.may_have_parted = own.grid is not None  # more parts may follow, so this is put right at the next read
     elif other.is_average and isinstance(target, QuantizedWeight):
         _copy_average(target, source)
-    elif is_aligned and not (needs_check or own.knows_more or other.knows_more):
+    elif is_aligned and not (
+        needs_check or own.knows_more or other.knows_more or own.packed.encoding.codec.keeps_scales
+    ):
         convert(own.packed.region(target._window.region), other.packed.region(source._window.region))
     else:
         if other.knows_more and own.unrounded is None:

@@ -68,6 +68,7 @@ def new_like(op: compat.Op, tensor: QuantizedTensor, *size: Any, **options: Any)
     new = tensor._zeros(tensor._encoding, shape, dtype, device, tensor._payload.noise_key)
     model = tensor._payload
     new._payload.residual_bits, new._payload.is_trainable = model.residual_bits, model.is_trainable
+    new._payload.grid = model.grid
     new._payload.is_padded = op is aten.new_zeros.default and isinstance(tensor, QuantizedWeight)
     if model.unrounded is not None:
         new._payload.keep_unrounded(model.unrounded.dtype)

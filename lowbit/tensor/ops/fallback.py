@@ -111,6 +111,8 @@ def _update_in_fp32(op: compat.Op, args: Any, kwargs: Any, written: list[Tensor]
         if isinstance(tensor, QuantizedTensor) and id(tensor) in first_sums:
             tensor._write_first_sum(copies[id(tensor)])
         elif isinstance(tensor, QuantizedTensor):
+            if name in _ASSIGNMENTS and tensor._window.fills_region:
+                tensor._payload.forget_scales(tensor._window.region)
             tensor._write(copies[id(tensor)], _is_stochastic(name, tensor))
         elif copies[id(tensor)] is not tensor:
             tensor.copy_(copies[id(tensor)])

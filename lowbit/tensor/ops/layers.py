@@ -23,6 +23,8 @@ def _has_own_rows(weight: Tensor) -> bool:
 
 
 def _rows(weight: Any, indices: Tensor) -> Tensor:
+    if weight._payload.may_have_parted:
+        weight._payload.share_scales()
     packed = weight._packed
     buffers = (part.index_select(0, indices.flatten()) for part in packed.buffers)
     rows = Packed(packed.encoding, packed.layout._replace(rows=indices.numel()), *buffers)

@@ -1,0 +1,98 @@
+"""What each layout provides. A weight's parts are the file's tensors, by what follows the weight's name."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any, ClassVar, NamedTuple, NoReturn
+
+import torch
+from torch import Tensor
+
+from lowbit.formats.scale_types import FLOAT_SCALES
+from lowbit.formats.schemes import Scheme
+from lowbit.tensor.matrices import Matrices
+
+Parts = dict[str, Tensor]
+Config = dict[str, Any]
+
+MXFP4 = Scheme("e2m1", "e8m0", (1, 32))
+
+
+class Candidate(NamedTuple):
+    """A quantized weight that is about to be exported."""
+
+    scheme: Scheme  # its own
+    rows: int  # of each matrix in the file, here and in the next
+    columns: int
+    is_experts: bool
+
+
+class PublishedLayout(ABC):
+    name: ClassVar[str]
+    readers: ClassVar[str]  # who opens it, for the export's report
+    markers: ClassVar[tuple[str, ...]]  # each quantized weight has one of these parts
+    suffixes: ClassVar[tuple[str, ...]]  # all the parts that it may have
+    holds_linears = True
+    holds_experts = True  # one by one
+    holds_transposed = False  # weights that the model has as (inputs, outputs)
+    keeps_weight = True  # in transformers, a packed layer still has an attribute of that name
+    takes_adapters = False  # PEFT can wrap those layers
+
+    def __init__(self, config: Config | None = None) -> None:
+        """`config` is a folder's `quantization_config`. One that cannot be read raises NotImplementedError."""
+        self.config = config or {}
+
+    @abstractmethod
+    def read(self, parts: Parts) -> tuple[Matrices, tuple[int, ...]]:
+        """With the weight's shape. To check a file first, this is called with the large parts on the meta device."""
+
+    @abstractmethod
+    def write(self, matrices: Matrices, shape: tuple[int, ...], dtype: torch.dtype, original: Parts) -> Parts:
+        """`original` has the parts that the weight was loaded from, if any, with the large ones on the meta device."""
+
+    @abstractmethod
+    def schemes_for(self, candidates: Mapping[str, Candidate]) -> dict[str, Scheme]:
+        """The scheme in which each is written: its own, if possible. One that is left out is written plain."""
+
+    @abstractmethod
+    def config_for(self, schemes: Mapping[str, Scheme], plain_layers: list[str], dtype: torch.dtype) -> Config:
+        """The `quantization_config`. `schemes` is by each layer's name in the file."""
+
+    def is_small(self, suffix: str, parts: Parts) -> bool:
+        """Whether the part is needed to check the others, or to write them back as they were."""
+        return False
+
+    def readers_of(self, schemes: Mapping[str, Scheme]) -> str:
+        return self.readers
+
+    def other_files(self, config: Config) -> dict[str, Config]:
+        return {}
+
+
+def refuse(what: str) -> NoReturn:
+    raise NotImplementedError(
+        f"lowbit cannot load {what}. Start from the model's BF16 checkpoint, or from one in a layout that "
+        "help(lowbit.load_pretrained) lists."
+    )
+
+
+def as_bytes(tensor: Tensor, *dtypes: torch.dtype) -> Tensor:
+    if tensor.dtype not in dtypes:
+        raise ValueError(f"one of its parts is {tensor.dtype}, not {dtypes[0]}")
+    return tensor.contiguous().view(torch.uint8)
+
+
+def float_scale_type(scales: Tensor) -> str:
+    if scales.dtype not in FLOAT_SCALES:
+        raise ValueError(f"its scales are {scales.dtype}")
+    return FLOAT_SCALES[scales.dtype]
+
+
+def checked_shape(matrices: Matrices) -> tuple[Matrices, tuple[int, ...]]:
+    """For one matrix. Scales in the wrong order would have the right number."""
+    if matrices.scales.numel() > 1 and matrices.scales.squeeze().shape != _squeezed(matrices.tiles):
+        raise ValueError(f"its scales have the shape {tuple(matrices.scales.shape)}, not {matrices.tiles}")
+    return matrices, matrices.size[1:]
+
+
+def _squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple([size for size in shape if size != 1])

@@ -1,0 +1,58 @@
+"""`merge_adapter`, against the outputs of the model with its adapter."""
+
+import copy
+import warnings
+
+import pytest
+import torch
+from helpers import assert_same, relative_error
+from pretrained_models import TOKENS, logits, new_model
+
+import lowbit
+
+peft = pytest.importorskip("peft")
+
+
+def adapted(format, **options):
+    model = lowbit.quantize_(new_model(), format, **options)
+    return peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear", modules_to_save=["norm"]))
+
+
+@pytest.mark.parametrize(
+    ("format", "options"),
+    [("nf4", {}), ("mxfp4", {}), ("nvfp4", {}), ("int4", {"zero_point": True}), ("fp8", {"block_size": (128, 128)})],
+)
+def test_it_keeps_an_update_that_rounding_would_lose(format, options, tmp_path):
+    model = adapted(format, **options)
+    base, optimizer = logits(model), torch.optim.AdamW([x for x in model.parameters() if x.requires_grad], 1e-3)
+    for _ in range(10):
+        model(TOKENS, labels=TOKENS).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    wanted, twin = logits(model) - base, copy.deepcopy(model)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        noisy = relative_error(logits(twin.merge_and_unload()) - base, wanted)
+    merged = lowbit.merge_adapter(model.train(), [{"input_ids": rows} for rows in TOKENS.split(8)])
+    assert merged.training
+    assert relative_error(logits(merged) - base, wanted) < 0.5 * noisy
+    assert lowbit.memory_report(merged).bytes == lowbit.memory_report(twin.get_base_model()).bytes
+    report = lowbit.export_pretrained(merged, tmp_path, "bitsandbytes" if format == "nf4" else "compressed-tensors")
+    assert report.largest_error == 0
+
+
+def test_an_adapter_that_has_learned_nothing_changes_nothing():
+    model = adapted("nf4")
+    expected = logits(model)
+    assert_same(logits(lowbit.merge_adapter(model, TOKENS)), expected)
+
+
+def test_bad_arguments_are_refused_before_anything_changes():
+    model = adapted("nf4")
+    with pytest.raises(TypeError, match="no adapter"):
+        lowbit.merge_adapter(new_model(), TOKENS)
+    with pytest.raises(ValueError, match="needs some batches"):
+        lowbit.merge_adapter(model, iter([]))
+    with pytest.raises(IndexError):
+        lowbit.merge_adapter(model, [TOKENS, TOKENS + 1000])
+    assert sum(hasattr(each, "lora_A") for each in model.modules()) == 7
