@@ -58,7 +58,7 @@ def test_finetune():
 
 def test_published(tmp_path):
     pytest.importorskip("compressed_tensors")
-    output = run_tutorial("published.py", tmp_path, "--steps", 10, "--model", "EleutherAI/pythia-14m")
+    output = run_tutorial("published.py", tmp_path, "--model", "EleutherAI/pythia-14m")
     before, trained, served = losses_in(output)
     assert served == pytest.approx(trained, abs=1e-3)
     assert trained < before - 0.1

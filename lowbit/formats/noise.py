@@ -83,6 +83,11 @@ def fraction_of(dither: Expr) -> Expr:
     return one_to_two(dither) - 1.0
 
 
+def second_fraction_of(dither: Expr) -> Expr:
+    """Uncorrelated with `fraction_of(dither)`, for a value that is rounded twice."""
+    return fraction_of(dither * _MULTIPLIERS[0])
+
+
 def _hash(x: Expr) -> Expr:
     for multiplier in _MULTIPLIERS:
         x = (x ^ shift_in_zeros(x, 16)) * multiplier

@@ -9,7 +9,7 @@ import torch
 
 from lowbit.formats.codec import Buffer, Codec, Encoded, Items
 from lowbit.formats.elements import ELEMENTS, Element
-from lowbit.formats.noise import NEAREST, Rounding, fraction_of
+from lowbit.formats.noise import NEAREST, Rounding, second_fraction_of
 from lowbit.formats.residual import ResidualCodec
 from lowbit.formats.scale_types import FLOAT_SCALES, SCALE_TYPES, TWO_LEVEL_SCALES, ScaleType
 from lowbit.ir import (
@@ -82,9 +82,10 @@ class PublishedCodec(Codec):
         raise TypeError(f"{self} encodes only over the block that is held.")
 
     def encode_over(self, held: Encoded, value: Expr, block_size: int, rounding: Rounding) -> Encoded:
+        if rounding.dither is not None and not self.residual_bits:
+            value = self._rounded_past_the_ends(held.scales, value, second_fraction_of(rounding.dither))
         above, below = self._extremes(value, block_size)
-        fitted = self._fitted(held.scales, above, below)
-        is_kept = self._fits(held.scales, *self._extremes(self._as_tested(value, rounding), block_size))
+        fitted, is_kept = self._fitted(held.scales, above, below), self._fits(held.scales, above, below)
         if not self.is_shared:
             is_small = self._span(above, below) < self._scale(held.scales) * _LEAST_USE
             is_kept &= ~is_small | (above + below == 0.0)
@@ -101,12 +102,17 @@ class PublishedCodec(Codec):
         scaled = scaled + self._zero_point(items) if self.has_zero_point else scaled
         return self.element.code_of(scaled, self.residual_bits, rounding)
 
-    def _as_tested(self, value: Expr, rounding: Rounding) -> Expr:
-        """Without a residual nothing adds up past the last level, so there the scale grows by chance."""
-        if self.residual_bits or rounding.dither is None:
-            return value
-        gap = min(gap / abs(end) for gap, end in zip(self.element.gaps, (self.element.lowest, self.element.highest)))
-        return value * ((fraction_of(rounding.dither) - 0.5) * (gap / 2 if self.has_zero_point else gap * 0.85) + 1.0)
+    def _rounded_past_the_ends(self, items: tuple[Expr, ...], value: Expr, threshold: Expr) -> Expr:
+        """Round stochastically between each end and a level one gap past it, which then makes the scale grow.
+
+        Without a residual, clipping would drop every small update that points out of the range.
+        """
+        scale, zero_point = self._scale(items), self._zero_point(items) if self.has_zero_point else 0.0
+        low, high = ((end - zero_point) * scale for end in (self.element.lowest, self.element.highest))
+        gap = where(value < low, -self.element.gaps[0], self.element.gaps[1]) * scale
+        end = where(value < low, low, high)
+        share = (value - end) / gap
+        return where((share > 0.0) & (share < 1.0), where(share > threshold, end + gap, end), value)
 
     def _extremes(self, value: Expr, block_size: int) -> tuple[Expr, Expr]:
         """How far each block reaches above zero, and below."""

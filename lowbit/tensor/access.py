@@ -53,7 +53,7 @@ def storage_of(tensor: Any) -> Storage:
 def share_scales(tensor: Tensor) -> None:
     """After a kernel has updated a weight."""
     if isinstance(tensor, QuantizedTensor):
-        tensor._payload.share_scales()
+        tensor._payload.share_scales(is_update=True)
 
 
 def stored_blocks(tensor: QuantizedTensor) -> Packed:

@@ -110,7 +110,7 @@ class Payload:
         self._write(region, values, stochastic)
         self.may_have_parted = self.grid is not None
         if is_whole:
-            self.share_scales()
+            self.share_scales(stochastic)
 
     @property
     def _has_whole_grid(self) -> bool:
@@ -120,8 +120,11 @@ class Payload:
         return self.packed.layout.numel >= self.grid.numel > 0
 
     @torch.no_grad()
-    def share_scales(self) -> None:
-        """Where a block has outgrown a scale that it shares, give all the others its new one."""
+    def share_scales(self, is_update: bool = False) -> None:
+        """Where a block has outgrown a scale that it shares, give all the others its new one.
+
+        Bare codes that were rounded to nearest after each update would drift, since the scale grows by the same ratio.
+        """
         self.may_have_parted = False
         if self.grid is None or not self._has_whole_grid:
             return
@@ -130,7 +133,9 @@ class Payload:
         elif scales.have_parted(self.packed, self.grid):
             values = self.exact_in(self.whole)
             scales.fit_shared_scales(self.exact, self.grid, values)
-            self._write(self.whole, values, stochastic=False)
+            self._write(self.whole, values, stochastic := is_update and not self.knows_more)
+            if stochastic:  # that may have made a scale grow again
+                self.share_scales(is_update)
 
     def forget_scales(self, region: Region) -> None:
         """The region is about to get values that have nothing to do with its present ones."""

@@ -362,7 +362,7 @@ def test_device_moves_the_model_one_weight_at_a_time(stepping_device):
 
 @pytest.mark.parametrize(
     ("name", "format"),
-    [("Int8WeightOnlyConfig", "int8"), ("Int4WeightOnlyConfig", "nf4"), ("Float8WeightOnlyConfig", "fp8")],
+    [("Int8WeightOnlyConfig", "int8"), ("Int4WeightOnlyConfig", "int4"), ("Float8WeightOnlyConfig", "fp8")],
 )
 def test_a_torchao_config_is_answered_with_the_format_to_use(name, format):
     config = getattr(pytest.importorskip("torchao.quantization"), name)()

@@ -104,9 +104,21 @@ def test_scales_grow_with_the_values_and_stay_shared(name, route):
     assert twin.std() > 0.25
     noise = 1.5 * FORMATS[name][2] * 25**0.5  # each step rounds, with about that error
     assert relative_error(exact(layer.weight), twin.detach()) < (noise if route == "no residual" else 0.012)
-    assert (exact(layer.weight) * twin).sum() / twin.square().sum() == pytest.approx(1, abs=0.08)
+    assert (exact(layer.weight) * twin).sum() / twin.square().sum() == pytest.approx(1, abs=0.03)
     if name in SHARED:
         assert_shares_scales(layer.weight)
+
+
+@pytest.mark.parametrize("name", ["mxfp4", "mxfp8", "nvfp4", "int4", "bnb-fp4"])
+@pytest.mark.parametrize("sign", [1, -1])
+def test_without_a_residual_small_updates_carry_a_value_past_the_last_level(name, sign):
+    weight = layer_in(name, (512, 1024), residual_bits=0).weight
+    weight.copy_(torch.full(weight.shape, sign * 0.75))
+    start, optimizer = weight.dequantize(), lowbit.optim.SGD8bit([weight], lr=0.005)
+    for _ in range(60):
+        weight.grad = torch.full(weight.shape, -float(sign))
+        optimizer.step()
+    assert (weight.dequantize() - start).mean() == pytest.approx(sign * 0.3, rel=0.03)
 
 
 @every_format
