@@ -7,8 +7,10 @@ import json
 import platform
 import re
 import statistics
+import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -91,6 +93,36 @@ def peak_extra_bytes(call: Callable[[], Any]) -> int:
     before = resident_bytes("VmRSS")
     call()
     return resident_bytes("VmHWM") - before
+
+
+def bytes_in_use() -> int:
+    """The GPU's allocations, or the process's anonymous memory. That leaves out mapped files."""
+    gc.collect()
+    if DEVICE.type == "cuda":
+        return torch.cuda.memory_allocated()
+    ctypes.CDLL(None).malloc_trim(0)
+    return resident_bytes("RssAnon")
+
+
+def peak_anonymous_bytes(call: Callable[[], Any]) -> int:
+    """The most of `bytes_in_use` during `call`. Linux keeps no peak of it, so a thread samples it."""
+    if DEVICE.type == "cuda":
+        return bytes_in_use() + peak_extra_bytes(call)
+    is_done = threading.Event()
+
+    def watch() -> int:
+        peak = 0
+        while not is_done.wait(0.0005):
+            peak = max(peak, resident_bytes("RssAnon"))
+        return peak
+
+    with ThreadPoolExecutor(1) as pool:
+        peak = pool.submit(watch)
+        try:
+            call()
+        finally:
+            is_done.set()
+    return peak.result()
 
 
 def resident_bytes(field: str) -> int:

@@ -48,6 +48,7 @@ class Recipe(NamedTuple):
     rate_factor: float = 1.0
     quantizes_gradients: bool = False
     matmul: str | None = None
+    quantizes_embeddings: bool = False
 
 
 RECIPES = {
@@ -57,6 +58,7 @@ RECIPES = {
     "BF16, masters": Recipe("bf16", masters=True),
     "int12": Recipe("int12"),
     "int12, 8-bit gradients": Recipe("int12", quantizes_gradients=True),
+    "int12 with the embedding, 8-bit gradients": Recipe("int12", quantizes_gradients=True, quantizes_embeddings=True),
     "FP8, AdamWFp8": Recipe("fp8", optimizer="AdamWFp8"),
     "FP8, torch AdamW": Recipe("fp8", optimizer="stock"),
     "int8, AdamWFp8": Recipe("int8", optimizer="AdamWFp8"),
@@ -94,6 +96,8 @@ def build(recipe: Recipe, seed: int) -> nn.Module:
     elif recipe.weights != "fp32":
         products = all_but_the_head(recipe.matmul, model.model.get_output_embeddings())
         lowbit.quantize_(model, recipe.weights, preserve_init=recipe.masters, seed=seed, **products)
+    if recipe.quantizes_embeddings:
+        lowbit.quantize_(model, recipe.weights, lambda module, _: isinstance(module, nn.Embedding), seed=seed)
     if recipe.quantizes_gradients:
         lowbit.quantize_gradients_(model, "8bit", seed=seed)
     return model

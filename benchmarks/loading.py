@@ -5,12 +5,9 @@ pages at any time.
 """
 
 import argparse
-import ctypes
-import gc
 import multiprocessing
 import os
 import tempfile
-import threading
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -22,7 +19,7 @@ import transformers
 from pretrained import tokenized_corpus
 
 import lowbit
-from benchmarks.common import print_table, resident_bytes
+from benchmarks.common import bytes_in_use, peak_anonymous_bytes, print_table
 from lowbit.integrations.transformers import LowbitConfig
 
 NAME = "HuggingFaceTB/SmolLM2-135M"
@@ -40,22 +37,9 @@ def load(source: str, library: str, dtype: torch.dtype) -> Any:
 
 
 def anonymous_peak(call: Callable[[], Any]) -> tuple[Any, int]:
-    """Linux keeps no high-water mark for this kind of memory, so a thread samples it."""
-    gc.collect()  # or an earlier model might be freed meanwhile, and hide this one
-    ctypes.CDLL(None).malloc_trim(0)
-    sizes, done = [resident_bytes("RssAnon")], threading.Event()
-
-    def sample() -> None:
-        while not done.wait(0.0002):
-            sizes.append(resident_bytes("RssAnon"))
-
-    sampler = threading.Thread(target=sample)
-    sampler.start()
-    try:
-        return call(), max(sizes) - sizes[0]
-    finally:
-        done.set()
-        sampler.join()
+    before, results = bytes_in_use(), []
+    peak = peak_anonymous_bytes(lambda: results.append(call()))
+    return results[0], peak - before
 
 
 def memory(source: str, library: str, dtype: torch.dtype) -> list[str]:

@@ -5,8 +5,6 @@ less what the process held after the same code had run on one layer. On a GPU it
 """
 
 import argparse
-import ctypes
-import gc
 import os
 import subprocess
 import sys
@@ -20,7 +18,7 @@ from torch.nn import functional
 
 import lowbit
 from benchmarks import bf16_products
-from benchmarks.common import DEVICE, OURS, fused_adamw, peak_extra_bytes, peers, print_table, resident_bytes
+from benchmarks.common import DEVICE, OURS, bytes_in_use, fused_adamw, peak_extra_bytes, peers, print_table
 
 TOKENS, MICRO_BATCHES = 1024, 2
 _SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
@@ -81,14 +79,6 @@ def build(recipe: Recipe, loss: str = "lowbit", **sizes: int) -> tuple[nn.Module
         optimizer.zero_grad()
 
     return model.train(), step
-
-
-def bytes_in_use() -> int:
-    gc.collect()
-    if DEVICE.type == "cuda":
-        return torch.cuda.memory_allocated()
-    ctypes.CDLL(None).malloc_trim(0)
-    return resident_bytes("VmRSS")
 
 
 def measure(shapes: str, name: str, loss: str) -> list[str]:

@@ -13,9 +13,14 @@ from benchmarks.finetune import NAME, TRAINER_DEFAULT
 STEPS = 2000
 
 
-def noise_over_update(start: Tensor, format: str, is_stock: bool) -> float:
-    """The FP32 twin starts from the exact weights, and gets the same gradients and the same kind of optimizer."""
-    param = nn.Parameter(start.bfloat16() if format == "bf16" else lowbit.quantize(start, format))
+def noise_over_update(start: Tensor, format: str, is_stock: bool, residual_bits: int | None) -> str:
+    """The FP32 twin starts from the exact weights, and gets the same gradients and the same kind of optimizer.
+
+    In brackets is what `lowbit.diagnose` predicted after a tenth of the steps.
+    """
+    param = nn.Parameter(
+        start.bfloat16() if format == "bf16" else lowbit.quantize(start, format, residual_bits=residual_bits)
+    )
     if format != "bf16":
         lowbit.optim.SGD8bit([param], lr=0).step(lambda: param.sum().backward())  # it starts the residual
     first = torch.empty(start.shape).copy_(param.detach())
@@ -28,19 +33,25 @@ def noise_over_update(start: Tensor, format: str, is_stock: bool) -> float:
         lowbit.quantize_optimizer_(optimizers[0], "fp32")
     generator = torch.Generator().manual_seed(0)
     signal = 0.1 * torch.randn(start.shape, generator=generator)
-    for _ in range(STEPS):
+    for step in range(STEPS):
+        if step == STEPS // 10:
+            predicted = lowbit.diagnose(nn.ParameterList([param]), optimizers[0], STEPS).findings["0"].noise_to_movement
         grad = (signal + torch.randn(start.shape, generator=generator)).bfloat16()
         for each, optimizer in zip(params, optimizers):
             each.grad = grad.to(each.dtype)
             optimizer.step()
     rounded, exact = (torch.empty(start.shape).copy_(each.detach()) for each in params)
-    return float((rounded - exact).norm() / (exact - first).norm())
+    return f"{(rounded - exact).norm() / (exact - first).norm():.3f} ({predicted:.3f})"
 
 
 def rows() -> Iterator[list[str]]:
     start = LanguageModel(NAME).model.gpt_neox.layers[3].mlp.dense_h_to_4h.weight.detach()
-    for format in ("int12", "bf16", "int8", "fp8", "nf4"):
-        yield [format, *(f"{noise_over_update(start, format, is_stock):.3f}" for is_stock in (False, True))]
+    usual = [
+        (format, None) for format in ("int12", "bf16", "int8", "fp8", "nf4", "fp4", "int4", "mxfp8", "mxfp4", "nvfp4")
+    ]
+    for format, bits in (*usual, *((format, 0) for format in ("int8", "fp8", "nf4"))):
+        label = format + ", no residual" * (bits == 0)
+        yield [label, *(noise_over_update(start, format, is_stock, bits) for is_stock in (False, True))]
 
 
 if __name__ == "__main__":

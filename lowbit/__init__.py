@@ -5,10 +5,13 @@ from lowbit.checkpoint import load_checkpoint, save_checkpoint
 from lowbit.checkpoint.packed_file import load_safetensors, save_safetensors
 from lowbit.checkpoint.plain import dequantize_state_dict, full_precision_state_dict
 from lowbit.checkpoint.torchao_file import load_torchao_file
+from lowbit.insight.diagnosis import diagnose
 from lowbit.insight.report import memory_report
 from lowbit.integrations.export import export_pretrained
 from lowbit.integrations.load import load_pretrained
 from lowbit.integrations.merge import merge_adapter
+from lowbit.integrations.planning import plan
+from lowbit.integrations.recipe import apply_recipe
 from lowbit.nn import filters
 from lowbit.nn.convert import dequantize_, quantize_
 from lowbit.nn.gradients import quantize_gradients_
@@ -24,8 +27,10 @@ __all__ = [
     "QuantizedState",
     "QuantizedTensor",
     "QuantizedWeight",
+    "apply_recipe",
     "dequantize_",
     "dequantize_state_dict",
+    "diagnose",
     "export_pretrained",
     "filters",
     "full_precision_state_dict",
@@ -37,6 +42,7 @@ __all__ = [
     "memory_report",
     "merge_adapter",
     "optim",
+    "plan",
     "quantize",
     "quantize_",
     "quantize_gradients_",

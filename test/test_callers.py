@@ -148,6 +148,12 @@ def test_each_saver_works_with_its_row_and_fails_without(row, tmp_path, monkeypa
         SAVERS[row.module](tmp_path)
 
 
+def test_a_triton_kernel_is_refused_a_quantized_weight():
+    convert_argument = pytest.importorskip("triton.runtime.interpreter")._implicit_cvt
+    with pytest.raises(TypeError, match="A Triton kernel was given a quantized weight"):
+        convert_argument(layer().weight)
+
+
 @pytest.mark.parametrize("row", CALLERS, ids=lambda row: f"{row.module}.{row.function}")
 def test_each_row_names_code_that_exists(row):
     pytest.importorskip(row.module.partition(".")[0])

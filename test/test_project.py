@@ -17,7 +17,7 @@ from helpers import ROOT, run_python
 import lowbit
 
 ORDER = ["compat interrupts notices", "ir", "formats", "kernels", "tensor", "tracing", "nn optim"]
-ORDER += ["checkpoint insight", "integrations"]
+ORDER += ["recipes", "checkpoint insight", "integrations", "cli"]
 LAYERS = {name: level for level, names in enumerate(ORDER) for name in names.split()}
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -30,15 +30,18 @@ def test_imports_point_down_the_layers():
             if isinstance(node, ast.Import | ast.ImportFrom):
                 prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
                 for package, layer, *_ in (f"{prefix}{alias.name}.".split(".") for alias in node.names):
-                    if package == "lowbit" and layer != own and LAYERS.get(layer, 9) >= LAYERS[own]:
+                    if (
+                        package == "lowbit"
+                        and layer != own
+                        and LAYERS.get(layer, LAYERS["integrations"]) >= LAYERS[own]
+                    ):
                         upward.append((path.name, layer))
     assert upward == []
 
 
 def sources_outside(package):
-    return {
-        path: ast.parse(path.read_text()) for path in (ROOT / "lowbit").rglob("*.py") if package not in path.parts[-3:]
-    }
+    paths = (ROOT / "lowbit").rglob("*.py")
+    return {path: ast.parse(path.read_text()) for path in paths if package not in path.relative_to(ROOT).parts}
 
 
 def private_attributes(tree):
@@ -64,8 +67,9 @@ def test_only_compat_uses_private_api_and_only_tensor_looks_inside_a_tensor():
     everything, outside_tensor = sources_outside("compat"), sources_outside("tensor")
     allowed = {"_replace", "_fields", "_make"}  # a NamedTuple's
     allowed |= {"_keep_in_fp32_modules", "_hf_peft_config_loaded", "_weight_conversions"}  # transformers'
-    allowed |= {"_keep_in_fp32_modules_strict", "_init_weights", "_keys_to_ignore_on_save"}
+    allowed |= {"_keep_in_fp32_modules_strict", "_init_weights", "_keys_to_ignore_on_save", "_attn_implementation"}
     allowed |= {"_fix_state_dict_keys_on_load"}  # diffusers'
+    allowed |= {"_exit"}  # of os
     allowed |= {"_cache"}  # Numba's, in kernels/cpu/cache.py
     allowed |= {
         "_fused_",
@@ -125,8 +129,10 @@ QuantizedGradient
 QuantizedState
 QuantizedTensor
 QuantizedWeight
+apply_recipe
 dequantize_
 dequantize_state_dict
+diagnose
 export_pretrained
 filters
 full_precision_state_dict
@@ -138,6 +144,7 @@ load_torchao_file
 memory_report
 merge_adapter
 optim
+plan
 quantize
 quantize_
 quantize_gradients_
@@ -176,6 +183,7 @@ def test_importing_is_silent_and_loads_nothing_heavy():
         before = set(sys.modules)
         import lowbit
         heavy = ("numba", "triton", "torchao", "bitsandbytes", "transformers", "torch._dynamo", "torch.distributed")
+        heavy += ("safetensors",)
         assert not [name for name in set(sys.modules) - before if name.startswith(heavy)]
     """
     assert run_python(code) == ""

@@ -1,7 +1,7 @@
 import pytest
 from helpers import run_python
 
-RUN = "import sys; from lowbit.__main__ import main; print('exit', main())"
+RUN = "import sys; from lowbit.cli import main; print('exit', main())"
 
 
 def test_a_sound_installation_passes():

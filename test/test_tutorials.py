@@ -64,6 +64,19 @@ def test_published(tmp_path):
     assert trained < before - 0.1
 
 
+def test_will_it_fit():
+    output = run_tutorial("will_it_fit.py", "--model", "EleutherAI/pythia-14m", "--memory", "0.25GB")
+    assert "Nothing fits" in output
+    assert "1024 tokens: safest" in output
+
+
+def test_diagnose(tmp_path):
+    pytest.importorskip("matplotlib")
+    output = run_tutorial("diagnose.py", tmp_path / "picture.png")
+    assert "Problems: 12, and with residuals 0" in output
+    assert (tmp_path / "picture.png").exists()
+
+
 def test_qlora(tmp_path):
     pytest.importorskip("bitsandbytes")
     output = run_tutorial("qlora.py", tmp_path, "--steps", 30, "--tokens", 64, "--model", "EleutherAI/pythia-14m")

@@ -15,7 +15,6 @@ from datasets import Dataset
 from trl import SFTConfig, SFTTrainer
 
 import lowbit
-from lowbit.integrations.transformers import LowbitCallback
 
 
 def finetune(arguments: argparse.Namespace, is_low_bit: bool) -> str:
@@ -27,11 +26,6 @@ def finetune(arguments: argparse.Namespace, is_low_bit: bool) -> str:
     # Low-bit weights only appear as BF16. On a CPU without BF16 instructions, FP32 is far faster.
     dtype = getattr(torch, arguments.dtype) if is_low_bit else torch.float32
     model = transformers.AutoModelForCausalLM.from_pretrained(arguments.model, dtype=dtype)
-    extras = {}
-    if is_low_bit:  # these three lines are all that differs
-        lowbit.quantize_(model, "int12", lowbit.filters.matrices)
-        extras["optimizer_cls_and_kwargs"] = lowbit.optim.AdamW4bit, {"lr": 2e-5}
-        extras["callbacks"] = [LowbitCallback()]
 
     with tempfile.TemporaryDirectory() as folder:
         config = SFTConfig(
@@ -45,9 +39,12 @@ def finetune(arguments: argparse.Namespace, is_low_bit: bool) -> str:
             save_strategy="no",
             report_to=[],
         )
-        loss = SFTTrainer(model, config, train_dataset=rows, processing_class=tokenizer, **extras).train().training_loss
+        trainer = SFTTrainer(model, config, train_dataset=rows, processing_class=tokenizer)
+        if is_low_bit:
+            lowbit.apply_recipe(trainer, "smallest")  # this is all that differs
+        loss = trainer.train().training_loss
     peak = torch.cuda.max_memory_allocated() if torch.cuda.is_available() else resident_bytes("VmHWM") - before
-    label = "int12, 8-bit gradients, AdamW4bit" if is_low_bit else "FP32, torch AdamW"
+    label = "The smallest recipe" if is_low_bit else "FP32, torch AdamW"
     return f"{label:36}{loss:10.4f}{peak / 1e9:9.2f} GB{peak / model.num_parameters():21.2f}"
 
 

@@ -9,9 +9,9 @@ import torch.distributed as dist
 
 
 class Ranks:
-    def __init__(self, group: Any) -> None:
+    def __init__(self, group: Any, is_alone: bool = False) -> None:
         self._group = group
-        self.is_distributed = dist.is_available() and dist.is_initialized()
+        self.is_distributed = not is_alone and dist.is_available() and dist.is_initialized()
         self.rank = dist.get_rank(group) if self.is_distributed else 0
         if self.rank < 0:
             raise ValueError("This rank is not in the process_group. Call this only on the ranks that are.")

@@ -31,7 +31,9 @@ from lowbit.compat.modules import (
 )
 from lowbit.compat.openmp import openmp_parallel
 from lowbit.compat.operators import (
+    ITEM,
     Op,
+    TorchDispatchMode,
     is_composite,
     is_view,
     may_write,

@@ -23,6 +23,7 @@ class Need(enum.Enum):
     EXACT_TRANSFER = "the exact values travel in FP32, where those that layers see usually do"
     RAW_VALUES = "view(-1), view(dtype) and numpy() give decoded values, whose memory the caller reads"
     DISTINCT_ADDRESS = "data_ptr() is the address of the codes, where it is usually 0"
+    NO_ADDRESS = "data_ptr() raises, where the caller's kernel would read from the address 0"
     STORAGE_NAME = "untyped_storage() leaves a deferred weight undecoded, as only its address and size are wanted"
     ROUNDING_NOTICE = "a write to a weight gives it no residual, and warns that it is rounded again"
     # What `state_dict()` holds in place of the quantized weights:
@@ -51,6 +52,7 @@ _ZERO = "torch.distributed.optim.zero_redundancy_optimizer"
 # `lowbit.integrations` adds the rows for Hugging Face's libraries.
 CALLERS = [
     Caller(Need.SAME_FORMAT, _FSDP, "FSDP2 pads each shard by copying it into new_zeros"),
+    Caller(Need.NO_ADDRESS, "triton", "Cut Cross-Entropy and Liger's fused experts pass weights to their kernels"),
     Caller(Need.RAW_VALUES, "torch.nn.parallel.comm", "DataParallel hands NCCL an address", "broadcast_coalesced"),
     Caller(Need.SAME_FORMAT, _FULL_STATE_DICTS, "async_save with a writer stages each weight in a new tensor"),
     Caller(Need.SAME_FORMAT, f"{_DCP}._state_dict_stager", "async_save stages each weight in new_empty"),

@@ -5,8 +5,11 @@ from contextlib import AbstractContextManager
 from typing import Any, TypeVar, cast
 
 import torch
+from torch.utils import _python_dispatch
 
 Op = torch._ops.OpOverload
+TorchDispatchMode: Any = _python_dispatch.TorchDispatchMode
+ITEM = torch.ops.aten._local_scalar_dense.default  # what `.item()` and `bool()` come down to
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 # These update running statistics, and their schemas do not say so.

@@ -16,12 +16,14 @@ from lowbit.optim.state.store import LowBitStore, StateStore
 _META = torch.device("meta")
 
 
-def state_to_come(store: StateStore, ref: ParamRef) -> dict[str, Tensor] | None:
-    """This rank's part. None if only running the class could tell."""
+def state_to_come(store: StateStore, ref: ParamRef, known: dict[Any, Any]) -> dict[str, Tensor] | None:
+    """This rank's part. None if only running the class could tell. `known` remembers one optimizer's answers."""
     weight, is_low_bit = compat.local(ref.param), isinstance(store, LowBitStore)
     cls = getattr(store, "original", type(store.optimizer))
     if cls.__module__.startswith("torch.optim"):
-        state = _state_of_stock_class(cls, ref, torch.float32 if is_low_bit else weight.dtype)
+        if (kind := (id(ref.group), weight.shape, weight.dtype)) not in known:
+            known[kind] = _state_of_stock_class(cls, ref, torch.float32 if is_low_bit else weight.dtype)
+        state = dict(known[kind])
     elif store.declared_for(ref) or not hasattr(store, "original") and is_low_bit:
         state = {key: torch.empty(weight.shape, device=_META) for key in store.declared_for(ref)}
     else:

@@ -118,9 +118,9 @@ class _Change(NamedTuple):
 
 
 def _first_step_of(optimizer: torch.optim.Optimizer) -> Iterator[_Change]:
-    store = store_of(optimizer)
+    store, known = store_of(optimizer), dict[object, object]()
     for ref in (each for each in param_refs(optimizer) if each.param.requires_grad):
-        weight, state = compat.local(ref.param), state_to_come(store, ref)
+        weight, state = compat.local(ref.param), state_to_come(store, ref, known)
         is_on_host = weight.is_cpu or (isinstance(optimizer, LowBitOptimizer) and state_device(ref).type == "cpu")
         if ref.param.grad is None and not steps_in_backward(optimizer):
             yield _Change("gradients", bytes_of([gradient_to_come(ref.param)]), weight.is_cpu)

@@ -3,15 +3,17 @@
 import functools
 import weakref
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from lowbit.compat import CALLERS, Caller, Need
 from lowbit.insight.report import bytes_of
 from lowbit.integrations.load.bitsandbytes import import_layers
 from lowbit.integrations.methods import replace_method
+from lowbit.integrations.saving import keep_saves_streamed
 from lowbit.integrations.transposed import restore_plain_ones
 from lowbit.nn.convert import IMPORTERS, OBSERVERS, dequantize_
-from lowbit.nn.filters import ADAPTER_NAMES, HEAD_FINDERS, TRANSPOSED_LINEARS
+from lowbit.nn.filters import ADAPTER_MARKS, ADAPTER_NAMES, HEAD_FINDERS, TRANSPOSED_LINEARS
 
 CALLERS += [
     Caller(Need.PLAIN_STATE_DICT, "transformers", "save_pretrained and the Trainer write safetensors"),
@@ -36,6 +38,7 @@ CALLERS += [
 
 TRANSPOSED_LINEARS.add(("transformers", "Conv1D"))  # GPT-2's
 ADAPTER_NAMES.update(["modules_to_save", "lora_A", "lora_B"])  # PEFT's
+ADAPTER_MARKS.add("peft_config")
 
 
 def _output_embeddings(module: nn.Module) -> nn.Module | None:
@@ -100,5 +103,18 @@ def _keep_footprint_true(model: nn.Module, is_quantized: bool) -> None:
 
 
 OBSERVERS.append(_keep_footprint_true)
+
+
+def _unmap_plain_weights(model: nn.Module, is_quantized: bool) -> None:
+    """`from_pretrained` leaves weights in a mapped file, all of which stays mapped for as long as one of them does."""
+    is_loaded = is_quantized and any(hasattr(type(each), "from_pretrained") for each in model.modules())
+    for tensor in (*model.parameters(), *model.buffers()) if is_loaded else ():
+        is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.is_cpu and tensor.layout == torch.strided
+        if is_plain and not tensor.untyped_storage().resizable() and not tensor.is_inference():
+            tensor.data = tensor.data.clone()
+
+
+OBSERVERS.append(_unmap_plain_weights)
+OBSERVERS.append(keep_saves_streamed)
 OBSERVERS.append(restore_plain_ones)
 IMPORTERS.append(import_layers)

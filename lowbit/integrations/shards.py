@@ -10,6 +10,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from lowbit.checkpoint.drafts import drafting
+from lowbit.tensor.deferred import DeferredValues
+
 # In the order in which safetensors puts them in a file.
 _NAMES = {
     **{"U64": "uint64", "I64": "int64", "F64": "float64", "C64": "complex64", "F32": "float32", "U32": "uint32"},
@@ -42,7 +45,7 @@ def write_shards(
     total, last = 0, max(files.values(), default=None)
     for key, tensor in tensors:
         name = files.get(key, last) or str(total // LARGEST_SHARD)
-        data = tensor.detach().cpu().contiguous().as_strided([tensor.numel()], [1]).view(torch.uint8)
+        data = _bytes_of(tensor)
         with (folder / f"{name}.raw").open("ab") as raw:
             shards[name][key] = _Entry(_CODES[tensor.dtype], list(tensor.shape), raw.tell(), len(data))
             raw.write(data.numpy().data)
@@ -57,15 +60,38 @@ def write_shards(
         (folder / f"{stem}.safetensors.index.json").write_text(json.dumps(index, indent=2, sort_keys=True) + "\n")
 
 
-def _finish(raw_path: Path, path: Path, entries: dict[str, _Entry], metadata: Any) -> None:
-    entries = dict(sorted(entries.items(), key=lambda item: (list(_NAMES).index(item[1].dtype), item[0])))
+def write_file(tensors: Mapping[str, Tensor], filename: str, metadata: Any = None) -> None:
+    """`safetensors.torch.save_file`, atomically, and with each deferred weight decoded only for its turn."""
+    path = Path(filename)
+    entries = {
+        key: _Entry(_CODES[x.dtype], list(x.shape), 0, x.numel() * x.element_size()) for key, x in tensors.items()
+    }
+    with drafting(path.parent) as draft, (draft / path.name).open("wb") as file:
+        file.write(_header(entries := _in_order(entries), metadata))
+        for tensor in map(tensors.__getitem__, entries):
+            file.write(_bytes_of(tensor.decode() if isinstance(tensor, DeferredValues) else tensor).numpy().data)
+
+
+def _bytes_of(tensor: Tensor) -> Tensor:
+    return tensor.detach().cpu().contiguous().as_strided([tensor.numel()], [1]).view(torch.uint8)
+
+
+def _in_order(entries: dict[str, _Entry]) -> dict[str, _Entry]:
+    return dict(sorted(entries.items(), key=lambda item: (list(_NAMES).index(item[1].dtype), item[0])))
+
+
+def _header(entries: dict[str, _Entry], metadata: Any) -> bytes:
     header, end = {} if metadata is None else {"__metadata__": metadata}, 0
     for key, entry in entries.items():
         header[key] = {"dtype": entry.dtype, "shape": entry.shape, "data_offsets": [end, end := end + entry.size]}
     text = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode()
     text += b" " * (-len(text) % 8)
+    return struct.pack("<Q", len(text)) + text
+
+
+def _finish(raw_path: Path, path: Path, entries: dict[str, _Entry], metadata: Any) -> None:
     with raw_path.open("rb") as raw, path.open("wb") as file:
-        file.write(struct.pack("<Q", len(text)) + text)
+        file.write(_header(entries := _in_order(entries), metadata))
         for entry in entries.values():
             raw.seek(entry.start)
             for done in range(0, entry.size, _COPY_SIZE):

@@ -2,11 +2,10 @@
 
 from collections import Counter
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils import parametrize
 
 from lowbit import compat
 from lowbit.formats.catalog import residual_bits_for
@@ -14,6 +13,7 @@ from lowbit.formats.noise import noise_key
 from lowbit.formats.schemes import BlockSize, WeightFormat
 from lowbit.nn import filters
 from lowbit.nn.matmul import check_matmul, choose_products, set_matmul
+from lowbit.nn.printing import update_description
 from lowbit.nn.state_dicts import update_hooks
 from lowbit.notices import warn_once
 from lowbit.tensor import access
@@ -159,6 +159,7 @@ def note_new_weights(model: nn.Module) -> None:
         )
     for module in model.modules():
         update_hooks(module, is_quantized)
+        update_description(module)
     for observer in OBSERVERS:
         observer(model, is_quantized)
 
@@ -170,23 +171,10 @@ def choose_weights(model: nn.Module, filter_fn: Callable[[nn.Module, str], bool]
             param
             for module_name, module in model.named_modules()
             if filter_fn(module, module_name)
-            for name, param in _own_weights(module).items()
+            for name, param in filters.own_weights(module).items()
             if "bias" not in name and (isinstance(param, nn.UninitializedParameter) or param.dim() >= 2)
         }
     return {name: param for name, param in model.named_parameters() if param in chosen}
-
-
-def _own_weights(module: nn.Module) -> dict[str, nn.Parameter]:
-    """Under a parametrization, that is the largest tensor that the weight is computed from. A gain stays plain."""
-    if isinstance(module, parametrize.ParametrizationList):
-        return {}
-    own = dict(module.named_parameters(recurse=False))
-    weights = {name: x for name, x in own.items() if not (name.endswith("_g") and f"{name[:-2]}_v" in own)}
-    parametrized: Any = module.parametrizations if parametrize.is_parametrized(module) else {}
-    for name, originals in parametrized.items():
-        if params := list(originals.parameters(recurse=False)):
-            weights[name] = max(reversed(params), key=Tensor.numel)
-    return weights
 
 
 def _refuse_torchao_config(format: object) -> None:

@@ -3,8 +3,10 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
+from torch.nn.utils import parametrize
 
 __all__ = ["matrices"]
 
@@ -18,6 +20,8 @@ _sensitive_modules: ContextVar[frozenset[nn.Module]] = ContextVar("lowbit_sensit
 TRANSPOSED_LINEARS: set[tuple[str, str]] = set()
 # The names under which other libraries put the small layers that they add in order to train them.
 ADAPTER_NAMES: set[str] = set()
+# The attributes by which they mark a model that has such layers.
+ADAPTER_MARKS: set[str] = set()
 # Each returns a module's output head, if it knows how that module's library names one.
 HEAD_FINDERS: list[Callable[[nn.Module], nn.Module | None]] = []
 
@@ -62,7 +66,7 @@ def looking_at(model: nn.Module, bits: int) -> Iterator[None]:
     sensitive = {each for each in modules if not tables.isdisjoint(each.parameters(recurse=False))}
     sensitive |= {part for each in modules for router in _routers_in(each) for part in router.modules()}
     if bits <= 8:
-        sensitive |= {part for head in _heads_of(model) for part in head.modules()}
+        sensitive |= {part for head in heads_of(model) for part in head.modules()}
     token = _sensitive_modules.set(frozenset(sensitive))
     try:
         yield
@@ -70,7 +74,24 @@ def looking_at(model: nn.Module, bits: int) -> Iterator[None]:
         _sensitive_modules.reset(token)
 
 
-def _heads_of(model: nn.Module) -> list[nn.Module]:
+def reasons_to_leave_plain(model: nn.Module) -> dict[Tensor, str]:
+    """For each parameter, why `quantize_` would have left it plain."""
+    modules, reasons = dict(model.named_modules()), dict[Tensor, str]()
+    kinds: dict[str, list[nn.Module]] = {
+        "as it is an output head": heads_of(model),
+        "as it routes tokens to experts": [router for each in modules.values() for router in _routers_in(each)],
+        "as it is an embedding": [
+            each for each in modules.values() if isinstance(each, nn.Embedding | nn.EmbeddingBag)
+        ],
+        "as it is an adapter's": [each for name, each in modules.items() if name.rpartition(".")[2] in ADAPTER_NAMES],
+    }
+    for reason, owners in kinds.items():
+        reasons |= {param: reason for owner in owners for param in owner.parameters()}
+    usual = {param: "as it is no matrix" if param.dim() < 2 else None for param in model.parameters()}
+    return {param: reason or reasons.get(param, "as quantize_ did not choose it") for param, reason in usual.items()}
+
+
+def heads_of(model: nn.Module) -> list[nn.Module]:
     heads = [module for name, module in model.named_modules() if name.rpartition(".")[2] in _HEAD_NAMES]
     heads += [head for module in model.modules() for find in HEAD_FINDERS if (head := find(module)) is not None]
     children = [(name, child) for name, child in model.named_children() if next(child.parameters(), None) is not None]
@@ -86,3 +107,16 @@ def _routers_in(module: nn.Module) -> list[nn.Module]:
         for name, child in children.items()
         if type(child).__name__.endswith(("Router", "Gating")) or (has_experts and name in _ROUTER_NAMES)
     ]
+
+
+def own_weights(module: nn.Module) -> dict[str, nn.Parameter]:
+    """Under a parametrization, that is the largest tensor that the weight is computed from. A gain stays plain."""
+    if isinstance(module, parametrize.ParametrizationList):
+        return {}
+    own = dict(module.named_parameters(recurse=False))
+    weights = {name: x for name, x in own.items() if not (name.endswith("_g") and f"{name[:-2]}_v" in own)}
+    parametrized: Any = module.parametrizations if parametrize.is_parametrized(module) else {}
+    for name, originals in parametrized.items():
+        if params := list(originals.parameters(recurse=False)):
+            weights[name] = max(reversed(params), key=Tensor.numel)
+    return weights

@@ -6,7 +6,7 @@ PyTorch's and TRL's chunked losses add the head's gradient up over chunks of tok
 
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -50,7 +50,7 @@ def linear_cross_entropy(
     _check(hidden, weight, targets, bias, ignore_index, reduction)
     rows, is_counted = hidden.reshape(-1, hidden.shape[-1]), targets.flatten() != ignore_index
     rows = rows.to(product_dtype(rows, rows))
-    losses = _Losses.apply(rows, weight, bias, torch.where(is_counted, targets.flatten(), 0))
+    losses = _Losses.apply(rows, weight, bias, torch.where(is_counted, targets.flatten(), 0), _Logits(), False)[0]
     losses = torch.where(is_counted, losses, 0.0)
     if reduction == "none":
         return losses.view(targets.shape)
@@ -74,44 +74,78 @@ def _check(hidden: Tensor, weight: Tensor, targets: Tensor, bias: Tensor | None,
         raise IndexError(f"A target is outside the head's {len(weight)} classes. Give it the value of ignore_index.")
 
 
+def token_statistics(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, scale: float, softcap: float | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Each token's loss, its entropy, and whether its target has the largest logit."""
+    return _Losses.apply(hidden.to(product_dtype(hidden, hidden)), weight, bias, targets, _Logits(scale, softcap), True)
+
+
+class _Logits(NamedTuple):
+    """They are `softcap * tanh(scale * (hidden @ weight.T + bias) / softcap)`."""
+
+    scale: float = 1.0
+    softcap: float | None = None
+
+    def by_slab(self, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Iterator[tuple[slice, Tensor, Tensor]]:
+        count = max(chunk_size(hidden.device) // max(hidden.shape), _FEWEST_ROWS)
+        for rows in slabs.slabs_of(weight, count * weight.shape[1]):
+            slab = plain(weight[rows]).to(hidden.dtype)
+            logits = (hidden @ slab.t()).to(_wide(hidden))
+            logits = logits if bias is None else logits.add_(bias[rows])
+            logits = logits if self.scale == 1 else logits.mul_(self.scale)
+            yield rows, slab, logits.div_(self.softcap).tanh_().mul_(self.softcap) if self.softcap else logits
+
+    def slopes(self, logits: Tensor) -> Tensor | float:
+        return (1 - (logits / self.softcap).square_()).mul_(self.scale) if self.softcap else self.scale
+
+
 class _Losses(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor) -> Tensor:
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, head: _Logits, has_more: bool
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The entropies and the top classes are right only with `has_more`."""
         normalisers = hidden.new_full(targets.shape, -math.inf, dtype=_wide(hidden))
-        chosen = torch.full_like(normalisers, math.nan)
-        for rows, _, logits in _logits_by_slab(hidden, weight, bias):
-            normalisers = normalisers.logaddexp(logits.logsumexp(1))
+        chosen, means = torch.full_like(normalisers, math.nan), torch.zeros_like(normalisers)
+        largest, top = normalisers, torch.zeros_like(targets)
+        for rows, _, logits in head.by_slab(hidden, weight, bias):
+            before, normalisers = normalisers, normalisers.logaddexp(logits.logsumexp(1))
             columns, is_inside = _places_in(logits, targets - rows.start)
             chosen = torch.where(is_inside, logits.gather(1, columns)[:, 0], chosen)
-        ctx.save_for_backward(hidden, weight, bias, targets, normalisers)
-        return normalisers - chosen
+            if has_more:
+                own, column = logits.max(1)
+                top, largest = torch.where(own > largest, column + rows.start, top), largest.maximum(own)
+                means = means * (before - normalisers).exp() + (logits - normalisers[:, None]).exp_().mul_(logits).sum(
+                    1
+                )
+        ctx.head, is_top = head, top == targets
+        ctx.save_for_backward(hidden, weight, bias, targets, normalisers, means)
+        ctx.set_materialize_grads(False)
+        ctx.mark_non_differentiable(is_top)
+        return normalisers - chosen, normalisers - means, is_top
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, upstream: Tensor | None, for_entropy: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
         refuse_second_derivative("linear_cross_entropy")
-        hidden, weight, bias, targets, normalisers = ctx.saved_tensors
+        hidden, weight, bias, targets, normalisers, means = ctx.saved_tensors
+        upstream = (torch.zeros_like(normalisers) if upstream is None else upstream)[:, None]
         for_hidden = torch.zeros_like(hidden, dtype=_wide(hidden)) if ctx.needs_input_grad[0] else None
         for_weight = hidden.new_empty(weight.shape, dtype=weight.dtype) if ctx.needs_input_grad[1] else None
         for_bias = hidden.new_empty(bias.shape, dtype=bias.dtype) if ctx.needs_input_grad[2] else None
-        for rows, slab, logits in _logits_by_slab(hidden, weight, bias):
-            columns, is_inside = _places_in(logits, targets - rows.start)
-            errors = logits.sub_(normalisers[:, None]).exp_().scatter_add_(1, columns, -is_inside[:, None].to(logits))
-            narrow = errors.mul_(upstream[:, None]).to(hidden.dtype)
+        for rows, slab, logits in ctx.head.by_slab(hidden, weight, bias):
+            (columns, is_inside), slopes = _places_in(logits, targets - rows.start), ctx.head.slopes(logits)
+            factors = upstream if for_entropy is None else upstream + for_entropy[:, None] * (means[:, None] - logits)
+            errors = logits.sub_(normalisers[:, None]).exp_().mul_(factors)
+            errors.scatter_add_(1, columns, -upstream * is_inside[:, None])
+            narrow = (errors if ctx.head == _Logits() else errors.mul_(slopes)).to(hidden.dtype)
             if for_hidden is not None:
                 for_hidden += narrow @ slab
             if for_weight is not None:
                 for_weight[rows] = narrow.t() @ hidden
             if for_bias is not None:
                 for_bias[rows] = errors.sum(0)
-        return for_hidden, for_weight, for_bias, None
-
-
-def _logits_by_slab(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Iterator[tuple[slice, Tensor, Tensor]]:
-    count = max(chunk_size(hidden.device) // max(hidden.shape), _FEWEST_ROWS)
-    for rows in slabs.slabs_of(weight, count * weight.shape[1]):
-        slab = plain(weight[rows]).to(hidden.dtype)
-        logits = (hidden @ slab.t()).to(_wide(hidden))
-        yield rows, slab, logits if bias is None else logits.add_(bias[rows])
+        return for_hidden, for_weight, for_bias, None, None, None
 
 
 def _places_in(logits: Tensor, columns: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,6 +1,9 @@
 """The hooks through which a module that owns a quantized weight saves and loads it."""
 
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, cast
 
 import torch
@@ -9,6 +12,18 @@ from torch import Tensor, nn
 from lowbit import compat
 from lowbit.tensor import QuantizedWeight, access, serial
 from lowbit.tensor.deferred import DeferredValues
+
+_is_in_own_dtype = ContextVar("lowbit_is_in_own_dtype", default=False)
+
+
+@contextmanager
+def saving_in_own_dtype() -> Iterator[None]:
+    """Savers that need plain weights get what the layers see, in the model's dtype."""
+    token = _is_in_own_dtype.set(True)
+    try:
+        yield
+    finally:
+        _is_in_own_dtype.reset(token)
 
 
 class _WeakValues(weakref.WeakValueDictionary):
@@ -38,7 +53,7 @@ def _decode_for_hugging_face(module: nn.Module, state: dict[str, Any], prefix: s
     # Weak, so that a saver frees each weight that it has written and removed.
     decoded = getattr(state, "__dict__", {}).setdefault("_decoded_weights", _WeakValues())
     for name, weight in _own_parameters(module):
-        if isinstance(weight, QuantizedWeight) and prefix + name in state:
+        if isinstance(weight, QuantizedWeight) and state.get(prefix + name, weight) is not weight:  # no `keep_vars`
             values = decoded.get(id(weight))  # ties are recognised by their shared memory
             state[prefix + name] = decoded[id(weight)] = _for_saver(weight, needs) if values is None else values
 
@@ -50,7 +65,9 @@ def _for_saver(weight: QuantizedWeight, needs: set[compat.Need]) -> Tensor:
         return weight.dequantize(weight.dtype if is_apparent else torch.float32)
     if is_apparent:
         return access.most_exact(weight).to(weight.dtype).cpu()
-    return DeferredValues(weight, compat.Need.EXACT_STATE_DICT in needs)
+    if _is_in_own_dtype.get():
+        return DeferredValues(weight, weight.dtype)
+    return DeferredValues(weight, is_exact=compat.Need.EXACT_STATE_DICT in needs)
 
 
 def _round_incoming_weights(module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any, *_: Any) -> None:

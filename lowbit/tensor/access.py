@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from lowbit import compat
+from lowbit.formats.catalog import RESIDUAL_CODECS
 from lowbit.formats.codec import Encoding
 from lowbit.formats.layout import Layout, Region
 from lowbit.formats.schemes import Storage
@@ -44,6 +45,12 @@ def gradient_operand(gradient: Tensor) -> Operand:
 
 def encoding_of(tensor: Any) -> Encoding | None:
     return tensor._encoding if isinstance(tensor, QuantizedTensor) else None
+
+
+def encodings_of(weight: QuantizedTensor) -> tuple[Encoding, Encoding]:
+    """The one that layers see, and the one that holds its updates once it is trained without a master."""
+    served, bits = weight._encoding, weight._payload.residual_bits
+    return served, served._replace(codec=RESIDUAL_CODECS.get((served.codec, bits), served.codec))
 
 
 def storage_of(tensor: Any) -> Storage:

@@ -1,4 +1,4 @@
-"""A weight's FP32 values, decoded only when something reads them.
+"""A weight's values, decoded only when something reads them.
 
 Savers ask for a model's whole state dict, and then write a part of it, as PEFT does, or one shard at a time.
 """
@@ -13,6 +13,8 @@ from lowbit.tensor.quantized import QuantizedTensor
 
 _METADATA = {getattr(Tensor, name).__get__ for name in ("shape", "dtype", "device", "layout", "ndim", "is_meta")}
 _METADATA |= {Tensor.size, Tensor.dim, Tensor.numel, Tensor.element_size, Tensor.is_floating_point}
+# Savers cut fused experts apart with these.
+_PARTS = {getattr(x, name) for x in (torch, Tensor) for name in ("chunk", "split", "unbind", "squeeze", "transpose")}
 
 
 class DeferredValues(Tensor):
@@ -23,23 +25,31 @@ class DeferredValues(Tensor):
     _is_decoded: bool
     _is_exact: bool
 
-    def __new__(cls, weight: QuantizedTensor, is_exact: bool = False) -> "DeferredValues":
-        self = compat.make_wrapper(cls, weight.shape, None, 0, torch.float32, torch.device("cpu"))
+    def __new__(cls, weight: Any, dtype: torch.dtype = torch.float32, is_exact: bool = False) -> "DeferredValues":
+        self = compat.make_wrapper(cls, weight.shape, None, 0, dtype, torch.device("cpu"))
         self.weight, self._memory, self._is_decoded, self._is_exact = weight, None, False, is_exact
         return self
+
+    def decode(self) -> Tensor:
+        """The plain values, which it does not keep."""
+        if self._is_decoded:
+            return self._reserved()
+        return self.weight._most_exact().to(self.dtype) if self._is_exact else self.weight.dequantize(self.dtype)
 
     def _reserved(self) -> Tensor:
         """Memory costs nothing until it is written."""
         if self._memory is None:
-            self._memory = torch.empty(self.weight.shape, dtype=torch.float32, device="cpu")
+            self._memory = torch.empty(self.weight.shape, dtype=self.dtype, device="cpu")
         return self._memory
 
     def _decoded(self) -> Tensor:
         if not self._is_decoded:
-            values = self.weight._most_exact() if self._is_exact else self.weight.dequantize(torch.float32)
-            compat.copy_across(self._reserved(), values)
+            compat.copy_across(self._reserved(), self.decode())
             self._is_decoded = True
         return self._reserved()
+
+    def _like(self, weight: Tensor) -> "DeferredValues":
+        return DeferredValues(weight, self.dtype, self._is_exact)
 
     def untyped_storage(self) -> Any:
         return (self._reserved() if compat.is_within(compat.Need.STORAGE_NAME) else self._decoded()).untyped_storage()
@@ -51,6 +61,10 @@ class DeferredValues(Tensor):
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function in _METADATA:
             return super().__torch_function__(function, types, args, kwargs)
+        if function is Tensor.contiguous and len(args) == 1 and not kwargs:
+            return args[0]
+        if function in _PARTS and args and not args[0]._is_decoded:
+            return compat.map_tensors(args[0]._like, function(args[0].weight.detach(), *args[1:], **(kwargs or {})))
         return cls.__torch_dispatch__(function, types, args, kwargs)
 
     @classmethod

@@ -79,7 +79,12 @@ class QuantizedWeight(QuantizedTensor, kind="weight"):
         return self._payload.residual_bits
 
     def data_ptr(self) -> int:
-        return self.codes.data_ptr() if compat.Need.DISTINCT_ADDRESS in compat.needs_of_caller() else 0
+        if compat.Need.NO_ADDRESS in (needs := compat.needs_of_caller()):
+            raise TypeError(
+                "A Triton kernel was given a quantized weight, whose values do not lie in memory. Leave that layer "
+                "plain with a filter_fn, or turn off the fused kernel that reads it."
+            )
+        return self.codes.data_ptr() if compat.Need.DISTINCT_ADDRESS in needs else 0
 
     def _note_gradient(self) -> None:
         payload = self._payload

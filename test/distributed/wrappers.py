@@ -1,5 +1,6 @@
 """Scenarios of DDP, accelerate and bare collectives."""
 
+import contextlib
 import copy
 import warnings
 from unittest import mock
@@ -69,7 +70,8 @@ def ddp_replicas_stay_equal_across_a_resume(path):
     assert_same(exact(resumed), exact(advance(*unbroken, 25, 25)))
 
 
-def as_if_fsdp2(accelerator, loading, policy="size_based_wrap"):
+@contextlib.contextmanager
+def as_if_fsdp2(accelerator, loading, policy="size_based_wrap", **options):
     """accelerate chooses FSDP only on accelerators, but nothing else in that path needs one."""
     import accelerate
 
@@ -78,9 +80,11 @@ def as_if_fsdp2(accelerator, loading, policy="size_based_wrap"):
         cpu_ram_efficient_loading=loading == "rank 0 loads",
         auto_wrap_policy=policy,
         min_num_params=1,
+        **options,
     )
     settings = {"distributed_type": accelerate.DistributedType.FSDP, "fsdp_plugin": plugin}
-    return mock.patch.dict(vars(accelerator.state), settings)
+    with mock.patch.dict(vars(accelerator.state), settings), mock.patch.dict(vars(accelerate.PartialState()), settings):
+        yield
 
 
 @scenario(["bf16+32", "fp8+32", "nf4"], ["all ranks load", "rank 0 loads"], worlds=[2])
@@ -111,7 +115,6 @@ def a_model_loaded_in_low_bit_shards_saves_and_exports(path, loading):
         assert_same(model(TOKENS).logits, alone(TOKENS).logits)
         model(TOKENS, labels=TOKENS).loss.backward()
         optimizer.step()
-    with as_if_fsdp2(accelerator, loading):  # again, since accelerate has reset it
         state = accelerator.get_state_dict(model)
     if dist.get_rank() == 0:  # as the Trainer saves
         model.save_pretrained(path / "packed", state_dict=state)

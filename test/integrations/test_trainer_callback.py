@@ -6,18 +6,15 @@ import re
 import accelerate
 import datasets
 import pytest
-import tokenizers
 import torch
 import transformers
 import trl
 from helpers import ROOT, assert_same, drift
+from tiny_trainer import TEXTS, llama, tokenizer
 
 import lowbit
 from lowbit.integrations.transformers import LowbitCallback, LowbitConfig
 from lowbit.optim import AdamW4bit
-
-WORDS = [str(number) for number in range(62)]
-TEXTS = [" ".join(WORDS[start : start + 8]) for start in range(48)]
 
 
 class Watcher(transformers.TrainerCallback):
@@ -33,20 +30,8 @@ class Watcher(transformers.TrainerCallback):
         self.norms += [logs["grad_norm"]] if "grad_norm" in logs else []
 
 
-def tokenizer():
-    words = tokenizers.models.WordLevel({word: n for n, word in enumerate([*WORDS, "<end>", "<pad>"])}, "<pad>")
-    backend = tokenizers.Tokenizer(words)
-    backend.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<end>", pad_token="<pad>")
-
-
 def tiny_model(seed=0):
-    torch.manual_seed(seed)
-    config = transformers.LlamaConfig(
-        vocab_size=64, hidden_size=128, intermediate_size=128, num_hidden_layers=1, num_attention_heads=2,
-        tie_word_embeddings=True,
-    )  # fmt: skip
-    return lowbit.quantize_(transformers.LlamaForCausalLM(config), "int12")
+    return lowbit.quantize_(llama(seed), "int12")
 
 
 def run(kind, folder, mode, seed=0, resume=None, **options):
@@ -197,7 +182,7 @@ def test_an_unknown_mode_is_refused():
 
 
 def line_in_the_manual(tool):
-    return re.search(rf"^\| `?{tool}`? \| `(.*?)`", (ROOT / "docs/recipes.md").read_text(), re.M)[1]
+    return re.search(rf"^\| `?{tool}`? \| `(.*?)`", (ROOT / "docs/trainers.md").read_text(), re.M)[1]
 
 
 @pytest.mark.parametrize("kind", ["SFT", "DPO"])

@@ -84,7 +84,7 @@ def test_the_cause_is_named_once_and_fails_the_self_check_on_request(setup, caus
         import sys, torch._dynamo
         {setup}
         from helpers import *
-        from lowbit.__main__ import main
+        from lowbit.cli import main
         from lowbit.kernels import backends
         backends._FUSED_BACKENDS["cpu"] = "triton"
         train(AdamW8bit(make_params()), 2)

@@ -34,8 +34,13 @@ _MODEL_FILE = re.compile(rf"config\.json|{re.escape(modelopt.CONFIG_FILE)}|{_WEI
 
 
 def export(
-    model: nn.Module, path: str | os.PathLike[str], layout_name: str | None, optimizer: Optimizers
+    model: nn.Module,
+    path: str | os.PathLike[str],
+    layout_name: str | None,
+    optimizer: Optimizers,
+    is_alone: bool = False,
 ) -> ExportReport:
+    """With `is_alone`, no other rank takes part."""
     if layout_name not in (None, PLAIN, *LAYOUTS):
         raise ValueError(f"Unknown layout {layout_name!r}. Choose one of {', '.join(map(repr, [*LAYOUTS, PLAIN]))}.")
     if os.path.isfile(path := os.path.expanduser(path)):
@@ -43,18 +48,27 @@ def export(
     job = _Export(Run(model, optimizer), layout_name)
     if not job.added:
         adapter.refuse_earlier_adapter(path)
-    ranks, stream = Ranks(None), job.tensors()
+    ranks, stream = Ranks(None, is_alone), job.tensors()
     added = {name: tensors.plain(tensor) for name, tensor in job.added.items()}
     with ranks.failing_together():
         try:
             if ranks.rank == 0:
                 job.write(Path(path), stream, added)
         finally:  # the other ranks are waiting in its collectives
-            deque(stream if torch.distributed.is_available() and torch.distributed.is_initialized() else (), 0)
+            deque(stream if ranks.is_distributed else (), 0)
     unpacked = {job.skeleton.owner(name) for name in job.report.unpacked} - {job.skeleton.head}
     if job.layout and (unpacked or job.report.largest_error):
         warn_once(f"lowbit cannot give {job.layout.name} these weights as they are. {job.report}")
     return job.report
+
+
+def check(model: nn.Module) -> None:
+    """Raise if the model could not be given back in the layout that it came from."""
+    _Export(Run(model, None), None)
+
+
+def is_published(path: Path) -> bool:
+    return (path / "config.json").exists() and source.Source(path, "model", {}).layout is not None
 
 
 class _Export:

@@ -57,6 +57,10 @@ class PublishedLayout(ABC):
     def config_for(self, schemes: Mapping[str, Scheme], plain_layers: list[str], dtype: torch.dtype) -> Config:
         """The `quantization_config`. `schemes` is by each layer's name in the file."""
 
+    @abstractmethod
+    def quantize_options(self) -> Config:
+        """The arguments of `quantize_` that give this config's format, for a plan that reads no weights."""
+
     def is_small(self, suffix: str, parts: Parts) -> bool:
         """Whether the part is needed to check the others, or to write them back as they were."""
         return False

@@ -34,6 +34,9 @@ class BitsAndBytes(PublishedLayout):
     def is_small(self, suffix: str, parts: Parts) -> bool:
         return suffix != "" and (suffix != ".absmax" or ".nested_absmax" in parts)
 
+    def quantize_options(self) -> Config:
+        return {"format": "nf4" if self.config.get("bnb_4bit_quant_type") == "nf4" else "bnb-fp4"}
+
     def read(self, parts: Parts) -> tuple[Matrices, tuple[int, ...]]:
         state = _state_of(parts)
         element = "nf4" if state["quant_type"] == "nf4" else "bnb-fp4"

@@ -47,6 +47,17 @@ class CompressedTensors(PublishedLayout):
     def is_small(self, suffix: str, parts: Parts) -> bool:
         return suffix == "_shape"
 
+    def quantize_options(self) -> Config:
+        if not self._weights:
+            refuse("compressed-tensors without quantized weights")
+        own = self._weights[0]
+        element, size = _ELEMENTS[own.get("type", "int"), own["num_bits"]], own.get("group_size")
+        if element == "e2m1" or (element, size) == ("e4m3", 32):
+            return {"format": "mxfp8" if element == "e4m3" else "nvfp4" if size == 16 else "mxfp4"}
+        tiles = {"tensor": "tensor", "channel": "row", "block": own.get("block_structure")}
+        format, has_zero_point = "fp8" if element == "e4m3" else element, not own.get("symmetric", True)
+        return {"format": format, "block_size": tiles.get(own.get("strategy"), size), "zero_point": has_zero_point}
+
     def read(self, parts: Parts) -> tuple[Matrices, tuple[int, ...]]:
         """A config may have several groups. The weight's is one that fits its shapes."""
         errors = []

@@ -17,6 +17,9 @@ class FineGrainedFP8(PublishedLayout):
     markers = ("_scale_inv", "_scale")  # both multiply
     suffixes = ("", *markers)
 
+    def quantize_options(self) -> Config:
+        return {"format": "fp8", "block_size": self.config.get("weight_block_size") or "tensor"}
+
     def read(self, parts: Parts) -> tuple[Matrices, tuple[int, ...]]:
         codes, scales = as_bytes(parts[""], torch.float8_e4m3fn), parts[_marker(parts)]
         if scales.itemsize == 1:

@@ -24,6 +24,9 @@ class ModelOpt(PublishedLayout):
         if config and algorithm not in ("NVFP4", "W4A16_NVFP4"):
             refuse(f"ModelOpt's {algorithm}")
 
+    def quantize_options(self) -> Config:
+        return {"format": "nvfp4"}
+
     def read(self, parts: Parts) -> tuple[Matrices, tuple[int, ...]]:
         codes, scales = as_bytes(parts[""], torch.uint8), as_bytes(parts["_scale"], torch.float8_e4m3fn)
         rows, length = codes.shape

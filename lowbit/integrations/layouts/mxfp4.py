@@ -15,6 +15,9 @@ class GptOssMXFP4(PublishedLayout):
     suffixes = ("_blocks", "_scales")
     holds_linears, holds_experts, holds_transposed = False, False, True
 
+    def quantize_options(self) -> Config:
+        return {"format": "mxfp4"}
+
     def read(self, parts: Parts) -> tuple[Matrices, tuple[int, ...]]:
         codes, scales = as_bytes(parts["_blocks"], torch.uint8), as_bytes(parts["_scales"], torch.uint8)
         if codes.shape != (*scales.shape, 16) or scales.dim() != 3:

@@ -5,7 +5,6 @@ from typing import Any
 
 from lowbit.formats.schemes import WeightFormat
 from lowbit.integrations.layouts.base import refuse
-from lowbit.integrations.load import source
 
 QUANTIZE_OPTIONS = ("block_size", "zero_point", "residual_bits", "seed")
 
@@ -33,6 +32,8 @@ def load_pretrained(
         >>> lowbit.load_pretrained("int4").model.layers[0].mlp.up_proj.weight.format
         'int4'
     """
+    from lowbit.integrations.load import source  # `import lowbit` must work without safetensors
+
     arguments = dict(from_pretrained_arguments)
     options = {key: arguments.pop(key) for key in QUANTIZE_OPTIONS if key in arguments}
     if format is not None:

@@ -9,14 +9,16 @@ from transformers import TrainerCallback, TrainerControl, TrainerState, Training
 from transformers.trainer_callback import CallbackHandler
 
 from lowbit import compat
+from lowbit.insight.diagnosis import diagnose
 from lowbit.integrations.transformers.arguments import pass_on_arguments
 from lowbit.nn.gradients import GradientQuantizer, quantize_gradients_, quantizes_gradients
+from lowbit.notices import warn_once
 from lowbit.optim.hooks.backward import StepInBackward, can_step_alone, step_in_backward
 from lowbit.optim.step.base import unwrapped
 
 __all__ = ["LowbitCallback"]
 
-_MODES = ("auto", "gradients", "backward")
+_MODES = ("auto", "gradients", "backward", "plain")
 
 
 class LowbitCallback(TrainerCallback):
@@ -28,19 +30,27 @@ class LowbitCallback(TrainerCallback):
         mode: "gradients" holds them in 8 bits, and the Trainer clips and accumulates as always. "backward" steps each
             parameter during the last backward pass, and clips to `max_grad_norm` by `step_in_backward`'s rule.
             "auto" is "backward" where there is no clipping and the first step shows one backward pass, and
-            otherwise "gradients".
+            otherwise "gradients". "plain" leaves them as they are.
+        diagnose_every: Every so many steps, log the headline figures of `lowbit.diagnose` as "lowbit/...", and warn
+            of the parameters that are at risk.
 
     Example:
         >>> from lowbit.integrations.transformers import LowbitCallback
         >>> callbacks = [LowbitCallback()]  # for Trainer(..., callbacks=callbacks)
     """
 
-    def __init__(self, mode: str = "auto") -> None:
+    def __init__(self, mode: str = "auto", diagnose_every: int | None = None) -> None:
         if mode not in _MODES:
             raise ValueError(f"Unknown mode {mode!r}. Choose one of {', '.join(map(repr, _MODES))}.")
-        self.mode = mode
+        if diagnose_every is not None and (type(diagnose_every) is not int or diagnose_every < 1):
+            raise ValueError(f"diagnose_every must be a number of steps from 1 up, or None, not {diagnose_every!r}.")
+        self.mode, self.diagnose_every = mode, diagnose_every
+        self.sets_up_gradients = True  # unless a recipe does
+        self._figures: dict[str, float] = {}
         self._gradients: GradientQuantizer | None = None
         self._stepping: StepInBackward | None = None
+        self._hidden_norm: tuple[TrainingArguments, float] | None = None
+        self._is_first_step = False
 
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **parts: Any
@@ -50,29 +60,70 @@ class LowbitCallback(TrainerCallback):
             raise ValueError(
                 "DeepSpeed keeps the gradients itself, so LowbitCallback cannot act. Use one or the other."
             )
-        model: nn.Module = parts["model"]
         if not state.global_step:  # a resumed run has its options from the checkpoint
             pass_on_arguments(args, unwrapped(parts["optimizer"]), parts.get("lr_scheduler"))
-        clips, accumulates = (args.max_grad_norm or 0) > 0, args.gradient_accumulation_steps > 1
-        is_free = not clips and not accumulates and _allows_stepping_in_backward(args, parts["optimizer"])
-        if self.mode == "backward" or (self.mode == "auto" and is_free):
-            self._stepping = step_in_backward(parts["optimizer"], max_norm=args.max_grad_norm if clips else math.inf)
+        if self.sets_up_gradients:
+            self._set_up_gradients(args, parts["model"], parts["optimizer"])
+        if self._stepping or self.diagnose_every:
             self._go_first()
+
+    def _set_up_gradients(self, args: TrainingArguments, model: nn.Module, optimizer: Any) -> None:
+        clips, accumulates = (args.max_grad_norm or 0) > 0, args.gradient_accumulation_steps > 1
+        is_free = not accumulates and (not clips or self._may_clip_in_backward())
+        if self.mode == "backward" or (
+            self.mode == "auto" and is_free and _allows_stepping_in_backward(args, optimizer)
+        ):
+            self._stepping = step_in_backward(optimizer, max_norm=args.max_grad_norm if clips else math.inf)
+            self._is_first_step = True
             if self.mode == "auto":
                 self._stepping.fall_back_silently()
-        if (accumulates or not self._stepping) and not quantizes_gradients(model):
+        if self.mode != "plain" and (accumulates or not self._stepping) and not quantizes_gradients(model):
             self._gradients = quantize_gradients_(model, "8bit")
+
+    def _may_clip_in_backward(self) -> bool:
+        return False
+
+    def describe(self, args: TrainingArguments) -> str:
+        """What happens to the gradients, in a few words."""
+        clipping = f", clipped to {args.max_grad_norm}" * ((args.max_grad_norm or 0) > 0)
+        if self._stepping:
+            return "applied and freed during backward" + (clipping and f"{clipping} by the norm of the step before")
+        return ("held in 8 bits" if self._gradients else "plain") + clipping
+
+    def on_step_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        """The first step shows whether the loop changes the gradients. The Trainer's own clipping must not count."""
+        if self._is_first_step and self.mode == "auto":
+            self._hidden_norm, args.max_grad_norm = (args, args.max_grad_norm), 0.0
+        self._is_first_step = False
+
+    def on_pre_optimizer_step(self, *_: Any, **__: Any) -> None:
+        self._restore_norm()
+
+    def _restore_norm(self) -> None:
+        if self._hidden_norm:
+            args, norm = self._hidden_norm
+            args.max_grad_norm, self._hidden_norm = norm, None
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **parts: Any) -> None:
         if self.mode == "auto" and self._stepping and not self._stepping.is_active:
-            self._remove()
+            self._stepping.remove()
+            self._stepping = None
             if not quantizes_gradients(parts["model"]):
                 self._gradients = quantize_gradients_(parts["model"], "8bit")
+        if self.diagnose_every and state.global_step % self.diagnose_every == 0:
+            found = diagnose(parts["model"], parts["optimizer"], max(state.max_steps, 1))
+            self._figures, control.should_log = {f"lowbit/{name}": x for name, x in found.summary().items()}, True
+            for problem in dict.fromkeys(found.problems.values()):
+                warn_once(f"lowbit.diagnose finds a parameter at risk, as {problem}")
 
     def on_log(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, logs: Any = None, **_: Any
     ) -> None:
-        """The Trainer has measured the gradients that were left after backward, which are none."""
+        if self._figures and logs is not None:
+            for each in (logs, state.log_history[-1]):
+                each.update(self._figures)
+            self._figures = {}
+        # The Trainer has measured the gradients that were left after backward, which are none.
         if self._stepping and self._stepping.grad_norm is not None and "grad_norm" in (logs or ()):
             logs["grad_norm"] = state.log_history[-1]["grad_norm"] = self._stepping.grad_norm.item()
 
@@ -80,13 +131,14 @@ class LowbitCallback(TrainerCallback):
         self._remove()
 
     def _remove(self) -> None:
+        self._restore_norm()
         for handle in (self._gradients, self._stepping):
             if handle:
                 handle.remove()
         self._gradients = self._stepping = None
 
     def _go_first(self) -> None:
-        """Loggers come before a user's callbacks, and would report a norm of zero. A callback is not told its list."""
+        """Loggers come before a user's callbacks, and would miss what this logs. A callback is not told its list."""
         for handler in compat.live_instances(CallbackHandler):
             handler.callbacks = sorted(handler.callbacks, key=lambda callback: callback is not self)
 

@@ -104,8 +104,8 @@ class StepInBackward:
         return self._stepper.is_active
 
     def fall_back_silently(self) -> None:
-        """For callers that have another way to save the gradients' memory."""
-        self._stepper.warns = False
+        """For callers that have another way to save the gradients' memory, and do not clip in the first iteration."""
+        self._stepper.fall_back_silently()
 
     @contextmanager
     def accumulate(self) -> Iterator[None]:
@@ -143,7 +143,7 @@ class _Stepper:
     def __init__(self, optimizer: torch.optim.Optimizer, max_norm: float | None, schedule: Any) -> None:
         """`schedule.sync_gradients` is a wrapper's way to say whether this backward pass is the last of a step."""
         self.is_accumulating = self._is_in_step = False
-        self.is_active = self.warns = True
+        self.is_active = self._warns = True
         self._rehearsal: Rehearsal | None = Rehearsal(shows_gradients=max_norm in (None, math.inf))
         self._deferral = Deferral(weakly(self._is_half_stepped))
         self.clip = None if max_norm is None else RunningClip(optimizer, float(max_norm))
@@ -173,6 +173,11 @@ class _Stepper:
         for hook in self._optimizer_hooks:
             hook.remove()
         compat.let_grad_scaler_through(self._optimizer(), self._scaler_flag)
+
+    def fall_back_silently(self) -> None:
+        self._warns = False
+        if self._rehearsal:
+            self._rehearsal.shows_gradients = True
 
     def _stop_keeping_alive(self) -> None:
         for ref in self._refs.values():
@@ -229,7 +234,7 @@ class _Stepper:
 
     def _fall_back(self, reason: str, remedy: str) -> None:
         self.is_active = False
-        if self.warns:
+        if self._warns:
             warn_once(f"This loop {reason}, so lowbit.step_in_backward steps in step(), and saves nothing. {remedy}")
 
     @torch.no_grad()
@@ -285,7 +290,10 @@ class _Stepper:
                 "changes the gradients after backward, as clipping does",
                 "Pass max_norm to clip during backward, or max_norm=math.inf if the loop only measures the norm.",
             )
-        self._rehearsal = None
+        gradients = [ref.param.grad for ref in self._refs.values() if ref.param.grad is not None]
+        if self.clip and gradients and not self.is_active:
+            self.clip.foresee(optimizer, gradients)
+        self._rehearsal, gradients = None, []
         for held in rehearsal.release():
             self._apply(optimizer, self._refs.get(id(held.param), held))
 

@@ -43,6 +43,11 @@ class RunningClip:
         floor = finite.maximum(torch.as_tensor(self._last_norm).to(norm))
         return GradientControl((self.max_norm / (floor + _EPSILON)).clamp(max=1.0), ~is_finite)
 
+    def foresee(self, optimizer: torch.optim.Optimizer, gradients: list[Tensor]) -> None:
+        """Where all of a step's gradients exist at once, it is clipped by its own norm."""
+        norms = [_norm_of(gradient).cpu() for gradient in gradients]
+        optimizer.param_groups[0][LAST_NORM] = torch.stack(norms).nan_to_num(0, 0).norm()
+
     def end_step(self) -> None:
         self._finite_norm = None
 

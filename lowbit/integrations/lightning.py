@@ -1,0 +1,46 @@
+"""Recipes in Lightning."""
+
+from typing import Any
+
+from lightning.pytorch import Callback
+
+from lowbit.nn.gradients import GradientQuantizer, quantize_gradients_, quantizes_gradients
+from lowbit.recipes import log_choices, recipe_named
+
+
+class LowbitRecipe(Callback):
+    """Applies a recipe to the module's weights and gradients, and to the optimizers that it configures.
+
+    Args:
+        recipe: "smallest", "balanced" or "safest", as in `lowbit.apply_recipe`.
+
+    Example:
+        >>> from lowbit.integrations.lightning import LowbitRecipe
+        >>> callbacks = [LowbitRecipe("smallest")]  # for Trainer(callbacks=callbacks)
+    """
+
+    def __init__(self, recipe: str) -> None:
+        self._recipe = recipe_named(recipe)
+        self._gradients: GradientQuantizer | None = None
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        if type(trainer.strategy).__name__.startswith(("DeepSpeed", "FSDP")):
+            raise ValueError(f"{type(trainer.strategy).__name__} keeps the parameters itself, so no recipe can act.")
+        if stage == "fit":
+            self._recipe.quantize_weights(pl_module, self._recipe.weights_of(pl_module))
+
+    def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
+        """The optimizers exist by now, and a checkpoint's state is not in them yet."""
+        recipe = self._recipe.for_model(pl_module)
+        optimizers = {own: recipe.convert(own) for own in trainer.optimizers}
+        trainer.optimizers = list(optimizers.values())
+        for scheduler in (config.scheduler for config in trainer.lr_scheduler_configs):
+            scheduler.optimizer = optimizers[scheduler.optimizer]
+        if recipe.gradients and not quantizes_gradients(pl_module):
+            self._gradients = quantize_gradients_(pl_module, recipe.gradients)
+        for optimizer in trainer.optimizers if trainer.is_global_zero else ():
+            log_choices(recipe, pl_module, optimizer, "held in 8 bits" if recipe.gradients else "plain")
+
+    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        if self._gradients:
+            self._gradients.remove()

@@ -1,0 +1,1 @@
+"""A folder for PYTHONPATH. It must hold no other module."""

@@ -1,0 +1,119 @@
+"""`lowbit run`, on scripts that know nothing of lowbit."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import sysconfig
+
+import pytest
+from helpers import ROOT
+
+RUN = [sys.executable, "-m", "lowbit", "run", "--recipe", "smallest"]
+ENVIRONMENT = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "test")])}
+TRAIN = """
+import os
+from tiny_trainer import llama, trainer_for
+
+trainer = trainer_for(llama(), "out", max_steps=2)
+trainer.train()
+print(f"rank {os.environ.get('RANK')} trained in {trainer.model.lm_head.weight.format}\\n", end="")
+"""
+
+
+def run(folder, code, *words, launcher=RUN, environment=ENVIRONMENT):
+    (folder / "my script.py").write_text(code)
+    command = [*launcher, *(words or ["my script.py"])]
+    return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, timeout=300)
+
+
+def test_the_script_sees_what_python_would_show_it_and_its_status_passes_through(tmp_path):
+    (tmp_path / "inner").mkdir()
+    seen = "[__name__, __file__, sys.argv, sys.path, 'torch' in sys.modules]"
+    code = f"import json, sys; print(json.dumps({seen})); sys.exit(7)"
+    (tmp_path / "inner/show.py").write_text(code)
+    arguments = ["--recipe", "a b", "-m", "$HOME;", "--", "-h", ""]
+    for program in (["inner/show.py"], ["-m", "inner.show"]):
+        ours, python = (run(tmp_path, "", *program, *arguments, launcher=x) for x in (RUN, [sys.executable]))
+        assert (ours.returncode, json.loads(ours.stdout), ours.stderr) == (7, json.loads(python.stdout), "")
+
+
+def test_a_script_without_a_trainer_fails_and_says_why(tmp_path):
+    result = run(tmp_path, "print('done')")
+    assert (result.returncode, result.stdout) == (1, "done\n")
+    assert "the recipe was never applied" in result.stderr
+    failed = run(tmp_path, "raise KeyError('own')")
+    assert (failed.returncode, failed.stderr.splitlines()[-1]) == (1, "KeyError: 'own'")
+
+
+@pytest.mark.parametrize("words", [["absent.py"], ["-m", "absent"], ["python"]])
+def test_a_missing_program_is_named(words, tmp_path):
+    result = run(tmp_path, "", *words)
+    assert result.returncode == 2
+    assert f"named {words[-1]!r}" in result.stderr
+
+
+def test_signals_reach_the_script(tmp_path):
+    code = "import signal, sys, time; signal.signal(15, lambda *_: sys.exit(9)); print(flush=True); time.sleep(99)"
+    (tmp_path / "wait.py").write_text(code)
+    with subprocess.Popen([*RUN, "wait.py"], cwd=tmp_path, env=ENVIRONMENT, stdout=subprocess.PIPE) as process:
+        process.stdout.readline()
+        process.send_signal(signal.SIGTERM)
+        assert process.wait(60) == 9
+
+
+def test_a_child_that_outlives_the_script_counts(tmp_path):
+    code = """if True:
+        import multiprocessing, os, pathlib, time
+        def train():
+            time.sleep(1)
+            pathlib.Path(os.environ["LOWBIT_RUN_MARK"]).touch()
+        if __name__ == "__main__":
+            multiprocessing.get_context("spawn").Process(target=train).start()
+    """
+    assert (result := run(tmp_path, code)).returncode == 0, result.stderr
+
+
+def test_a_child_process_gets_the_recipe_and_keeps_its_own_sitecustomize(tmp_path):
+    pytest.importorskip("datasets")
+    (tmp_path / "sitecustomize.py").write_text("import builtins; builtins.CUSTOM = True")
+    (tmp_path / "child.py").write_text("import sys; assert CUSTOM and 'torch' not in sys.modules" + TRAIN)
+    environment = ENVIRONMENT | {"PYTHONPATH": f"{ENVIRONMENT['PYTHONPATH']}{os.pathsep}{tmp_path}"}
+    code = "import subprocess, sys; subprocess.run([sys.executable, 'child.py'], check=True)"
+    result = run(tmp_path, code, environment=environment)
+    assert (result.returncode, "trained in int12" in result.stdout) == (0, True), result.stderr
+    assert 'lowbit applied the recipe "smallest"' in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("launcher", "ranks"),
+    [
+        (["torch.distributed.run", "--standalone", "--nproc-per-node", "2"], ["0", "1"]),
+        (["accelerate.commands.launch", "--cpu", "--num_processes", "1"], ["None"]),
+    ],
+    ids=["torchrun", "accelerate"],
+)
+def test_under_other_launchers(launcher, ranks, tmp_path):
+    pytest.importorskip("datasets")
+    result = run(tmp_path, TRAIN, launcher=[sys.executable, "-m", *launcher, *RUN[1:]])
+    assert result.returncode == 0, result.stderr
+    assert all(f"rank {rank} trained in int12" in result.stdout for rank in ranks)
+    assert (tmp_path / "out/checkpoint-2/lowbit/weights.safetensors").exists()
+
+
+def test_the_lowbit_command_runs_trls_and_the_run_resumes(tmp_path):
+    pytest.importorskip("trl")
+    from tiny_trainer import TEXTS, llama, tokenizer
+
+    llama().save_pretrained(tmp_path / "model"), tokenizer().save_pretrained(tmp_path / "model")
+    (tmp_path / "data").mkdir()
+    (tmp_path / "data/train.jsonl").write_text("\n".join(json.dumps({"text": text}) for text in TEXTS))
+    command = "trl sft --model_name_or_path model --dataset_name data --max_steps 4 --save_steps 2 --use_cpu"
+    command += " --bf16 false --report_to none --output_dir"
+    launcher = [os.path.join(sysconfig.get_path("scripts"), "lowbit"), *RUN[3:]]
+    for rest in (["whole"], ["resumed", "--resume_from_checkpoint", "whole/checkpoint-2"]):
+        result = run(tmp_path, "", *command.split(), *rest, launcher=launcher)
+        assert (result.returncode, "int12" in result.stderr) == (0, True), result.stderr
+    whole, resumed = ((tmp_path / name / "model.safetensors").read_bytes() for name in ("whole", "resumed"))
+    assert whole == resumed != (tmp_path / "model/model.safetensors").read_bytes()
