@@ -94,7 +94,7 @@ def log_choices(recipe: Recipe, model: nn.Module, optimizer: torch.optim.Optimiz
     """As a warning, since by default neither Python nor the trainers show any lower level."""
     sizes: Counter[str] = Counter()
     for param in model.parameters():
-        sizes[_format_of(compat.local(param))] += param.numel()
+        sizes[format_of(compat.local(param))] += param.numel()
     shares = {name: size / sizes.total() for name, size in sizes.most_common()}
     weights = ", ".join(f"{share:.0%} {name}" for name, share in shares.items() if share >= 0.005)
     group = optimizer.param_groups[0]
@@ -107,5 +107,5 @@ def log_choices(recipe: Recipe, model: nn.Module, optimizer: torch.optim.Optimiz
     )
 
 
-def _format_of(weight: Tensor) -> str:
+def format_of(weight: Tensor) -> str:
     return weight.format if isinstance(weight, QuantizedWeight) else str(weight.dtype).removeprefix("torch.")

@@ -178,6 +178,7 @@ def test_pickles_of_whole_objects_name_only_paths_that_stay():
         "\n".join(sorted(paths)),
         """\
 lowbit.nn.matmul _blank_layer
+lowbit.nn.printing Description
 lowbit.nn.state_dicts _decode_for_hugging_face
 lowbit.nn.state_dicts _round_incoming_weights
 lowbit.optim.adam AdamW8bit

@@ -7,7 +7,7 @@ import os
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -21,11 +21,19 @@ from lowbit.optim.params import Group, param_refs
 from lowbit.optim.state.placement import wait_for_offloaded_state
 from lowbit.optim.state.spec import MASTER
 from lowbit.optim.step.base import LowBitOptimizer, store_of, unwrapped
+from lowbit.recipes import format_of
 from lowbit.tensor import QuantizedWeight
 
 # Noise is a risk when it is over both of these shares: of the weight, and of the length of the path that it has taken.
 _NOISE_OF_WEIGHT, _NOISE_OF_PATH = 0.05, 0.2
-_MOST_AT_ENDS = 0.9
+_MOST_ZEROS = 0.9
+_NOISY = "rounding adds much noise to its updates. {} master_weight_bits=32."
+_LOST = "most of its updates are too small for {}, and are lost. {}."
+_NOT_FINITE = "its {} went to NaN or infinity. Go back to a checkpoint, and lower the rate or clip the gradients."
+_ZERO_MOMENTUM = (
+    "a few large values round the rest of its momentum to zero. "
+    "Give it a group with state_format='8bit' or 'fp32', or a smaller block_size."
+)
 _ROWS_SHOWN = 20
 
 
@@ -156,58 +164,62 @@ def _over_all_ranks(sums: dict[str, Counter[str]], params: dict[str, Any]) -> di
     return totals
 
 
+class _Updates(NamedTuple):
+    """What rounding does to a parameter's updates."""
+
+    to_resolution: float | None = None
+    noise_to_weight: float | None = None
+    noise_to_movement: float | None = None
+    risk: float = 0.0
+    problem: str = ""
+
+
 def _finding(param: Tensor, sums: Any, reason: str, steps: int, optimizer: Any, group: Any) -> Finding:
-    weight, count = compat.local(param), max(sums["elements"], 1)
-    is_quantized, size = isinstance(weight, QuantizedWeight), math.sqrt(sums["weight²"] / count)
-    format = weight.format if is_quantized else str(weight.dtype).removeprefix("torch.")
-    gap = math.sqrt(12 * sums["stored error²"] / count)
-    if sums["masters"]:
-        gap *= 2.0**-8 * (group["master_weight_bits"] == 24)
-    gap = max(gap, size * 2.0**-24, 1e-30)
-    at_ends = sums["at ends"] / sums["live"] if sums["live"] else None
+    weight = compat.local(param)
+    updates = _updates_of(param, sums, steps, optimizer, group) if sums["update"] else _Updates()
     not_finite = tuple(key.partition(":")[2] for key, found in sums.items() if key.startswith("not finite") and found)
-    risks: dict[str, float] = {}
-    if not_finite:
-        risks[
-            f"its {' and '.join(not_finite)} hold NaN or infinity. Go back to a checkpoint, and lower lr or clip."
-        ] = math.inf
-    if sums["live"] and sums["zero"]:
-        cure = "Give it a group with state_format='8bit' or 'fp32', or a smaller block_size."
-        risks[f"a few large values round the rest of its momentum to zero. {cure}"] = (
-            sums["zero"] / sums["live"] / _MOST_AT_ENDS
-        )
-    ratio = noise = movement = None
-    if sums["update"]:
-        rate = float(group["lr"]) or float(group.get("initial_lr", 0))
-        update, is_low_bit = rate * sums["update"] / sums["updated"], isinstance(optimizer, LowBitOptimizer)
-        ratio, path = update / gap, max(update * steps, 1e-30)
-        movement = max(rate * _movement(sums["update²"] / sums["updated"], group, optimizer.state[param], steps), 1e-30)
-        if is_quantized or (is_low_bit and group["bf16_stochastic_round"]) or sums["masters"]:
-            noise = math.sqrt(steps * min(update * gap, gap**2 / 6))
-            share = min(noise / path / _NOISE_OF_PATH, noise / max(size, 1e-30) / _NOISE_OF_WEIGHT)
-            has_bare_codes = is_quantized and weight.format != "int12" and not weight.residual_bits
-            cure = "Leave out residual_bits=0, or pass" if has_bare_codes else "Pass"
-            risks[f"rounding adds much noise to its updates. {cure} master_weight_bits=32."] = share
-        else:
-            noise = movement if ratio < 0.5 else math.sqrt(steps / 12) * gap
-            cure = "Leave out bf16_stochastic_round=False" if is_low_bit else "Use a lowbit optimizer or a recipe"
-            risks[f"most of its updates are too small for {format}, and are lost. {cure}."] = (
-                0.5 / max(ratio, 1e-30) * (update > 0)
-            )
-    problem, risk = max(risks.items(), key=lambda item: item[1], default=(None, 0.0))
+    risk, problem = max(
+        (updates.risk, updates.problem),
+        (sums["zero"] / max(sums["live"], 1) / _MOST_ZEROS, _ZERO_MOMENTUM),
+        (math.inf if not_finite else 0.0, _NOT_FINITE.format(" and ".join(not_finite))),
+    )
     return Finding(
-        format=format,
+        format=format_of(weight),
         bytes=sums["bytes"],
-        why_plain=None if is_quantized else reason,
+        why_plain=None if isinstance(weight, QuantizedWeight) else reason,
         rounding_error=math.sqrt(sums["served error²"] / sums["weight²"]) if sums["weight²"] else 0.0,
-        update_to_resolution=ratio,
-        noise_to_weight=noise / size if noise is not None and size else None,
-        noise_to_movement=noise / movement if noise is not None and movement else None,
-        state_at_ends=at_ends,
+        update_to_resolution=updates.to_resolution,
+        noise_to_weight=updates.noise_to_weight,
+        noise_to_movement=updates.noise_to_movement,
+        state_at_ends=sums["at ends"] / sums["live"] if sums["live"] else None,
         not_finite=not_finite,
         risk=risk,
         problem=problem if risk >= 1 else None,
     )
+
+
+def _updates_of(param: Tensor, sums: Any, steps: int, optimizer: Any, group: Group) -> _Updates:
+    weight, rate = compat.local(param), float(group["lr"]) or float(group.get("initial_lr", 0))
+    size, gap = (math.sqrt(x / sums["elements"]) for x in (sums["weight²"], 12 * sums["stored error²"]))
+    if not rate or not size:
+        return _Updates()
+    if sums["masters"]:
+        gap *= 2.0**-8 if group["master_weight_bits"] == 24 else 0
+    gap, update = max(gap, size * 2.0**-24), rate * sums["update"] / sums["updated"]
+    movement = rate * _movement(sums["update²"] / sums["updated"], group, optimizer.state[param], steps)
+    is_quantized, is_low_bit = isinstance(weight, QuantizedWeight), isinstance(optimizer, LowBitOptimizer)
+    if is_quantized or (is_low_bit and group["bf16_stochastic_round"]) or sums["masters"]:
+        # An update under one gap moves by a whole gap with the chance update / gap. A longer one errs evenly.
+        noise = math.sqrt(steps * min(update * gap, gap**2 / 6))
+        risk = min(noise / (update * steps) / _NOISE_OF_PATH, noise / size / _NOISE_OF_WEIGHT)
+        has_bare_codes = is_quantized and weight.format != "int12" and not weight.residual_bits
+        problem = _NOISY.format("Leave out residual_bits=0, or pass" if has_bare_codes else "Pass")
+    else:
+        risk = gap / 2 / update
+        noise = movement if risk > 1 else math.sqrt(steps / 12) * gap
+        cure = "Leave out bf16_stochastic_round=False" if is_low_bit else "Use a lowbit optimizer or a recipe"
+        problem = _LOST.format(format_of(weight), cure)
+    return _Updates(update / gap, noise / size, noise / movement if movement else None, risk, problem)
 
 
 def _movement(mean_square: float, group: Group, state: dict[str, Any], steps: int) -> float:

@@ -2,10 +2,12 @@
 
 import json
 import logging
+import pickle
 import shutil
 import sys
 import types
 import weakref
+import zlib
 from unittest import mock
 
 import datasets
@@ -19,6 +21,7 @@ from helpers import assert_same, exact, largest_tensor_made, relative_error, run
 from tiny_trainer import TEXTS, llama, tokenizer, trainer_for
 
 import lowbit
+from lowbit.integrations.recipe import saving
 from lowbit.integrations.recipe.trl import lean_loss
 from lowbit.integrations.transformers import LowbitCallback
 from lowbit.optim.step.base import unwrapped
@@ -433,3 +436,14 @@ def test_a_subclass_may_have_a_save_model_of_its_own_and_gradients_may_stay_plai
     trainer.train()
     trainer.save_model()
     assert (tmp_path / "model.safetensors").exists()
+
+
+def test_what_checkpoints_and_pickles_depend_on_stays(tmp_path):
+    (tmp_path / "model.safetensors").write_bytes(data := bytes(range(251)) * 8192)
+    samples = b"".join(data[start : start + 1024] for start in range(0, len(data), len(data) // 1024))
+    assert saving._fingerprint_of(tmp_path) == str(zlib.crc32(samples))
+    source = published(tmp_path / "source")
+    models = [with_recipe("smallest", each, tmp_path).model for each in (llama(), lowbit.load_pretrained(source))]
+    data = pickle.dumps([lowbit.quantize_(llama(), "int12"), *models], protocol=2)
+    names = ["saving\nsave_pretrained", "recipe.saving\n_save_in_own_dtype", "recipe.saving\n_export"]
+    assert all(f"lowbit.integrations.{name}\n".encode() in data for name in names)

@@ -16,15 +16,14 @@ from lowbit.tensor.deferred import DeferredValues
 @pytest.fixture
 def decodes(monkeypatch):
     """For each weight that is decoded for a saver, how many decoded ones are then alive."""
-    counts, alive, decoded = [], weakref.WeakValueDictionary(), DeferredValues._decoded
+    counts, alive, decoded = [], weakref.WeakValueDictionary(), DeferredValues.decode
 
     def counting(self):
-        if not self._is_decoded:
-            alive[len(counts)] = decoded(self)
-            counts.append(len(alive))
-        return decoded(self)
+        alive[len(counts)] = values = decoded(self)
+        counts.append(len(alive))
+        return values
 
-    monkeypatch.setattr(DeferredValues, "_decoded", counting)
+    monkeypatch.setattr(DeferredValues, "decode", counting)
     return counts
 
 
@@ -38,11 +37,12 @@ def test_an_adapter_is_saved_and_loaded_without_decoding_its_base(decodes, tmp_p
     assert decodes == []
 
 
-def test_save_pretrained_holds_one_shard_at_a_time(decodes, tmp_path):
+def test_save_pretrained_holds_one_weight_at_a_time(decodes, tmp_path, monkeypatch):
+    monkeypatch.setattr(DeferredValues, "_decoded", None)  # which would keep the values
     model = lowbit.quantize_(new_model(num_hidden_layers=4), "nf4")
     model.save_pretrained(tmp_path, max_shard_size="300KB")
     assert len(decodes) == 28
-    assert max(decodes) <= 5
+    assert max(decodes) == 1
     assert_same(load(tmp_path).state_dict(), lowbit.full_precision_state_dict(model))
 
 

@@ -32,6 +32,7 @@ def check(model: Any) -> None:
 
 
 def set_up(model: nn.Module) -> None:
+    """Pickles of whole models name the two functions."""
     for module in model.modules():
         if _was_loaded_quantized(module):
             replace_method(module, "save_pretrained", _export)
