@@ -65,7 +65,7 @@ def test_published(tmp_path):
 
 
 def test_will_it_fit():
-    output = run_tutorial("will_it_fit.py", "--model", "EleutherAI/pythia-14m", "--memory", "0.25GB")
+    output = run_tutorial("will_it_fit.py", "--model", "EleutherAI/pythia-14m", "--memory", "0.5GB")
     assert "Nothing fits" in output
     assert "1024 tokens: safest" in output
 

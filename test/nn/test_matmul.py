@@ -261,7 +261,7 @@ def test_lora_trains_on_a_base_that_is_loaded_with_it(kind, tmp_path):
 def test_layers_can_be_left_out_copied_and_made_ordinary_again():
     model, inputs = network("fp8"), torch.randn(3, 128)
     assert [getattr(layer, "matmul", None) for layer in model] == ["fp8", None, "fp8", None]
-    assert "Linear(in_features=128, out_features=256, bias=True, matmul='fp8')" in repr(model)
+    assert "Linear(in_features=128, out_features=256, bias=True, matmul='fp8', weight=int12" in repr(model)
     for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
         assert_same(twin(inputs), model(inputs))
     assert type(lowbit.quantize_(copy.deepcopy(model), "int8")[0]) is type(lowbit.dequantize_(model)[0]) is nn.Linear
