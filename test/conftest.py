@@ -27,7 +27,7 @@ SLOW = """
     integrations/test_published.py integrations/test_deepspeed.py integrations/test_plugins.py
     integrations/test_recipe.py integrations/test_plan.py tensor/test_published.py
     nn/test_convert.py nn/test_matmul.py optim/test_bias.py optim/test_every_optimizer.py optim/test_recording.py
-    tensor/test_operators.py tensor/test_weight.py
+    tensor/test_operators.py tensor/test_weight.py checkpoint/test_contents.py integrations/test_pretrained.py
 """.split()  # noqa: SIM905
 
 
