@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from lowbit import compat
 from lowbit.formats.catalog import MIN_QUANTIZED_SIZE
+from lowbit.formats.dtypes import dtype_name
 from lowbit.kernels.convert import FLOAT_DTYPES
 from lowbit.nn import filters
 from lowbit.nn.convert import choose_weights, quantize_
@@ -108,4 +109,4 @@ def log_choices(recipe: Recipe, model: nn.Module, optimizer: torch.optim.Optimiz
 
 
 def format_of(weight: Tensor) -> str:
-    return weight.format if isinstance(weight, QuantizedWeight) else str(weight.dtype).removeprefix("torch.")
+    return weight.format if isinstance(weight, QuantizedWeight) else dtype_name(weight.dtype)

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lowbit.formats.dtypes import dtype_name
 from lowbit.insight.plan import Plan, Settings, Variant, rows_for
 from lowbit.insight.sizes import parse_size
 from lowbit.insight.trace import trace
@@ -94,7 +95,7 @@ def plan(
     rows = rows_for(*(x._replace(timeline=None) if failures else x for x in variants), settings)  # type: ignore[call-arg, arg-type]
 
     label = os.fspath(name_or_model) if isinstance(name_or_model, str | os.PathLike) else type(own).__name__
-    dtype = str(next(own.parameters()).dtype).removeprefix("torch.")
+    dtype = dtype_name(next(own.parameters()).dtype)
     description = (
         f"{label}: {sum(map(Tensor.numel, own.parameters())):,} parameters in {' and '.join(formats) or dtype}"
     )
