@@ -12,12 +12,22 @@ from triton.backends.compiler import GPUTarget
 from benchmarks.common import print_table
 from benchmarks.machine_code import H100_BYTES, MachineCode, read_machine_code
 from benchmarks.stub_driver import SM_90, stub_driver
-from lowbit.formats.catalog import WEIGHT_FORMATS, gradient_encoding, state_encoding, weight_encoding
+from lowbit.formats.catalog import (
+    RESIDUAL_CODECS,
+    WEIGHT_FORMATS,
+    gradient_encoding,
+    residual_bits_for,
+    state_encoding,
+    weight_encoding,
+)
+from lowbit.formats.codec import Encoding
+from lowbit.formats.schemes import WeightFormat
 from lowbit.ir import Op
 from lowbit.kernels import convert
 from lowbit.kernels.program import Program, Storage, record
-from lowbit.kernels.triton.compiler import compile_kernel, kernel_for, options_for
-from lowbit.kernels.triton.dialects import PTX, Dialect, dialects_for
+from lowbit.kernels.triton.compiler import compile_kernel, dialects_for, kernel_for, options_for
+from lowbit.kernels.triton.dialects import Dialect
+from lowbit.kernels.triton.ptx import PTX
 from lowbit.kernels.triton.tiling import Rows, Variant, tiling_of
 from lowbit.optim.adam import AdamRule
 from lowbit.optim.step.kernel import StepKernel
@@ -29,6 +39,12 @@ def adamw(format: str, weight: Storage, grad: Storage, master: torch.dtype | Non
     return record(StepKernel(AdamRule(False, False)), weight=weight, grad=grad, **state, **masters)
 
 
+def trained(format: str) -> Encoding:
+    codec, block_size = WeightFormat(format).storage((256, 256), torch.bfloat16).encoding
+    return Encoding(RESIDUAL_CODECS[codec, residual_bits_for(codec)], block_size)
+
+
+_GRADIENTS = gradient_encoding("8bit")
 MAIN_KERNELS = {
     "AdamW8bit, FP32": adamw("8bit", torch.float32, torch.float32),
     "AdamWFp8, FP32": adamw("fp8", torch.float32, torch.float32),
@@ -36,7 +52,12 @@ MAIN_KERNELS = {
     "AdamW8bit, BF16": adamw("8bit", torch.bfloat16, torch.bfloat16),
     "AdamW8bit, BF16 with 32-bit masters": adamw("8bit", torch.bfloat16, torch.bfloat16, torch.int16),
     "AdamW8bit, FP8 weights": adamw("8bit", weight_encoding("fp8"), torch.bfloat16),
-    "AdamW4bit, int12 weights, 8-bit gradients": adamw("4bit", weight_encoding("int12"), gradient_encoding("8bit")),
+    "AdamW4bit, int12 weights, 8-bit gradients": adamw("4bit", weight_encoding("int12"), _GRADIENTS),
+    "AdamW4bit, BF16": adamw("4bit", torch.bfloat16, torch.bfloat16),
+    "AdamW4bit, BF16 with 32-bit masters": adamw("4bit", torch.bfloat16, torch.bfloat16, torch.int16),
+    "AdamW4bit, FP8 weights with residuals, 8-bit gradients": adamw("4bit", trained("fp8"), _GRADIENTS),
+    "AdamW4bit, MXFP4 weights with residuals, 8-bit gradients": adamw("4bit", trained("mxfp4"), _GRADIENTS),
+    "AdamW8bit, MXFP4 weights with residuals": adamw("8bit", trained("mxfp4"), torch.bfloat16),
     **{
         f"Decoding {name} to BF16": record(convert._round_to_nearest, target=torch.bfloat16, source=encoding)
         for name, encoding in WEIGHT_FORMATS.items()
@@ -47,7 +68,7 @@ MAIN_KERNELS = {
 def compile_program(
     program: Program, target: GPUTarget, rows: Rows = Rows.WHOLE, has_table: bool = True, dialect: Dialect | None = None
 ) -> Any:
-    dialect = dialect or dialects_for(target.backend)[0]
+    dialect = dialect or dialects_for(target)[0]
     kernel = kernel_for(program, Variant(rows, has_table), dialect)
     with stub_driver(target):
         return compile_kernel(kernel, options_for(program, Variant(rows, has_table), dialect))

@@ -68,6 +68,7 @@ def _vendor(nan_bits):
 
     rules = {op: with_own_nan(EXACT[op]) for op in (Op.ADD, Op.SUB, Op.MUL, Op.DIV, Op.SQRT, Op.FMA)}
     rules |= {Op.MIN: with_own_nan(torch.minimum), Op.MAX: with_own_nan(torch.maximum)}  # either's NaN stays
+    rules |= {Op.LIMIT: with_own_nan(lambda x, limit: x.clamp(-limit, limit))}
     # A GPU's conversion saturates and makes NaN zero, where x86's gives the lowest integer.
     return rules | {Op.TRUNCATE: lambda x: x.double().nan_to_num(0).clamp(-(2**31), 2**31 - 1).int()}
 

@@ -14,12 +14,16 @@ from lowbit.ir import (
     Expr,
     Promise,
     as_float,
+    constant,
+    divide_by_integer,
     fma,
     is_finite,
     magnitude_bits,
     maximum,
     minimum,
     plus,
+    reciprocal,
+    round_product_to_int,
     round_to_int,
     shortcut,
     sign_extend,
@@ -32,6 +36,7 @@ from lowbit.ir import (
 
 SMALLEST_NORMAL = 2.0**-126
 _ALMOST_LARGEST = 3.402823e38  # leaves room for decoding to round up
+_ALMOST_ONE = 1 - 2.0**-21
 
 
 @dataclass(eq=False, repr=False)
@@ -54,7 +59,7 @@ class AbsmaxCodec(Codec):
 
     @abstractmethod
     def code_of(self, magnitude: Expr, sign: Expr, rounding: Rounding) -> Expr:
-        """Round a magnitude that is at most the largest level, give or take a last bit."""
+        """Round a magnitude that is at most the largest level. Without a dither, it may be a last bit more."""
 
     @abstractmethod
     def level_of(self, code: Expr) -> Expr: ...
@@ -69,15 +74,19 @@ class AbsmaxCodec(Codec):
     def encode(self, value: Expr, block_size: int, rounding: Rounding) -> Encoded:
         largest_bits, all_finite = largest_finite(magnitude_bits(value), block_size)
         # After a true division, the decoded maximum gives the same scale again: scales cannot creep.
-        scale = minimum(as_float(largest_bits), _ALMOST_LARGEST) / self.largest_level
+        scale = divide_by_integer(minimum(as_float(largest_bits), _ALMOST_LARGEST), self.largest_level)
         # A subnormal has no finite reciprocal, so such a block becomes zeros.
         vanishes = scale < SMALLEST_NORMAL
-        magnitude = abs(value) * where(vanishes, 0.0, 1.0 / scale)
-        if rounding.dither is not None:  # a maximum that is a last bit short of the top must not round down
-            magnitude = where(magnitude_bits(value) == where(vanishes, -1, largest_bits), self.largest_level, magnitude)
-        code = self.code_of(magnitude, value, rounding)
+        inverse = reciprocal(scale, Promise.IN_RANGE if self.largest_level > 4 else None)
+        code = self._code_under(where(vanishes, 0.0, inverse), value, rounding)
         code = shortcut(all_finite, code, where(is_finite(value), code, self.nan_code))
         return Encoded(code, (where(vanishes, 0.0, scale),), all_finite)
+
+    def _code_under(self, inverse_scale: Expr, value: Expr, rounding: Rounding) -> Expr:
+        magnitude = abs(value) * inverse_scale
+        if rounding.dither is not None:  # a maximum that is a last bit off the top must not round away from it
+            magnitude = where(magnitude > self.largest_level * _ALMOST_ONE, self.largest_level, magnitude)
+        return self.code_of(magnitude, value, rounding)
 
     def read(self, stored_code: Expr, scales: tuple[Expr, ...]) -> Encoded:
         return Encoded(stored_code, scales, self.is_level(stored_code))
@@ -110,9 +119,16 @@ class LinearCodec(IntegerCodec):
         return float(self.top)
 
     def code_of(self, magnitude: Expr, sign: Expr, rounding: Rounding) -> Expr:
+        return self._rounded(with_sign_of(magnitude, sign), rounding)
+
+    def _code_under(self, inverse_scale: Expr, value: Expr, rounding: Rounding) -> Expr:
+        return self._rounded(value * inverse_scale, rounding)
+
+    def _rounded(self, position: Expr, rounding: Rounding) -> Expr:
         if rounding.dither is None:
-            return round_to_int(with_sign_of(magnitude, sign))
-        return truncate(with_sign_of(minimum(magnitude + fraction_of(rounding.dither), self.largest_level), sign))
+            return round_to_int(position)
+        dithered = fma(to_float(rounding.dither), 2.0**-32, position)  # by up to half a level either way
+        return round_to_int(where(abs(position) < self.largest_level * _ALMOST_ONE, dithered, position))
 
     def level_of(self, code: Expr) -> Expr:
         return to_float(code)
@@ -132,7 +148,7 @@ class Int12Codec(LinearCodec):
         return {**super().to_items(encoded), "codes": [encoded.code >> 4], "low_codes": [encoded.code]}
 
     def from_items(self, items: Items) -> Encoded:
-        code = (sign_extend(items["codes"][0], 8) << 4) | items["low_codes"][0]
+        code = (sign_extend(items["codes"][0], 8) << 4) + items["low_codes"][0]
         return Encoded(code, (as_float(items["scales"][0]),), self.is_level(code))
 
 
@@ -147,11 +163,11 @@ class SquareRootCodec(IntegerCodec):
 
     def code_of(self, magnitude: Expr, sign: Expr, rounding: Rounding) -> Expr:
         if rounding.toward_zero is not None:
-            # Roots of sixteenths are at least 2**-12 from each other. The boundaries are put halfway between two, so a
-            # rough root finds the same level. A value up to 1/32 below a level counts as on it.
-            sixteenths = plus(magnitude, ROUNDER / 16) - ROUNDER / 16
-            root = sqrt(sixteenths, Promise.ROUGH) + where(rounding.toward_zero, 2.0**-13 - 0.5, 2.0**-13)
-            return round_to_int(with_sign_of(root, sign))
+            # Roots of sixteenths are at least 2**-12 from each other. The factor moves the boundaries in between two,
+            # so a rough root finds the same level. A value up to 1/32 below a level counts as on it.
+            root = sqrt(plus(magnitude, ROUNDER / 16) - ROUNDER / 16, Promise.ROUGH)
+            factor = with_sign_of(constant(1 + 2.0**-20, "float"), sign)
+            return round_product_to_int(where(rounding.toward_zero, root - (0.5 - 2.0**-20), root), factor)
         if rounding.dither is None:
             return round_to_int(with_sign_of(sqrt(magnitude), sign))
         below = to_float(truncate(sqrt(magnitude)))
@@ -160,7 +176,7 @@ class SquareRootCodec(IntegerCodec):
             threshold = maximum(threshold, (below + 1.0) * (below + 1.0) * 0.5)
         magnitude = flush_below_half_level(magnitude, 1.0) if self.flushes_small_values else magnitude
         root = where(magnitude > threshold, below + 1.0, below)
-        return truncate(with_sign_of(minimum(root, float(self.top)), sign))
+        return round_to_int(with_sign_of(root, sign))
 
     def level_of(self, code: Expr) -> Expr:
         root = to_float(code)
@@ -185,11 +201,8 @@ class E4M3Codec(AbsmaxCodec):
         return (code & 0x7F) < self.nan_code
 
     def code_of(self, magnitude: Expr, sign: Expr, rounding: Rounding) -> Expr:
-        if rounding.dither is not None:
-            magnitude = minimum(magnitude, self.largest_level)
-            magnitude = (
-                flush_below_half_level(magnitude, self.smallest_level) if self.flushes_small_values else magnitude
-            )
+        if rounding.dither is not None and self.flushes_small_values:
+            magnitude = flush_below_half_level(magnitude, self.smallest_level)
         return with_sign_bit(self.magnitudes.encode(magnitude, rounding), sign, self.bits)
 
     def level_of(self, code: Expr) -> Expr:

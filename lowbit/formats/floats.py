@@ -36,7 +36,7 @@ class Minifloat(NamedTuple):
 
 _HALF = Minifloat(mantissa_bits=10, smallest_normal=2.0**-14)
 _HALF_INFINITY = 0x7C00
-_QUIET_NAN = 0x7FFF
+QUIET_NAN_BITS = 0x7FFFFFFF
 
 
 def drop_bits(x: Expr, count: int, rounding: Rounding) -> Expr:
@@ -62,7 +62,7 @@ def apply_sign_bit(magnitude: Expr, code: Expr, bits: int) -> Expr:
 
 def encode_bfloat16(value: Expr, rounding: Rounding) -> Expr:
     bits = as_int(value)
-    return where(value == value, bits + _rounding_offset(bits, 16, rounding), _QUIET_NAN << 16) >> 16
+    return where(value == value, bits + _rounding_offset(bits, 16, rounding), QUIET_NAN_BITS) >> 16
 
 
 def decode_bfloat16(code: Expr) -> Expr:
@@ -71,7 +71,7 @@ def decode_bfloat16(code: Expr) -> Expr:
 
 def encode_float16(value: Expr, rounding: Rounding) -> Expr:
     code = minimum(_HALF.encode(abs(value), rounding), _HALF_INFINITY)
-    return with_sign_bit(where(magnitude_bits(value) > INFINITY_BITS, _QUIET_NAN, code), value, 16)
+    return with_sign_bit(where(magnitude_bits(value) > INFINITY_BITS, QUIET_NAN_BITS >> 16, code), value, 16)
 
 
 def decode_float16(code: Expr) -> Expr:

@@ -14,7 +14,7 @@ from lowbit.ir import (
     INFINITY_BITS,
     SIGN_BIT,
     Expr,
-    Value,
+    Promise,
     as_float,
     as_int,
     block_max,
@@ -23,6 +23,7 @@ from lowbit.ir import (
     magnitude_bits,
     maximum,
     minimum,
+    reciprocal,
     shortcut,
     to_float,
     truncate,
@@ -30,6 +31,7 @@ from lowbit.ir import (
 )
 
 _OCTAVE = float(1 << 23)
+_MARGIN = 2.0**-18  # of a level, which is more than the arithmetic in floats loses
 _RARE_SPAN = 32  # in octaves
 _FEW_LEVELS = 16  # more coarse levels than this are never far apart
 
@@ -69,12 +71,10 @@ class LogCodec(Codec):
         low = minimum(shortcut(positive, smallest, smallest_nonzero), high)
         spacing = self._spacing(low, high)
 
-        height, offset = to_float(bits - low), 1.5 if rounding.dither is None else one_to_two(rounding.dither)
-        per_fine = 1.0 / spacing.fine
-        position = fma(height, 1.0 / spacing.coarse, self._coarse_offset(offset, spacing, rounding))
-        either = maximum(position, fma(height - spacing.lead, per_fine, offset))
+        level = truncate(self._position(bits, low, spacing, rounding))
         # The maximum must stay, or the decoded values would get other levels when they are encoded again.
-        level = where(bits == high, self.top, truncate(self._if_even(spacing, position, either)))
+        has_wide_gaps = (high - low > 2 * self.top) | (high == low)
+        level = shortcut(has_wide_gaps, maximum(bits + (self.top - high), level), where(bits == high, self.top, level))
 
         ordinary = positive & all_finite
         code = shortcut(ordinary, level, where(bits == 0, 0, where(bits < INFINITY_BITS, level, self.top + 1)))
@@ -93,16 +93,22 @@ class LogCodec(Codec):
         level = as_float(minimum(low + truncate(self._if_even(spacing, height, either)), high))
         return shortcut(encoded.ordinary, level, where(code == 0, 0.0, where(code > self.top, math.inf, level)))
 
-    def _coarse_offset(self, offset: Value, spacing: _Spacing, rounding: Rounding) -> Value:
-        """Rounds up less often between levels that are many octaves apart, as they are beside an outlier.
-
-        An average that is rounded without bias in its logarithm ends up too large under 1/√v, and steps get shorter.
-        Without bias in its fourth root, they keep their length. A parabola is close enough to that root.
-        """
+    def _position(self, bits: Expr, low: Expr, spacing: _Spacing, rounding: Rounding) -> Expr:
+        """The code, before it is rounded down."""
+        offset = 1.5 if rounding.dither is None else one_to_two(rounding.dither)
+        per_fine, per_coarse = (reciprocal(gap, Promise.IN_RANGE) for gap in (spacing.fine, spacing.coarse))
         if not rounding.is_under_root or rounding.dither is None or self.coarse_levels > _FEW_LEVELS:
-            return offset
+            height = to_float(bits - low)
+            coarse = fma(height, per_coarse, offset)
+            return self._if_even(spacing, coarse, maximum(coarse, fma(height - spacing.lead, per_fine, offset)))
+        # Beside an outlier, levels are many octaves apart. An average that is rounded without bias in its logarithm
+        # then ends up too large under 1/√v. Without bias in its fourth root, steps keep their length. A parabola is
+        # close enough to that root. Its ends stay inside 1 and 2, so that the minimum keeps its level.
         bend = minimum((spacing.coarse - spacing.fine) * (math.log(2) / 8 / _OCTAVE), 1.0)
-        return fma(offset, fma(offset, bend, fma(bend, -3.0, 1.0)), fma(bend, 2.0, 2.0**-21))  # never rounds below 1
+        start = fma(spacing.lead, per_coarse, fma(bend, 2.0, 3 * _MARGIN))
+        bent = fma(offset, fma(offset, bend, fma(bend, -3.0, 1 - 2 * _MARGIN)), start)
+        height = to_float(bits - (low + truncate(spacing.lead)))  # measuring from the lead saves a subtraction
+        return maximum(fma(height, per_coarse, bent), fma(height, per_fine, offset))
 
     def _spacing(self, low: Expr, high: Expr) -> _Spacing:
         # Rounded up, so that the top level reaches `high` whatever the arithmetic in floats loses.

@@ -7,7 +7,7 @@ import functools
 import hashlib
 from typing import NamedTuple
 
-from lowbit.ir import Expr, Value, as_float, as_int, bits_of, shift_in_zeros
+from lowbit.ir import Expr, as_float, as_int, bits_of, shift_in_zeros
 
 _GOLDEN_RATIO = 0x9E3779B1
 _GOLDEN_RATIO_OF_BF16 = 0x79B19E37  # times a last place of BF16, which is 2**16, it is the golden ratio
@@ -40,8 +40,7 @@ class NoiseSource:
     def __init__(self, key: Expr, step: Expr, index: Expr) -> None:
         self.step = step
         self._key, self._index = key, index
-        self._data: Value = 0
-        self._shift: Expr | None = None
+        self._data: Expr | None = None
         self._streams = 0
 
     def mix_in(self, data: Expr) -> None:
@@ -50,27 +49,25 @@ class NoiseSource:
         A new optimizer counts its steps from one again. With the same noise as last time, an element that was rounded
         down would be rounded down again, and the errors would add up where they should cancel.
         """
-        # A BF16 gradient has only a few hundred likely values, and so few random numbers would be too uneven. So only
-        # the sign and the exponent are hashed. The mantissa shifts the result by multiples of the golden ratio, which
-        # spread evenly.
-        self._data, self._shift = as_int(data) >> 23, as_int(data) * _GOLDEN_RATIO_OF_BF16
+        self._data = as_int(data)
 
     def mix_into_key(self, bits: Expr) -> None:
         self._key = self._key ^ bits
 
     def next_rounding(self, data: Expr | None = None) -> Rounding:
-        """`data` is mixed into this stream alone."""
-        first = _hash(self._key + self.step * _GOLDEN_RATIO)
-        second = _hash(first ^ self._key)
-        # The keys are hashed once per tensor, and an element pays for one product. Being quadratic in the index, it is
-        # uncorrelated at every distance. One factor is odd, so it is uniform, and any change to the other scrambles it.
-        odd = self._index * (2 * _GOLDEN_RATIO) + (first | 1)
-        product = odd * (self._index * _MULTIPLIERS[0] + second + self._data)
-        dither = product * pow(_MULTIPLIERS[1], self._streams, 1 << 32) if self._streams else product
-        self._streams += 1
-        if data is not None:  # a product's top bits depend on a factor's lower ones, so the exponent has to move down
-            dither = (dither + (as_int(data) >> 6)) * odd
-        return Rounding(dither if self._shift is None else dither + self._shift)
+        """`data` is mixed into this stream alone, and is what sets it apart from the first."""
+        # The key is hashed once per tensor, and an element pays for one product. The square of an odd number is
+        # uniform, and being quadratic in the index, it is uncorrelated at every distance.
+        odd = self._index * (2 * _GOLDEN_RATIO) + (_hash(self._key + self.step * _GOLDEN_RATIO) | 1)
+        # A BF16 gradient has only a few hundred likely values, and so few random numbers would be too uneven. So only
+        # the sign and the exponent are hashed. The mantissa shifts the result by multiples of the golden ratio, which
+        # spread evenly.
+        dither = odd * (odd if self._data is None else odd + shift_in_zeros(self._data, 23))
+        if data is None:
+            dither = dither * pow(_MULTIPLIERS[1], self._streams, 1 << 32) if self._streams else dither
+            self._streams += 1
+        dither = dither if self._data is None else self._data * _GOLDEN_RATIO_OF_BF16 + dither
+        return Rounding(dither if data is None else as_int(data) * odd + dither)
 
 
 def one_to_two(dither: Expr) -> Expr:

@@ -24,6 +24,7 @@ from lowbit.ir import (
     magnitude_bits,
     maximum,
     round_to_int,
+    shortcut,
     sign_extend,
     to_float,
     where,
@@ -90,15 +91,19 @@ class PublishedCodec(Codec):
             is_small = self._span(above, below) < self._scale(held.scales) * _LEAST_USE
             is_kept &= ~is_small | (above + below == 0.0)
         scales = [where(is_kept, old, new) for old, new in zip(held.scales, fitted)]
-        all_finite = block_max(magnitude_bits(value), block_size) < INFINITY_BITS
+        largest = block_max(magnitude_bits(value), block_size)
+        all_finite = largest < INFINITY_BITS
         scales[0] = where(all_finite, scales[0], self.scale_type.nan_code)  # these formats have no code for it
         items = (scales[0], held.scales[1]) if self.has_tensor_scale else tuple(scales)
-        return Encoded(self._code_under(items, value, rounding), items, all_finite)
+        return Encoded(self._code_under(items, value, rounding, as_float(largest)), items, all_finite)
 
-    def _code_under(self, items: tuple[Expr, ...], value: Expr, rounding: Rounding) -> Expr:
+    def _code_under(
+        self, items: tuple[Expr, ...], value: Expr, rounding: Rounding, largest: Expr | None = None
+    ) -> Expr:
         scale = self._scale(items)
-        scaled = value * where(scale >= 2.0**-127, 1.0 / scale, 0.0)
-        scaled = where(is_finite(scaled), scaled, 0.0)  # each vendor's NaN would give another code
+        inverse = where(scale >= 2.0**-127, 1.0 / scale, 0.0)
+        scaled = where(is_finite(value * inverse), value * inverse, 0.0)  # each vendor's NaN would give another code
+        scaled = scaled if largest is None else shortcut(is_finite(largest * inverse), value * inverse, scaled)
         scaled = scaled + self._zero_point(items) if self.has_zero_point else scaled
         return self.element.code_of(scaled, self.residual_bits, rounding)
 
@@ -127,7 +132,9 @@ class PublishedCodec(Codec):
 
     def _least_scale(self, items: tuple[Expr, ...], above: Expr, below: Expr) -> Expr:
         low, high = self.element.reach(self.residual_bits)
-        zero_point = self._zero_point(items) if self.has_zero_point else constant(0.0, "float")
+        if not self.has_zero_point:
+            return maximum(above * (1 / high), below * (1 / -low))
+        zero_point = self._zero_point(items)
         return maximum(above / (high - zero_point), below / (zero_point - low))
 
     def _span(self, above: Expr, below: Expr) -> Expr:

@@ -122,7 +122,7 @@ class _FloatResidual(_AbsmaxResidual):
         self._magnitudes = base.magnitudes._replace(mantissa_bits=base.magnitudes.mantissa_bits + residual_bits)
 
     def code_of(self, magnitude: Expr, sign: Expr, rounding: Rounding) -> Expr:
-        return with_sign_bit(self._magnitudes.encode(minimum(magnitude, self.largest_level), rounding), sign, self.bits)
+        return with_sign_bit(self._magnitudes.encode(magnitude, rounding), sign, self.bits)
 
     def level_of(self, code: Expr) -> Expr:
         return apply_sign_bit(self._magnitudes.decode(code & ((1 << (self.bits - 1)) - 1)), code, self.bits)

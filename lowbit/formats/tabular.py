@@ -9,7 +9,7 @@ from lowbit.formats.absmax import AbsmaxCodec
 from lowbit.formats.codec import Encoded
 from lowbit.formats.floats import Minifloat, apply_sign_bit, with_sign_bit
 from lowbit.formats.noise import Rounding, fraction_of
-from lowbit.ir import Expr, fma, lookup, minimum, where, with_sign_of
+from lowbit.ir import Expr, fma, lookup, where, with_sign_of
 
 # Quantiles of the normal distribution, from QLoRA (Dettmers et al., 2023), appendix E.
 NF4_LEVELS = (
@@ -46,7 +46,7 @@ class E2M1Codec(FullCodec):
     largest_level = 6.0
 
     def code_of(self, magnitude: Expr, sign: Expr, rounding: Rounding) -> Expr:
-        return with_sign_bit(self.magnitudes.encode(minimum(magnitude, self.largest_level), rounding), sign, self.bits)
+        return with_sign_bit(self.magnitudes.encode(magnitude, rounding), sign, self.bits)
 
     def level_of(self, code: Expr) -> Expr:
         return apply_sign_bit(self.magnitudes.decode(code & 7), code, self.bits)

@@ -119,3 +119,12 @@ def in_order(roots: Iterable[Expr], stop_at: Callable[[Expr], bool] = lambda _: 
             pending.append((each, True))
             pending += [] if stop_at(each) else [(arg, False) for arg in reversed(each.args)]
     return list(ordered)
+
+
+def dependents(ordered: Iterable[Expr], sources: Iterable[Expr]) -> set[Expr]:
+    """`sources`, and each of the nodes that needs one of them."""
+    found = set(sources)
+    for each in ordered:
+        if not found.isdisjoint(each.args):
+            found.add(each)
+    return found

@@ -1,5 +1,6 @@
 """Functions of expressions, beyond Python's operators."""
 
+import math
 from collections.abc import Sequence
 
 from lowbit.ir.expr import SIGN_BIT, Expr, Value, as_float, as_int, bits_of, node, same_kind
@@ -43,6 +44,12 @@ def reciprocal(x: Expr, promise: Promise | None = None) -> Expr:
     return Expr(Op.DIV, "float", x.span, tuple(same_kind(1.0, x)), promise)
 
 
+def divide_by_integer(x: Expr, divisor: float) -> Expr:
+    """`x / divisor` wherever that is a normal number, without a division (Markstein, 1990)."""
+    estimate = x * (1 / divisor)
+    return fma(fma(estimate, -divisor, x), 1 / divisor, estimate)
+
+
 def sign(x: Expr) -> Expr:
     """1 or -1. Zero and NaN stay as they are."""
     return where(x > 0.0, 1.0, where(x < 0.0, -1.0, x))
@@ -51,6 +58,11 @@ def sign(x: Expr) -> Expr:
 def round_to_int(x: Expr) -> Expr:
     """The nearest integer, for magnitudes below 2**22."""
     return as_int(x + ROUNDER) - bits_of(ROUNDER)
+
+
+def round_product_to_int(x: Expr, y: Expr) -> Expr:
+    """The nearest integer to the exact product."""
+    return as_int(fma(x, y, ROUNDER)) - bits_of(ROUNDER)
 
 
 def to_float(x: Expr) -> Expr:
@@ -93,12 +105,17 @@ def clamp(x: Expr, low: Value, high: Value) -> Expr:
     return minimum(maximum(x, low), high)
 
 
+def limit_magnitude(x: Expr, limit: Value) -> Expr:
+    """`clamp(x, -limit, limit)` for a limit above zero, which is one instruction on recent GPUs."""
+    return node(Op.LIMIT, "float", *same_kind(x, limit))
+
+
 def magnitude_bits(x: Expr) -> Expr:
     return as_int(x) & ~SIGN_BIT
 
 
 def is_finite(x: Expr) -> Expr:
-    return magnitude_bits(x) < INFINITY_BITS
+    return abs(x) < math.inf
 
 
 def with_sign_of(magnitude: Expr, x: Expr) -> Expr:

@@ -23,6 +23,7 @@ class Op(str, enum.Enum):
     SQRT = "sqrt"
     MIN = "min"  # a NaN in the first stays NaN. One in the second may or may not, and either of two zeros may win
     MAX = "max"
+    LIMIT = "limit"  # the first, clamped to plus and minus the second, which is above zero. NaNs are as in MIN
     FMA = "fma"
     AND = "and"
     OR = "or"
@@ -45,7 +46,7 @@ class Op(str, enum.Enum):
 class Promise(str, enum.Enum):
     """What lets a back end take a cheaper way to the same stored bits. It may as well ignore this."""
 
-    IN_RANGE = "in range"  # a root or a reciprocal of a number from 2**-100 to 2**126, which needs no special cases
+    IN_RANGE = "in range"  # a reciprocal of a normal number below 2**126, or a root of one from 2**-100 on
     ROUGH = "rough"  # a root of zero or a normal number, whose two last bits change nothing that is stored
 
 
@@ -60,7 +61,7 @@ SIGNATURES: dict[Op, tuple[str, ...]] = {
     Op.SCALAR: ("-> float",),
     **dict.fromkeys([Op.KEY, Op.STEP, Op.INDEX, Op.LOAD], ("-> int",)),
     **dict.fromkeys([Op.ADD, Op.SUB, Op.MUL, Op.MIN, Op.MAX], _ARITHMETIC),
-    Op.DIV: ("float float -> float",),
+    **dict.fromkeys([Op.DIV, Op.LIMIT], ("float float -> float",)),
     Op.SQRT: ("float -> float",),
     Op.FMA: ("float float float -> float",),
     **dict.fromkeys([Op.AND, Op.OR, Op.XOR], _LOGIC),

@@ -65,4 +65,16 @@ def keep_rounded_float(node: Expr) -> Expr | None:
     return bits.args[0] - constant(ROUNDER, "float") if is_rounding else None
 
 
+def low_bits_of(node: Expr, count: int) -> Expr:
+    """An integer with the same `count` low bits, less any work on the higher ones."""
+    constant = node.args[-1].detail if node.args and node.args[-1].op is Op.CONSTANT else None
+    if node.op is Op.SUB and constant is not None and constant % (1 << count) == 0:
+        return low_bits_of(node.args[0], count)
+    if node.op is Op.SHR and constant is not None and count + constant <= 32:
+        return low_bits_of(node.args[0], count + constant) >> constant
+    if node.op is Op.ADD and constant is not None:
+        return low_bits_of(node.args[0], count) + constant
+    return node
+
+
 SIMPLIFICATIONS: list[Rewrite] = [drop_cast_and_back, drop_needless_choice, keep_rounded_float]

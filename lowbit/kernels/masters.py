@@ -38,11 +38,13 @@ def write_weight(trace: Trace, value: Expr, weight: Slot, master: Slot | None, s
         return
     assert isinstance(master, PlainSlot)
     if master.is_exact:
-        high = low = value
-    else:
-        high, low = split(value, 8 * master.dtype.itemsize, rounding if stochastic else NEAREST)
-    weight.store(high)
-    master.store(low)
+        weight.store(value)
+        master.store(value)
+        return
+    assert isinstance(weight, PlainSlot)
+    high, low = split(value, 8 * master.dtype.itemsize, rounding if stochastic else NEAREST)
+    weight.store_bits(high)
+    master.store_bits(low)
 
 
 def exact_values(layout: Layout, weight: Operand, master: Tensor | None, device: torch.device | None = None) -> Tensor:

@@ -92,10 +92,11 @@ class Program:
         return [storage for storage in self.storages.values() if isinstance(storage, Encoding)]
 
     def _rewritten(self, rule: rewrites.Rewrite, guards: list[Expr]) -> Graph:
-        skips = [] if self.skip_if is None else [self.skip_if]
-        new = rewrites.rewrite([*skips, *guards, *self.stores.values()], [rule, *rewrites.SIMPLIFICATIONS])
-        stores = {field: new[value] for field, value in self.stores.items()}
-        skips, guards = ([*dict.fromkeys(new[node] for node in nodes)] for nodes in (skips, guards))
+        skips, stores = [] if self.skip_if is None else [self.skip_if], self.stores
+        for rules in ([rule, *rewrites.SIMPLIFICATIONS], []):  # the second round only merges what is written twice
+            new = rewrites.rewrite([*skips, *guards, *stores.values()], rules)
+            stores = {f: rewrites.low_bits_of(new[x], f.bits) if rules else new[x] for f, x in stores.items()}
+            skips, guards = ([*dict.fromkeys(new[node] for node in nodes)] for nodes in (skips, guards))
         return Graph(stores, guards, next(iter(skips), None), in_order([*skips, *guards, *stores.values()]))
 
 

@@ -37,6 +37,7 @@ _OPERATIONS: dict[Op, Callable[..., Tensor]] = {
     Op.DIV: operator.truediv,
     Op.MIN: lambda x, limit: torch.where(limit < x, limit, x),
     Op.MAX: lambda x, limit: torch.where(limit > x, limit, x),
+    Op.LIMIT: lambda x, limit: torch.where(limit < x.abs(), limit.copysign(x), x),
     Op.AND: operator.and_,
     Op.OR: operator.or_,
     Op.XOR: operator.xor,

@@ -65,10 +65,13 @@ class PlainSlot:
 
     def store(self, value: Expr, rounding: Rounding = NEAREST) -> Expr:
         """Round and write `value`, and return what will be read back."""
-        code = self._trace.stores[self._field] = self._encode(value, rounding)
-        return self._decode(code)
+        return self.store_bits(self._encode(value, rounding))
 
     update = store
+
+    def store_bits(self, bits: Expr) -> Expr:
+        self._trace.stores[self._field] = bits
+        return self._decode(bits)
 
     def rounded(self, value: Expr) -> Expr:
         """What `store` would return."""

@@ -18,8 +18,8 @@ from lowbit.ir import (
     bits_of,
     block_max,
     block_min,
-    clamp,
     fma,
+    limit_magnitude,
     maximum,
     minimum,
     reciprocal,
@@ -126,7 +126,7 @@ def adam_ratio(
     bound = maximum(
         minimum(length, scalars.longest_4bit if is_coarse else scalars.longest_exact), scalars.longest_corrected
     )
-    return clamp(fma(lost, scalars.later_steps, m) * inverse, -bound, bound), inverse
+    return limit_magnitude(fma(lost, scalars.later_steps, m) * inverse, bound), inverse
 
 
 def _denominator_and_inverse(v: Expr, eps: Expr, slot: Slot) -> tuple[Expr, Expr]:

@@ -1,14 +1,18 @@
 """What a graph promises a back end has to be true, since only a GPU acts on it."""
 
+import functools
+
 import pytest
 import torch
 from devices import EXACT, launcher_with
 from programs import FP32, adamw
 
+from lowbit.formats.absmax import AbsmaxCodec
 from lowbit.formats.catalog import CODECS
 from lowbit.formats.layout import Layout
 from lowbit.formats.noise import Rounding
-from lowbit.ir import Op, Promise, in_order
+from lowbit.ir import Op, Promise, divide_by_integer
+from lowbit.kernels.dispatch import run
 from lowbit.kernels.job import Job
 
 
@@ -30,11 +34,23 @@ def test_a_rough_root_finds_the_level_of_the_exact_one(last_bits, toward_zero):
 
 
 @pytest.mark.parametrize("format", ["8bit", "fp8", "4bit"])
-def test_only_a_shortcut_promises_a_range(format):
+def test_only_a_shortcut_promises_an_elements_range(format):
     program = adamw(format, FP32, FP32)
     promised = [
-        [node.op for node in graph.nodes if node.detail is Promise.IN_RANGE]
+        [node.op for node in graph.nodes if node.detail is Promise.IN_RANGE and node.span == 1]
         for graph in (program.general, program.speculative)
     ]
     assert promised == [[], [Op.SQRT, Op.DIV]]
-    assert not [node for node in in_order(program.speculative.guards) if node.detail is Promise.IN_RANGE]
+
+
+def _quotient(trace, result, x, *, divisor):
+    result.store(divide_by_integer(x.value, divisor))
+
+
+@pytest.mark.parametrize("divisor", sorted({x.largest_level for x in CODECS.values() if isinstance(x, AbsmaxCodec)}))
+def test_dividing_by_a_largest_level_is_exact_for_every_mantissa(divisor):
+    x = (torch.arange(1 << 23, dtype=torch.int32) + (127 << 23)).view(torch.float32)
+    x = torch.cat([x, x[::64] * (divisor * 2.0**-126), x[::64] * 2.0**127])
+    result = torch.empty_like(x)
+    run(functools.partial(_quotient, divisor=divisor), Job(Layout(1, len(x)), {"result": result, "x": x}))
+    assert torch.equal(result, (x.double() / divisor).float())

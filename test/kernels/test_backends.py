@@ -204,6 +204,7 @@ def random_kernel(seed):
             (floats, lambda: tame(choose([add, sub, mul, truediv])(choose(floats), choose(floats)))),
             (floats, lambda: tame(ir.fma(choose(floats), choose(floats), choose(floats)))),
             (floats, lambda: choose([ir.minimum, ir.maximum])(choose(floats), choose(floats)) + 0.0),  # either zero
+            (floats, lambda: ir.limit_magnitude(choose(floats), abs(choose(floats)) + 0.5)),
             (floats, lambda: ir.sqrt(abs(choose(floats)))),
             (floats, lambda: tame(choose([ir.to_float, ir.as_float])(choose(ints)))),
             (floats, lambda: ir.lookup([0.5 * n - 3 for n in range(16)], choose(ints) & 15)),

@@ -199,7 +199,7 @@ def _space(modifiers):
     return "global" if "global" in modifiers else "shared"
 
 
-@instruction("ld", "global shared shared::cta param v2 v4 v8")
+@instruction("ld", "global shared shared::cta param volatile v2 v4 v8")
 def _load(machine, name, modifiers, target, address):
     targets, type = elements_of(target), modifiers[-1]
     rows = np.zeros((len(machine.thread), len(targets) * dtype_of(type).itemsize), np.uint8)

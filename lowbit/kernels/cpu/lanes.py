@@ -54,6 +54,9 @@ class Lanes:
             return compare(_COMPARISONS[op], *args)
         if op in (Op.MIN, Op.MAX):  # the form of x86's own instructions
             return builder.select(compare("<" if op is Op.MIN else ">", args[1], args[0]), args[1], args[0])
+        if op is Op.LIMIT:
+            below = builder.select(compare("<", args[1], args[0]), args[1], args[0])
+            return builder.select(compare(">", lowest := builder.fneg(args[1]), below), lowest, below)
         return getattr(builder, f"f{op.value}" if on_floats else _INTEGER_OPERATIONS.get(op, op.value))(*args)
 
     def combine(self, how: str, left: ir.Value, right: ir.Value) -> ir.Value:

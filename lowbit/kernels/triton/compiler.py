@@ -13,7 +13,8 @@ import triton
 import triton.language as tl
 
 from lowbit.kernels.program import Program
-from lowbit.kernels.triton.dialects import INTERPRETED, Dialect, dialects_for
+from lowbit.kernels.triton.dialects import INTERPRETED, PORTABLE, Dialect
+from lowbit.kernels.triton.ptx import PTX, PTX_86
 from lowbit.kernels.triton.source import kernel_source
 from lowbit.kernels.triton.tiling import Rows, Variant, is_light, tiling_of
 
@@ -38,7 +39,12 @@ def dialects_on(device: torch.device) -> list[Dialect]:
     if IS_INTERPRETED:
         return [INTERPRETED]
     with _current(device):
-        return dialects_for(triton.runtime.driver.active.get_current_target().backend)
+        return dialects_for(triton.runtime.driver.active.get_current_target())
+
+
+def dialects_for(target: Any) -> list[Dialect]:
+    """In the order in which to try them, for one of Triton's targets."""
+    return [PTX_86 if target.arch >= 86 else PTX, PORTABLE] if target.backend == "cuda" else [PORTABLE]
 
 
 def kernel_for(program: Program, variant: Variant, dialect: Dialect) -> Any:

@@ -1,9 +1,11 @@
-"""How each operation is spelled for each target. All spellings give the same bits."""
+"""How each operation is spelled for each target. All spellings give the same bits. NVIDIA's own are in `ptx.py`."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from lowbit.ir import Expr, Op, Promise
+from lowbit.ir import Expr, Op
+
+Fusion = tuple[str, Sequence[Expr]]  # a template for several operations, and its arguments
 
 
 @dataclass(frozen=True, eq=False)
@@ -11,52 +13,39 @@ class Dialect:
     name: str
     templates: Mapping[Op | tuple[Op, str], str]  # a pair adds a promise, or the result's kind
     lookup: Callable[[tuple[float, ...], str], str]
+    fuse: Callable[[Expr], Fusion | None] = lambda node: None
     least_warps: int = 1
     job_number: str = "tl.program_id(1)"
     most_registers: int | None = None  # of a thread
-    # By an item's bits, and by where they go in an int32: "low", "top" or "signed". Triton's own way is the default.
+    # The rest replace Triton's own ways, where those take more instructions.
+    both_hold: str = "{0} & {1}"
+    of_three: Mapping[str, str] = field(default_factory=dict)  # the "max" or "min" of three integers
+    # By an item's bits, and by where they go in an int32: "low", "top" or "signed".
     unpacking: Mapping[tuple[int, str], str] = field(default_factory=dict)
+    # By an item's bits, and by how many lower bits of an int32 are dropped. 4 bits take the even and the odd codes.
+    packing: Mapping[tuple[int, int], str] = field(default_factory=dict)
 
     def template_for(self, node: Expr) -> str:
         return self.templates.get((node.op, node.detail or node.kind)) or self.templates[node.op]
 
 
-def _ptx(code: str, *arguments: str, registers: str = "", dtype: str = "tl.float32", pack: int = 1) -> str:
-    """`$0` is the result, and the arguments follow."""
-    registers = registers or "=f" + ",f" * len(arguments)
-    return f'tl.inline_asm_elementwise("{code}", "{registers}", [{", ".join(arguments)}], {dtype}, True, {pack})'
-
-
-def _unpack(*selectors: int) -> str:
-    """One permutation of a word's bytes for each item. LLVM would first narrow the arithmetic, and take three."""
-    count = len(selectors)
-    moves = " ".join(f"prmt.b32 ${number}, w, 0, {each};" for number, each in enumerate(selectors))
-    code = f"{{{{ .reg .b32 w; mov.b32 w, ${count}; {moves} }}}}"
-    return _ptx(code, "{0}", registers="=r," * count + "r", dtype="tl.int32", pack=count)
-
-
-def _select(table: tuple[float, ...], index: str) -> str:
+def select(table: tuple[float, ...], index: str) -> str:
     if len(table) == 1:
         return f"tl.full((), float('{table[0]!r}'), tl.float32)"
     half = len(table) // 2
-    return f"tl.where(({index} & {half}) == 0, {_select(table[:half], index)}, {_select(table[half:], index)})"
-
-
-def _shuffle(table: tuple[float, ...], index: str) -> str:
-    """Each thread holds the entry for its own place in the warp, and reads the one that it needs from another."""
-    place = _ptx("mov.u32 $0, %laneid;", registers="=r", dtype="tl.int32")
-    return _ptx("shfl.sync.idx.b32 $0, $1, $2, 31, -1;", _select(table, place), index, registers="=f,f,r")
+    return f"tl.where(({index} & {half}) == 0, {select(table[:half], index)}, {select(table[half:], index)})"
 
 
 _ARITHMETIC = {Op.ADD: "+", Op.SUB: "-", Op.MUL: "*", Op.LESS: "<", Op.AT_MOST: "<=", Op.EQUAL: "=="}
 _LOGIC = {Op.AND: "&", Op.OR: "|", Op.XOR: "^", Op.SHL: "<<", Op.SHR: ">>"}
-_TEMPLATES: dict[Op | tuple[Op, str], str] = {
+TEMPLATES: dict[Op | tuple[Op, str], str] = {
     **{op: f"{{0}} {symbol} {{1}}" for op, symbol in (_ARITHMETIC | _LOGIC).items()},
     Op.WHERE: "tl.where({0}, {1}, {2})",
     Op.DIV: "tl.div_rn({0}, {1})",  # `/` and `tl.sqrt` are approximate on a GPU
     Op.SQRT: "tl.sqrt_rn({0})",
     Op.MIN: "tl.minimum({0}, {1}, tl.PropagateNan.ALL)",
     Op.MAX: "tl.maximum({0}, {1}, tl.PropagateNan.ALL)",
+    Op.LIMIT: "tl.minimum(tl.maximum({0}, -{1}, tl.PropagateNan.ALL), {1}, tl.PropagateNan.ALL)",
     Op.FMA: "tl.fma({0}, {1}, {2})",
     Op.AS_INT: "{0}.to(tl.int32, bitcast=True)",
     Op.AS_FLOAT: "{0}.to(tl.float32, bitcast=True)",
@@ -67,40 +56,7 @@ _TEMPLATES: dict[Op | tuple[Op, str], str] = {
 # Only Triton's own operations. Before Triton 3.7.1, AMD's root flushes a subnormal, so a tiny operand is scaled up.
 _IF_TINY = f"tl.where({{0}} < {2.0**-100},"
 _SCALED_ROOT = f"tl.sqrt_rn({{0}} * {_IF_TINY} {2.0**64}, 1.0)) * {_IF_TINY} {2.0**-32}, 1.0)"
-PORTABLE = Dialect("portable", _TEMPLATES | {Op.SQRT: _SCALED_ROOT}, _select)
-
-# NVIDIA's own sequences for an exactly rounded root and reciprocal, without their branch for extreme operands.
-_ROOT = """{{ .reg .f32 y, g, h, r;
-rsqrt.approx.ftz.f32 y, $1; mul.rn.f32 g, $1, y; mul.rn.f32 h, y, 0f3F000000;
-neg.f32 r, g; fma.rn.f32 r, r, g, $1; fma.rn.f32 $0, r, h, g; }}"""
-_RECIPROCAL = """{{ .reg .f32 y, e;
-rcp.approx.ftz.f32 y, $1; neg.f32 e, $1; fma.rn.f32 e, e, y, 0f3F800000; fma.rn.f32 $0, y, e, y; }}"""
-_ONE_IN_EACH_THREAD = _ptx("mov.u32 $0, %lanemask_eq; popc.b32 $0, $0;", registers="=r", dtype="tl.int32")
-PTX = Dialect(
-    "PTX",
-    {
-        **_TEMPLATES,
-        # Before Triton 3.6, `div_rn` and `sqrt_rn` both flush subnormals.
-        Op.DIV: _ptx("div.rn.f32 $0, $1, $2;", "{0}", "{1}"),
-        Op.SQRT: _ptx("sqrt.rn.f32 $0, $1;", "{0}"),
-        (Op.DIV, Promise.IN_RANGE): _ptx(" ".join(_RECIPROCAL.split()), "{1}"),
-        (Op.SQRT, Promise.IN_RANGE): _ptx(" ".join(_ROOT.split()), "{0}"),
-        (Op.SQRT, Promise.ROUGH): _ptx("sqrt.approx.ftz.f32 $0, $1;", "{0}"),
-        # LLVM would turn a choice by several conditions into several choices.
-        (Op.OR, "bool"): _ptx("or.pred $0, $1, $2;", "{0}", "{1}", registers="=b,b,b", dtype="tl.int1"),
-    },
-    _shuffle,
-    # If the assembler saw that all threads share the entry, it would move it to and from its uniform registers.
-    job_number=f"tl.program_id(1) * {_ONE_IN_EACH_THREAD}",
-    most_registers=168,  # leaves room for three warps on each scheduler, so that one computes while two wait
-    unpacking={
-        (8, "low"): _unpack(0x4440, 0x4441, 0x4442, 0x4443),
-        (8, "top"): _unpack(0x0444, 0x1444, 0x2444, 0x3444),
-        (8, "signed"): _unpack(0x8880, 0x9991, 0xAAA2, 0xBBB3),
-        (16, "top"): _unpack(0x1044, 0x3244),
-        (16, "signed"): _unpack(0x9910, 0xBB32),
-    },
-)
+PORTABLE = Dialect("portable", TEMPLATES | {Op.SQRT: _SCALED_ROOT}, select)
 
 INTERPRETED = Dialect(
     "interpreted",
@@ -109,13 +65,8 @@ INTERPRETED = Dialect(
         # The interpreter rounds the product of `tl.fma`, which hardware does not.
         Op.FMA: "({0}.to(tl.float64) * {1}.to(tl.float64) + {2}.to(tl.float64)).to(tl.float32)",
         # And it broadcasts a comparison of two scalars in their own dtype, which for floats has no `&`.
-        **{op: f"tl.where({_TEMPLATES[op]}, 1, 0) != 0" for op in (Op.LESS, Op.AT_MOST, Op.EQUAL)},
+        **{op: f"tl.where({TEMPLATES[op]}, 1, 0) != 0" for op in (Op.LESS, Op.AT_MOST, Op.EQUAL)},
     },
-    _select,
+    select,
     least_warps=4,  # its time goes by the tile
 )
-
-
-def dialects_for(vendor: str) -> list[Dialect]:
-    """In the order in which to try them. `vendor` is Triton's name for the target's back end."""
-    return [PTX, PORTABLE] if vendor == "cuda" else [PORTABLE]

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from lowbit.formats.layout import ceil_div
-from lowbit.ir import Op, in_order
+from lowbit.ir import Expr, Op, dependents
 from lowbit.kernels.job import Header, address_item, entry_items
 from lowbit.kernels.program import Graph, Program
 from lowbit.kernels.triton.dialects import Dialect
@@ -19,13 +19,13 @@ WARP = 32
 VECTOR = 8  # consecutive elements that a thread takes at once, which in BF16 are 128 bits
 
 _ROWS, _COLUMNS, _PITCH = map(Header._fields.index, ("rows", "columns", "pitch"))
-_MOST_VALUES = 4600  # nodes times elements, up to which a thread's values fit its registers
+_MOST_VALUES = 6600  # nodes times elements, up to which a thread's values fit its registers
 
 
 class Rows(enum.Enum):
     """What a kernel may assume, from the most to the least."""
 
-    WHOLE = "are whole blocks of a tensor that is not cut by columns, so they count as one long row"
+    WHOLE = "are whole blocks of a tensor of under 2**31 elements that is not cut by columns, so they count as one row"
     ALIGNED = "have lengths, and buffers' addresses in bytes, that are multiples of ALIGNMENT"
     RAGGED = "may be anything"
 
@@ -54,12 +54,8 @@ class Tiling(NamedTuple):
 def tiling_of(program: Program, dialect: Dialect) -> Tiling:
     """Every thread repeats the work for its block and its tile, so it should have many elements to spread that over."""
     block, cell = max(program.block_sizes, default=256), min(program.block_sizes, default=256)
-    graph = usual_graph(program)
-    nodes = _element_nodes(graph)
-    # Where one reduction waits for another, as a new weight's scale does for the momentum's, more values wait with it.
-    inputs = in_order(node.args[0] for node in graph.nodes if node.op is Op.REDUCE)
-    counts = [16] if any(node.op is Op.REDUCE for node in inputs) else [32, 16]
-    per_thread = next((count for count in counts if count * nodes <= _MOST_VALUES), VECTOR)
+    nodes = _element_nodes(usual_graph(program))
+    per_thread = next((count for count in (32, 16) if count * nodes <= _MOST_VALUES), VECTOR)
     size = max(dialect.least_warps * WARP * per_thread, block)
     warps = max(dialect.least_warps, block // (WARP * VECTOR))
     # Triton regroups a store of over 128 bits between threads, which costs much more where a cell has only a few.
@@ -73,11 +69,18 @@ def usual_graph(program: Program) -> Graph:
     return program.speculative if is_worthwhile else program.general
 
 
+def late_reductions(graph: Graph) -> list[Expr]:
+    """Those that wait for another, as a new weight's scale does for the momentum's."""
+    reductions = [node for node in graph.nodes if node.op is Op.REDUCE]
+    waiting = dependents(graph.nodes, reductions)
+    return [node for node in reductions if node.args[0] in waiting]
+
+
 def is_light(program: Program) -> bool:
     """Whether a thread can do with two thirds of its registers. A wider one keeps memory busy with fewer warps."""
     graph = usual_graph(program)
     bits = sum(node.detail.bits for node in graph.nodes if node.op is Op.LOAD and node.span == 1)
-    return bits <= 48 and _element_nodes(graph) <= 120
+    return bits <= 48 and _element_nodes(graph) <= 104
 
 
 def rows_of(program: Program, entry: Sequence[int]) -> Rows:
@@ -86,7 +89,7 @@ def rows_of(program: Program, entry: Sequence[int]) -> Rows:
         remainders |= entry[position] % ALIGNMENT
     if remainders:
         return Rows.RAGGED
-    is_flat = entry[_PITCH] == entry[_COLUMNS] or entry[_ROWS] == 1
+    is_flat = (entry[_PITCH] == entry[_COLUMNS] or entry[_ROWS] == 1) and entry[_ROWS] * entry[_COLUMNS] < 2**31
     return Rows.WHOLE if is_flat and entry[_COLUMNS] % max(program.block_sizes, default=256) == 0 else Rows.ALIGNED
 
 

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from lowbit.formats.absmax import AbsmaxCodec
 from lowbit.formats.noise import NEAREST, Rounding
-from lowbit.ir import Expr, plus
+from lowbit.ir import Expr, Promise, plus, reciprocal
 from lowbit.kernels.trace import PackedSlot, Slot
 from lowbit.optim.params import Group
 from lowbit.optim.state.spec import StateSpec
@@ -66,6 +66,7 @@ def store_momentum(slot: Slot, momentum: Expr, target: Expr, step: CappedStep | 
         # An outlier spreads its block's levels. Rounding a small neighbour up to the next one is then an error that no
         # capped step can make good. Rounded down, the neighbour takes each gradient's whole effect at once.
         (scale,) = slot.codec.encode(momentum, slot.block_size, NEAREST).scales
-        is_coarse = step.denominator < scale * (36.0 * slot.codec.smallest_level / step.cap)
+        per_cap = reciprocal(step.cap, Promise.IN_RANGE)
+        is_coarse = step.denominator < scale * (per_cap * (36.0 * slot.codec.smallest_level))
         toward_zero = toward_zero | (is_coarse & (step.length < step.cap * 0.25))
     return -plus(slot.store(momentum, Rounding(toward_zero=toward_zero)), -momentum)
