@@ -1,13 +1,15 @@
 """LLVM vector instructions for each operation of an `Expr`."""
 
+import functools
 from collections.abc import Sequence
 
 from llvmlite import ir
-from numba.core import cgutils
+from numba.core import cgutils, registry
 
 from lowbit.ir import Expr, Op
 
-BYTE, INT32, INT64, FLOAT = ir.IntType(8), ir.IntType(32), ir.IntType(64), ir.FloatType()
+BYTE, INT16, INT32, INT64 = map(ir.IntType, (8, 16, 32, 64))
+FLOAT = ir.FloatType()
 TYPES = {"float": FLOAT, "int": INT32, "bool": ir.IntType(1)}
 
 _INTEGER_OPERATIONS = {Op.AND: "and_", Op.OR: "or_", Op.SHR: "ashr"}
@@ -16,11 +18,17 @@ _REDUCTIONS = {"max": "smax", "min": "smin", "sum": "add", "and": "and"}
 _CASTS = {Op.AS_INT: "bitcast", Op.AS_FLOAT: "bitcast", Op.TO_FLOAT: "sitofp", Op.TRUNCATE: "fptosi"}
 
 
+@functools.cache
+def _has_mask_registers() -> bool:
+    return "+avx512f" in registry.cpu_target.target_context.codegen().magic_tuple()[-1]
+
+
 class Lanes:
     """Emits operations on `count` values at once. No fast-math flag is set, so results are exact."""
 
     def __init__(self, builder: ir.IRBuilder, count: int) -> None:
         self.builder, self.count = builder, count
+        self._masks: dict[ir.Value, ir.Value] = {}
 
     def type(self, element: ir.Type) -> ir.VectorType:
         return ir.VectorType(element, self.count)
@@ -48,6 +56,16 @@ class Lanes:
             return self._lookup(node.detail, args[0])
         if op in _CASTS:
             return getattr(builder, _CASTS[op])(args[0], self.type(TYPES[node.kind]))
+        if (
+            node.kind == node.args[0].kind == "bool"
+            and self.count > 1
+            and _compares_floats(node)
+            and not _has_mask_registers()
+        ):
+            mask = getattr(builder, _INTEGER_OPERATIONS.get(op, op.value))(*map(self._mask_of, args))
+            result = builder.icmp_signed("<", mask, self.constant(INT32, 0))
+            self._masks[result] = mask
+            return result
         on_floats = node.args[0].kind == "float"
         compare = builder.fcmp_ordered if on_floats else builder.icmp_signed
         if op in _COMPARISONS:
@@ -105,14 +123,16 @@ class Lanes:
         builder = self.builder
         if bits != 4:
             return builder.zext(self.read(base, position, ir.IntType(bits)), self.type(INT32))
-        pairs = Lanes(builder, max(self.count // 2, 1))
-        both = pairs.read(base, builder.lshr(position, INT64(1)), BYTE)
         if self.count == 1:
-            codes = builder.lshr(both, self._nibble_shift(position))
-        else:
-            interleaved = [lane // 2 + lane % 2 * pairs.count for lane in range(self.count)]
-            codes = self._shuffle(both, builder.lshr(both, pairs.constant(BYTE, 4)), interleaved)
-        return builder.zext(builder.and_(codes, self.constant(BYTE, 15)), self.type(INT32))
+            both = builder.zext(self.read(base, builder.lshr(position, INT64(1)), BYTE), self.type(INT32))
+            return builder.and_(builder.lshr(both, self._nibble_shift(position, INT32)), self.constant(INT32, 15))
+        # Eight lanes each get a copy of one word, and shift their own code to its top.
+        first, word = builder.gep(base, [builder.lshr(position, INT64(1))]), Lanes(builder, 1)
+        copies = [self._shuffle(x := word.read(first, INT64(n), INT32), x, [0] * 8) for n in range(self.count // 8)]
+        while len(copies) > 1:
+            copies = [self._shuffle(a, b, range(2 * a.type.count)) for a, b in zip(copies[::2], copies[1::2])]
+        raised = builder.shl(copies[0], self.type(INT32)([28 - lane % 8 * 4 for lane in range(self.count)]))
+        return builder.lshr(raised, self.constant(INT32, 28))
 
     def store(self, base: ir.Value, position: ir.Value, bits: int, vector: ir.Value) -> None:
         """Store the low `bits` bits of each integer."""
@@ -123,13 +143,21 @@ class Lanes:
         pairs, byte = Lanes(builder, max(self.count // 2, 1)), builder.lshr(position, INT64(1))
         codes = builder.trunc(builder.and_(vector, self.constant(INT32, 15)), self.type(BYTE))
         if self.count == 1:
-            shift = self._nibble_shift(position)
-            low = builder.and_(self.read(base, byte, BYTE), builder.lshr(self.constant(BYTE, 0xF0), shift))
-            high = builder.shl(codes, shift)
+            shift = self._nibble_shift(position, BYTE)
+            other = builder.and_(self.read(base, byte, BYTE), builder.lshr(self.constant(BYTE, 0xF0), shift))
+            both = builder.or_(other, builder.shl(codes, shift))
         else:
-            low, odd = (self._shuffle(codes, codes, range(first, self.count, 2)) for first in (0, 1))
-            high = builder.shl(odd, pairs.constant(BYTE, 4))
-        pairs.write(base, byte, builder.or_(low, high))
+            wide = builder.bitcast(codes, pairs.type(INT16))
+            both = builder.trunc(builder.or_(wide, builder.lshr(wide, pairs.constant(INT16, 4))), pairs.type(BYTE))
+        pairs.write(base, byte, both)
+
+    def _mask_of(self, condition: ir.Value) -> ir.Value:
+        """32 bits for each bool. Without the fence, LLVM would pack them into bytes to combine them."""
+        if condition not in self._masks:
+            bits = self.builder.bitcast(self.builder.sext(condition, self.type(INT32)), self.type(FLOAT))
+            fenced = self._call(f"llvm.arithmetic.fence.v{self.count}f32", bits.type, [bits])
+            self._masks[condition] = self.builder.bitcast(fenced, self.type(INT32))
+        return self._masks[condition]
 
     def _lookup(self, entries: Sequence[float], indices: ir.Value) -> ir.Value:
         """Eight lanes at a time, a pattern that LLVM turns into one permutation where the CPU has it."""
@@ -145,9 +173,9 @@ class Lanes:
             result = builder.insert_element(result, entry, lane)
         return result
 
-    def _nibble_shift(self, position: ir.Value) -> ir.Value:
-        odd = self.builder.and_(self.builder.trunc(position, BYTE), BYTE(1))
-        return self.splat(self.builder.shl(odd, BYTE(2)))
+    def _nibble_shift(self, position: ir.Value, element: ir.Type) -> ir.Value:
+        odd = self.builder.and_(self.builder.trunc(position, element), element(1))
+        return self.splat(self.builder.shl(odd, element(2)))
 
     def _pointer(self, base: ir.Value, position: ir.Value, element: ir.Type) -> ir.Value:
         first = self.builder.gep(self.builder.bitcast(base, element.as_pointer()), [position])
@@ -159,3 +187,8 @@ class Lanes:
     def _call(self, name: str, result: ir.Type, args: Sequence[ir.Value]) -> ir.Value:
         signature = ir.FunctionType(result, [arg.type for arg in args])
         return self.builder.call(cgutils.get_or_insert_function(self.builder.module, signature, name), args)
+
+
+def _compares_floats(node: Expr) -> bool:
+    """Comparisons of codes are best left to LLVM, which does them on the bytes."""
+    return any(arg.kind == "float" or (arg.kind == "bool" and _compares_floats(arg)) for arg in node.args)

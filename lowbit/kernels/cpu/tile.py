@@ -18,6 +18,7 @@ from lowbit.kernels.trace import Field
 # The narrower loops finish a ragged row.
 _WIDTHS = (32, 8, 1)
 _MIN_TILE = 2048
+_PADDING = 80  # or the same place in each array would compete for one set of the cache
 _RUNNING_WIDTH = 8  # of a running maximum. Wider ones would not stay in registers
 
 Values = dict[Expr, ir.Value]
@@ -207,7 +208,7 @@ class _GraphEmitter:
         self.builder.position_at_end(onward)
 
     def _allocate(self, count: int) -> ir.Value:
-        memory = cgutils.alloca_once(self.builder, INT32, size=count)
+        memory = cgutils.alloca_once(self.builder, INT32, size=count + _PADDING)
         memory.align = 64
         return memory
 
