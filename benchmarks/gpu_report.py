@@ -1,4 +1,4 @@
-"""Tests and times lowbit on this machine's GPU in under eight minutes, and writes one Markdown file as it goes.
+"""Tests and times lowbit on this machine's GPU in under ten minutes, and writes one Markdown file as it goes.
 
 It needs no network, and only torch, triton, numba and pytest. Each part runs in a process of its own, so that a crash
 or a hang loses only that part.
@@ -32,10 +32,10 @@ def parts(is_tiny: bool) -> list[Part]:
         Part("Installation", ["lowbit", "--require-fused"], 60),
         Part("Kernels, resume and offload", [*_PYTEST, "test/gpu/test_recipes.py"], 100),
         Part("CUDA graphs and waits", [*_PYTEST, "test/gpu/test_streams.py"], 45),
-        Part("FSDP2", [*_PYTEST, "test/gpu/test_sharded.py"], 60),
-        Part("Step", table("step"), 50, is_markdown=True),
-        Part("Decode", table("decode"), 30, is_markdown=True),
-        Part("8-bit products", ["benchmarks.products", *["--tiny"] * is_tiny], 35, is_markdown=True),
+        Part("FSDP2 and DDP", [*_PYTEST, "test/gpu/test_sharded.py"], 80),
+        Part("Step", table("step"), 110, is_markdown=True),
+        Part("Decode", table("decode"), 40, is_markdown=True),
+        Part("8-bit products", ["benchmarks.products", *["--tiny"] * is_tiny], 55, is_markdown=True),
         Part("Peak memory", table("peak"), 50, is_markdown=True),
         Part("Peers", table("peers"), 45, is_markdown=True),
     ]

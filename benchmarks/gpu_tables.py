@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+from torch.optim import RMSprop
 
 import lowbit
 from benchmarks.common import DEVICE, Factory, fused_adamw, peak_extra_bytes, peers, print_table, seconds, state_bytes
@@ -24,13 +25,19 @@ class Recipe(NamedTuple):
 RECIPES = {
     "torch AdamW (fused), FP32": Recipe(fused_adamw, torch.float32),
     "torch AdamW (fused), BF16": Recipe(fused_adamw),
-    "AdamW8bit, FP32": Recipe(AdamW8bit, torch.float32),
     "AdamW8bit, BF16": Recipe(AdamW8bit),
     "AdamWFp8, BF16": Recipe(AdamWFp8),
-    "AdamW4bit, BF16": Recipe(AdamW4bit),
-    "AdamW8bit, BF16 with 32-bit masters": Recipe(partial(AdamW8bit, master_weight_bits=32)),
-    "AdamW4bit, int12 weights, 8-bit gradients": Recipe(AdamW4bit, weights="int12"),
+    "safest: AdamW4bit, BF16 with 32-bit masters": Recipe(partial(AdamW4bit, master_weight_bits=32)),
+    "balanced: AdamW4bit, BF16": Recipe(AdamW4bit),
+    "smallest: AdamW4bit, int12 weights, 8-bit gradients": Recipe(AdamW4bit, weights="int12"),
+    "The same with FP8 weights": Recipe(AdamW4bit, weights="fp8"),
+    "The same with MXFP4 weights": Recipe(AdamW4bit, weights="mxfp4"),
 }
+OTHER_STEPS = {
+    "balanced, offloaded": Recipe(partial(AdamW4bit, offload=True)),
+    "RMSprop, recorded": Recipe(lambda *args, **options: lowbit.quantize_optimizer_(RMSprop(*args, **options), "8bit")),
+}
+DECODED = ("int12", "int8", "fp8", "nf4", "fp4", "int4", "mxfp4", "mxfp8", "nvfp4")
 
 
 class Stack(nn.Sequential):
@@ -117,9 +124,9 @@ def main() -> int:
         return int(bool(failures))
     bandwidth = copy_bandwidth(width)
     if arguments.table == "decode":
-        rows = each(decode, [[format] for format in ("int12", "int8", "fp8", "nf4", "fp4")], bandwidth)
+        rows = each(decode, [[format] for format in DECODED], bandwidth)
     elif arguments.table == "step":
-        rows = each(step, RECIPES.items(), bandwidth)
+        rows = each(step, (RECIPES | OTHER_STEPS).items(), bandwidth)
     else:  # torchao compiles for long, so it comes last
         found = sorted(peers().items(), key=lambda item: "torchao" in item[0])[: 1 if arguments.tiny else None]
         rows = each(step, [(f"{name}, BF16", Recipe(factory)) for name, factory in found], bandwidth)

@@ -9,7 +9,9 @@ from unittest import mock
 import torch
 
 from lowbit.ir import Op
-from lowbit.kernels import reference
+from lowbit.kernels import dispatch, offloaded, reference
+from lowbit.kernels.job import buffers_of
+from lowbit.tensor import access
 
 
 def _is_called_from(function_name):
@@ -85,3 +87,64 @@ def launcher_with(rules, program):
                 reference.launch(program, job, [])
 
     return launch
+
+
+class LateStream:
+    """Work waits in its queue until something that depends on it has to run."""
+
+    current = None
+
+    def __init__(self, *_):
+        self.queue, self.done = [], 0
+
+    def record_event(self):
+        return self, len(self.queue)
+
+    def wait_event(self, event):
+        self.queue.append(lambda: event[0].run_until(event[1]))
+
+    def wait_stream(self, other):
+        self.wait_event(other.record_event())
+
+    def run_until(self, count):
+        while self.done < count:
+            self.done += 1
+            self.queue[self.done - 1]()
+
+    def __enter__(self):
+        self._outer, LateStream.current = LateStream.current, self
+
+    def __exit__(self, *_):
+        LateStream.current = self._outer
+
+
+@contextlib.contextmanager
+def late_streams(host_tensors, runs_ahead=None):
+    """Stands for CUDA in `kernels/offloaded.py`. Yields the current stream, and then those for uploads and downloads.
+
+    Nothing runs until the end, when the host waits for the current stream. Or one stream runs as early as it can.
+    """
+    streams, copy, run = [LateStream() for _ in range(3)], offloaded._copy, dispatch.run_checked
+    on_host = {x.untyped_storage().data_ptr() for each in host_tensors for x in buffers_of(access.operand_of(each))}
+
+    def queued(function):
+        def call(*args, **kwargs):
+            stream = LateStream.current
+            stream.queue.append(lambda: function(*args, **kwargs))
+            if runs_ahead is not None and stream is streams[runs_ahead]:
+                stream.run_until(len(stream.queue))
+
+        return call
+
+    with (
+        streams[0],
+        mock.patch.object(offloaded, "is_pinned_for", lambda x, _: x.untyped_storage().data_ptr() in on_host),
+        mock.patch.object(offloaded, "_streams", return_value=streams[1:]),
+        mock.patch.object(offloaded, "_copy", queued(copy)),
+        mock.patch.object(dispatch, "run_checked", queued(run)),
+        mock.patch.object(torch.cuda, "current_stream", return_value=streams[0]),
+        mock.patch.object(torch.cuda, "stream", lambda stream: stream),
+    ):
+        yield streams
+    with torch.no_grad():
+        streams[0].run_until(len(streams[0].queue))

@@ -41,7 +41,7 @@ def adamw(format, weight, grad, master=None, amsgrad=False, **options):
 def recorded(cls):
     """The kernel that a class's second step becomes."""
     optimizer = train(quantize_optimizer_(cls(make_params([(16, 256)])), "8bit"), 1)
-    with mock.patch.object(kernel, "run_checked") as run:
+    with mock.patch.object(kernel, "run_all") as run:
         train(optimizer, 1)
     return run.call_args.args[0]
 

@@ -25,5 +25,5 @@ def test_a_row_that_fails_does_not_stop_its_table():
     """
     output = run_python(code, "decode", "--tiny")
     assert "| int8 | **FAILED**" in output
-    assert output.count("% |") == 4
+    assert output.count("% |") == 8
     assert "exit 1" in output

@@ -1,9 +1,14 @@
-"""Runs one job on any operands: in place where a back end can, and otherwise through small copies."""
+"""Runs jobs on any operands: in place where a back end can, and otherwise through small copies."""
 
+import functools
+from collections.abc import Sequence
+
+import numpy as np
 import torch
 
-from lowbit.kernels import chunks
+from lowbit.kernels import chunks, offloaded
 from lowbit.kernels.backends import Backend, backend_for
+from lowbit.kernels.bound import overlapping
 from lowbit.kernels.job import Job
 from lowbit.kernels.program import KernelFunction, Program
 from lowbit.kernels.staging import stage, unstage, view_of
@@ -13,6 +18,32 @@ def run(function: KernelFunction, job: Job) -> None:
     program = job.program(function)
     job.check(program)
     run_checked(program, job, backend_for(job.device))
+
+
+def run_all(program: Program, jobs: Sequence[Job], backend: Backend) -> list[Job]:
+    """Checked jobs on one device, in as few launches as they allow. Returns those that went through small copies."""
+    streamed, rest = list[Job](), list[Job]()
+    for job in jobs:
+        (streamed if backend.is_fused and offloaded.can_stream(job) else rest).append(job)
+    if streamed:
+        offloaded.run_streamed(program, streamed, functools.partial(run_checked, program, backend=backend))
+    done = _run_side_by_side(program, rest, backend) if backend.is_fused and len(rest) > 1 else ()
+    return [job for number, job in enumerate(rest) if number not in done and run_checked(program, job, backend)]
+
+
+def _run_side_by_side(program: Program, jobs: list[Job], backend: Backend) -> set[int]:
+    """Returns the numbers of the jobs that it ran."""
+    usable = {n: job.addresses() for n, job in enumerate(jobs) if job.layout.numel and type(job.scalars) is list}
+    found = [(number, addresses) for number, addresses in usable.items() if addresses]
+    if len(found) < 2 or overlapping(program, [jobs[number] for number, _ in found]):
+        return set()
+    count = len(program.scalar_names)
+    entries = [jobs[number].entry(addresses, row * count) for row, (number, addresses) in enumerate(found)]
+    if not (launch := backend.bind(program, jobs[0].device, np.array(entries, np.int64))):
+        return set()
+    with np.errstate(over="ignore"):
+        launch(np.array([jobs[number].scalars for number, _ in found], np.float32))
+    return {number for number, _ in found}
 
 
 def run_checked(program: Program, job: Job, backend: Backend) -> bool:

@@ -55,9 +55,7 @@ class Job(NamedTuple):
     operands: Mapping[str, Operand]  # the first decides the device
     scalars: Sequence[float] | Tensor = ()  # from `Program.ordered`. A tensor is FP32, and on the job's device
     noise: Noise = Noise()
-    reaches_host: bool = (
-        False  # a CUDA kernel may work on pinned memory. The caller must then wait before it reads that
-    )
+    is_offloaded: bool = False  # pinned operands may be written late, so the caller must wait before it reads them
 
     @property
     def device(self) -> torch.device:
@@ -95,8 +93,7 @@ class Job(NamedTuple):
         """Where each buffer lies, if a kernel can use all of them there."""
         buffers = self.buffers
         device = buffers[0].device
-        may_be_pinned = self.reaches_host and device.type == "cuda"
-        if all((each.device == device or (may_be_pinned and each.is_pinned())) and is_usable(each) for each in buffers):
+        if all(each.device == device and is_usable(each) for each in buffers):
             return [buffer.data_ptr() for buffer in buffers]
         return None
 

@@ -1,4 +1,4 @@
-"""Multiplies two matrices of 8-bit codes with PyTorch's own products, once those have passed a check."""
+"""Multiplies two matrices of 8-bit codes with the fastest product that has passed a check."""
 
 import functools
 from collections.abc import Callable
@@ -8,7 +8,9 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from lowbit import compat
+from lowbit.kernels.backends import backend_for
 from lowbit.kernels.operands import CODE_DTYPES, Rounded
+from lowbit.kernels.product_speed import warn_if_slower
 from lowbit.notices import warn_once
 
 Product = Callable[[Rounded, Rounded, torch.dtype], Tensor]
@@ -22,7 +24,20 @@ _LONGEST_SUM = 1 << 17  # of products of two int8 codes, that cannot overflow an
 @torch.no_grad()
 def multiply(left: Rounded, right: Rounded, dtype: torch.dtype) -> Tensor:
     """`left @ right.T`. Both have a scale for each of their rows."""
-    return _product_for(_FORMATS[left.codes.dtype], left.codes.device)(left, right, dtype)
+    format, device = _FORMATS[left.codes.dtype], left.codes.device
+    product = _product_for(format, device)
+    if product is not in_fp32 and compat.has_fast_product(format, device):  # otherwise it has warned already
+        warn_if_slower(product, format, left.codes, right.codes, dtype)
+    return product(left, right, dtype)
+
+
+def in_triton(left: Rounded, right: Rounded, dtype: torch.dtype) -> Tensor:
+    """For int8, where PyTorch's product would write its sums to memory before they are scaled."""
+    from lowbit.kernels.triton import products
+
+    if left.codes.shape[1] > _LONGEST_SUM:
+        return in_8_bits(left, right, dtype)
+    return products.multiply(*_padded(left, 0), *_padded(right, 0), dtype)
 
 
 def in_8_bits(left: Rounded, right: Rounded, dtype: torch.dtype) -> Tensor:
@@ -67,6 +82,10 @@ def _padded(matrix: Rounded, rows: int) -> Rounded:
 @functools.cache
 def _product_for(format: str, device: torch.device) -> Product:
     is_fast = compat.has_fast_product(format, device)
+    if is_fast and format == "int8" and backend_for(device).name == "triton":
+        if not (fault := fault_in(in_triton, format, device)):
+            return in_triton
+        warn_once(f"lowbit's int8 product fails on {device} ({fault}). PyTorch's takes its place, and is slower.")
     is_emulated = (format, device.type) == ("fp8", "cpu")  # by PyTorch, at a bearable speed
     fault = fault_in(in_8_bits, format, device) if is_fast or is_emulated else None
     if fault or not is_fast:
@@ -91,9 +110,11 @@ def fault_in(product: Product, format: str, device: torch.device) -> str | None:
         try:
             left, right = (Rounded(*(part.to(device) for part in each)) for each in operands)
             found = product(left, right, torch.float32).cpu()
-        except (RuntimeError, TypeError) as error:
-            return f"PyTorch's says: {str(error).partition(chr(10))[0][:200]}"
+        except torch.cuda.OutOfMemoryError:
+            raise
+        except Exception as error:
+            return f"it says: {str(error).partition(chr(10))[0][:200]}"
         # An FP8 product may round to BF16.
         if not (found - expected).abs().max() <= (1e-6 if format == "int8" else 1e-2) * expected.abs().max():
-            return "PyTorch's gives wrong results"
+            return "it gives wrong results"
     return None

@@ -5,7 +5,7 @@ scale that varies along the sum cannot, so it is first multiplied into the other
 """
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -128,31 +128,38 @@ class EightBitLinear(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, rows: Tensor, weight: Tensor, bias: Any, format: str, is_transposed: bool) -> Tensor:
-        trains, stored = ctx.needs_input_grad[1], _ops.round_rows(weight, format)
-        rounded = _ops.round_rows(rows, format) if trains or not is_transposed else ()
-        ctx.save_for_backward(weight, *(rounded if trains else ()))
+        trains, (stored, stored_scales) = ctx.needs_input_grad[1], _ops.round_rows(weight, format)
+        if trains or not is_transposed:
+            codes, scales, by_token = _ops.round_both(rows, None, None, trains, format)
+        ctx.save_for_backward(weight, *((by_token.t(), scales) if trains else ()))
         ctx.format, ctx.is_transposed = format, is_transposed
-        output = _times(rows, stored, format) if is_transposed else _ops.multiply(*rounded, *stored, rows.dtype)
+        if is_transposed:
+            folded, folded_scales, _ = _ops.round_both(rows, stored_scales, None, False, format)
+            output = _times(folded, folded_scales, stored, rows.dtype)
+        else:
+            output = _ops.multiply(codes, scales, stored, stored_scales, rows.dtype)
         return output if bias is None else output.add_(bias)
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivative("matmul")
-        (weight, *rounded), needs, format = ctx.saved_tensors, ctx.needs_input_grad, ctx.format
+        (weight, *kept), needs, format, dtype = ctx.saved_tensors, ctx.needs_input_grad, ctx.format, upstream.dtype
+        (inputs, input_scales), tokens = kept or (None, None), len(upstream)
+        stored, stored_scales = _ops.round_rows(weight, format) if needs[0] else (None, None)
+        folded = None if ctx.is_transposed else stored_scales
         for_rows = for_weight = None
+        if needs[0] or needs[1]:
+            codes, scales, by_token = _ops.round_both(upstream, folded, input_scales, needs[1], format)
         if needs[0] and ctx.is_transposed:
-            operands = *_ops.round_rows(upstream, format), *_ops.round_rows(weight, format)
-            for_rows = _ops.multiply(*operands, upstream.dtype)
+            for_rows = _ops.multiply(codes, scales[:tokens], stored, stored_scales, dtype)
         elif needs[0]:
-            for_rows = _times(upstream, _ops.round_rows(weight, format), format)
+            for_rows = _times(codes, scales[:tokens], stored, dtype)
         if needs[1]:
-            for_weight = _times(upstream.t(), rounded, format)
+            for_weight = _times(by_token, scales[tokens:].clone(), inputs, dtype)  # the clone is aligned
             for_weight = for_weight.t() if ctx.is_transposed else for_weight
         return for_rows, for_weight, upstream.sum(0) if needs[2] else None, None, None
 
 
-def _times(left: Tensor, right: Sequence[Tensor], format: str) -> Tensor:
-    """`left @ right`, which sums over the rows of the rounded `right`."""
-    codes, scales = right
-    folded = left * scales.to(torch.float32 if left.dtype == torch.float16 else left.dtype)  # FP16 would underflow
-    return _ops.multiply(*_ops.round_rows(folded, format), codes.t(), scales.new_ones(codes.shape[1]), left.dtype)
+def _times(left: Tensor, scales: Tensor, right: Any, dtype: torch.dtype) -> Tensor:
+    """`left @ right`, where the scales of the rows of `right` have been multiplied into `left`."""
+    return _ops.multiply(left, scales, right.t(), scales.new_ones(right.shape[1]), dtype)

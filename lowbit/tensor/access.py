@@ -15,6 +15,7 @@ from lowbit.formats.schemes import Storage
 from lowbit.kernels.job import Noise, Operand
 from lowbit.kernels.packed import Packed
 from lowbit.tensor.gradient import QuantizedGradient
+from lowbit.tensor.ops import copies
 from lowbit.tensor.quantized import QuantizedTensor
 from lowbit.tensor.weight import QuantizedWeight, plain_strides
 
@@ -85,6 +86,11 @@ def zeros_like(model: Quantized, shape: Sequence[int]) -> Quantized:
     new = zeros(type(model), model._encoding, shape, model.device)
     new._payload.residual_bits, new._payload.grid = model._payload.residual_bits, model._payload.grid
     return new
+
+
+def with_buffers(tensor: Tensor, copy: Callable[[Tensor], Tensor]) -> Tensor:
+    """The same state, in the memory that `copy` gives each of its buffers."""
+    return copies.with_buffers(tensor, copy) if isinstance(tensor, QuantizedTensor) else copy(tensor)
 
 
 def assign(tensor: QuantizedTensor, values: Tensor) -> None:

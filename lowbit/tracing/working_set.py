@@ -1,6 +1,6 @@
 """The parameters that have FP32 copies during one recorded step, and the kernels that wait for its end."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from typing import Any
 
 MOST_ELEMENTS = 1 << 22  # that have copies at one time, unless one operator needs more
@@ -9,7 +9,7 @@ MOST_ELEMENTS = 1 << 22  # that have copies at one time, unless one operator nee
 class WorkingSet:
     def __init__(self) -> None:
         self.recorders: dict[Any, int] = {}  # with each one's elements, the least recently used first
-        self.launches: list[Callable[[], object]] = []
+        self.launches: dict[Any, Any] = {}  # by parameter
         self.has_changed_weights = False
         self._elements = 0
 

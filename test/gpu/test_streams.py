@@ -6,6 +6,7 @@ from helpers import assert_same, make_params, params_of, through_file, train
 from torch import nn
 
 import lowbit
+from lowbit.kernels.offloaded import PIECE_BYTES
 from lowbit.optim import AdamW8bit
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -48,8 +49,8 @@ def test_data_parallel_gives_one_gpus_gradients():
     torch.testing.assert_close(parallel, alone, rtol=1e-4, atol=1e-4)
 
 
-def test_an_offloaded_step_takes_no_device_memory_and_waits_once(monkeypatch):
-    params = [nn.Parameter(torch.randn(2048, 2048, device="cuda").bfloat16()) for _ in range(8)]
+def test_an_offloaded_step_takes_little_device_memory_and_waits_once(monkeypatch):
+    params = [nn.Parameter(torch.randn(4096, 4096, device="cuda").bfloat16()) for _ in range(8)]
     optimizer, waits = train(AdamW8bit(params, master_weight_bits=32, offload=True), 2), []
     monkeypatch.setattr(torch.cuda, "synchronize", lambda *_: waits.append(1))
     torch.cuda.reset_peak_memory_stats()
@@ -61,7 +62,7 @@ def test_an_offloaded_step_takes_no_device_memory_and_waits_once(monkeypatch):
         torch.cuda.set_sync_debug_mode("default")
         monkeypatch.undo()
         torch.cuda.synchronize()
-    assert torch.cuda.max_memory_allocated() - before < 1 << 20
+    assert torch.cuda.max_memory_allocated() - before < 4 * PIECE_BYTES
     assert len(waits) == 1
 
 

@@ -234,7 +234,7 @@ def test_random_graphs(seed, device):
         result = torch.zeros(shape, dtype=torch.int32, device=device)
         blocks = access.blocks_of(lowbit.quantize(x.flip(1).to(device), "int8", block_size=32))
         operands = {"result": result, "x": x.to(device), "blocks": blocks}
-        dispatch.run(kernel, Job(Layout(*shape), operands, [0.3, -7.0], Noise(1, 2, 3)))
+        dispatch.run(kernel, Job(Layout(*shape), operands, [0.3, -7.1], Noise(1, 2, 3)))
         return result
 
     with use_backend("reference"):

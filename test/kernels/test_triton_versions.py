@@ -14,7 +14,8 @@ from triton.backends.compiler import GPUTarget  # noqa: E402
 
 import lowbit  # noqa: E402
 from benchmarks.gpu_code import compile_program  # noqa: E402
-from benchmarks.stub_driver import SM_90, HostWaits, stubbed_triton  # noqa: E402
+from benchmarks.stub_driver import SM_90, HostWaits, stub_driver, stubbed_triton  # noqa: E402
+from lowbit.kernels.triton import products  # noqa: E402
 from lowbit.kernels.triton.compiler import VERSION  # noqa: E402
 from lowbit.kernels.triton.dialects import PORTABLE  # noqa: E402
 from lowbit.kernels.triton.tiling import Rows  # noqa: E402
@@ -127,3 +128,20 @@ def test_a_whole_low_bit_iteration_never_waits_and_uploads_only_for_the_step(dri
     assert (launches, loads) == (1, 0)
     assert uploads <= 2
     assert set(waits) <= {"numpy"}  # of the step counts, which are on the host
+
+
+@pytest.mark.parametrize("arch", [86, 90])
+def test_the_kernels_of_8_bit_products_compile_to_tensor_core_instructions(arch, monkeypatch):
+    compiled = []
+
+    def launch(kernel, grid, *arguments, **options):
+        compiled.append(kernel.warmup(*arguments, grid=grid, enable_fp_fusion=False, **options))
+
+    monkeypatch.setattr(products, "launch", launch)
+    matrix, factors = torch.empty(256, 256, dtype=torch.bfloat16), torch.empty(256)
+    with stub_driver(GPUTarget("cuda", arch, 32)):
+        products.round_both(matrix, None, None, True, 448.0)
+        codes = products.round_both(matrix, factors, factors, True, 127.0)[0]
+        products.multiply(codes, factors, codes, factors, torch.bfloat16)
+    assert all(each.asm["cubin"] for each in compiled)
+    assert re.search(r"mma.*\.s32\.s8\.s8", compiled[-1].asm["ptx"])

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import itertools
 import pickle
 
 import pytest
@@ -12,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import lowbit
 from lowbit import compat
-from lowbit.kernels import products
+from lowbit.kernels import product_speed, products
 from lowbit.kernels.backends import use_backend
 from lowbit.kernels.operands import CODE_DTYPES, round_rows
 from lowbit.tensor import access
@@ -322,3 +323,18 @@ def test_a_packed_folder_records_the_products_that_the_model_has_now(tmp_path):
         lowbit.quantize_(model, "int8", matmul=matmul).save_pretrained(tmp_path / "packed")
         layer = kind.from_pretrained(tmp_path / "packed").model.layers[0].mlp.up_proj
         assert getattr(layer, "matmul", None) == matmul
+
+
+@needs_products
+@pytest.mark.parametrize("is_slower", [False, True])
+def test_a_product_that_is_slower_than_the_ordinary_one_says_so_once(is_slower, monkeypatch, recwarn):
+    times = itertools.cycle([2.0 if is_slower else 0.5, 1.0])
+    monkeypatch.setattr(product_speed, "_seconds", lambda call, _: (call(), next(times))[1])
+    monkeypatch.setattr(product_speed, "_FEWEST_MULTIPLICATIONS", 1)
+    monkeypatch.setattr(product_speed, "_settled", set())
+    monkeypatch.setattr(compat, "has_fast_product", lambda *_: True)
+    layer, inputs = layers("int8")[0], torch.randn(77, 300)
+    random_state = torch.get_rng_state()
+    results(layer, inputs), results(layer, inputs)
+    assert ["takes 2.0 times as long" in str(each.message) for each in recwarn] == [True] * is_slower
+    assert torch.equal(torch.get_rng_state(), random_state)

@@ -9,6 +9,7 @@ import pytest
 import torch
 from helpers import assert_same, relative_error, through_file
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import lowbit
 from lowbit import quantize_optimizer_, step_in_backward
@@ -172,3 +173,49 @@ def test_hooks_and_subclasses_still_see_unscaled_gradients():
     for build in (hooked(torch.optim.AdamW, "stock"), hooked(AdamW8bit, "hook"), lambda x: Reading(x, lr=0.0)):
         scaled_run(build, torch.float32)
     assert_same([seen["hook"], seen["subclass"]], [seen["stock"]] * 2)
+
+
+class _Launches(TorchDispatchMode):
+    count = 0
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        self.count += not (op.is_view or "empty" in op.name() or "profiler" in op.name())
+        return op(*args, **(kwargs or {}))
+
+
+def on_device(count, **options):
+    """With `capturable`, a CPU keeps the counts and the clip's numbers in tensors, as a GPU does."""
+    params = zeros(count)
+    optimizer = AdamW8bit(params, **options)
+    return params, optimizer, step_in_backward(optimizer, max_norm=1.0)
+
+
+@pytest.mark.parametrize("maximize", [False, True])
+def test_counting_on_the_device_clips_and_skips_as_the_host_does(maximize):
+    runs = [on_device(4, capturable=capturable, maximize=maximize) for capturable in (True, False)]
+    for step, size in enumerate((1e-3, 1e-1, 1e-1, 1e25, 1e-3, 1e-3)):
+        gradients = torch.randn(4, 64, 128) * size
+        gradients[2, 0, 0] = math.nan if step == 2 else 0
+        for params, optimizer, _ in runs:
+            optimizer.param_groups[0]["lr"] = 0.01 * (step + 1)
+            update_of(params, optimizer, gradients)
+        torch.testing.assert_close(*(list(params) for params, *_ in runs))
+        assert_same(*(handle.grad_norm for *_, handle in runs))
+    assert [state["step"].item() for state in runs[0][1].state_dict()["state"].values()].count(4) == 1
+
+
+def test_each_parameter_takes_three_launches():
+    def launches(count):
+        params, optimizer, handle = on_device(count, capturable=True)
+        for _ in range(2):
+            update_of(params, optimizer, torch.randn(count, 64, 128))
+        for param in params:
+            param.grad = torch.ones_like(param)
+        with mock.patch("lowbit.kernels.cpu._run_tiles") as kernels, _Launches() as operators:
+            for param in params:
+                handle._stepper._step(param)
+        optimizer.step()
+        return kernels.call_count + operators.count
+
+    pytest.importorskip("numba")
+    assert launches(12) - launches(2) == 10 * 3

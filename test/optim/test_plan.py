@@ -13,7 +13,8 @@ import lowbit
 from lowbit.optim import AdamW8bit, SGD8bit
 from lowbit.optim.params import param_ranges
 from lowbit.optim.step import plan
-from lowbit.optim.step.driver import GradientControl, step_params
+from lowbit.optim.step.control import GradientControl
+from lowbit.optim.step.driver import step_params
 
 SHAPES = [(128, 128), (128, 128), (40, 130), (5,)]
 

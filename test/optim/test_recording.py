@@ -4,6 +4,7 @@ import copy
 import math
 import weakref
 from collections import deque
+from unittest import mock
 
 import pytest
 import torch
@@ -14,7 +15,8 @@ import lowbit
 from lowbit import QuantizedState, quantize_optimizer_
 from lowbit.kernels import dispatch
 from lowbit.kernels.program import record
-from lowbit.optim.converted.recording import kernel
+from lowbit.optim.converted import routing
+from lowbit.optim.converted.recording import kernel, recorder
 from lowbit.tracing import working_set
 
 SHAPES = [(64, 128), (17, 301), (4096,), (33,)]
@@ -412,3 +414,25 @@ def test_neither_gradients_nor_parameters_are_kept_alive():
     param = weakref.ref(params_of(optimizer)[0])
     del optimizer
     assert param() is None
+
+
+@pytest.mark.parametrize("name", ["RMSprop", "NAdam", "RAdam", "Adagrad", "Adamax", "Adadelta", "ASGD"])
+def test_a_stock_class_is_recorded_once_for_parameters_of_a_kind_and_gives_the_same_bits(name, monkeypatch):
+    def run():
+        params = make_params([(16, 512), (17, 301), (40, 256), (32, 256)]) + make_params([(16, 512)], torch.bfloat16)
+        optimizer = train(quantize_optimizer_(getattr(torch.optim, name)(params, weight_decay=0.1), "8bit"), 2)
+        params[3].grad = None  # so its count falls behind
+        optimizer.step()
+        with (
+            mock.patch.object(recorder, "as_kernel", wraps=recorder.as_kernel) as recorded,
+            mock.patch.object(kernel, "run_all", wraps=kernel.run_all) as launched,
+        ):
+            train(optimizer, 1, 3)
+        return recorded.call_count, launched.call_count, params, train(optimizer, 4, 4).state_dict()["state"]
+
+    recordings, launches, *found = run()
+    monkeypatch.setattr(routing, "by_kind", lambda step, refs: [[ref] for ref in refs])
+    assert (recordings, launches) == (3, 3)
+    recordings, launches, *expected = run()
+    assert (recordings, launches) == (5, 2)
+    assert_same(found, expected)

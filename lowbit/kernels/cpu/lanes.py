@@ -56,12 +56,7 @@ class Lanes:
             return self._lookup(node.detail, args[0])
         if op in _CASTS:
             return getattr(builder, _CASTS[op])(args[0], self.type(TYPES[node.kind]))
-        if (
-            node.kind == node.args[0].kind == "bool"
-            and self.count > 1
-            and _compares_floats(node)
-            and not _has_mask_registers()
-        ):
+        if node.args[0].kind == "bool" and self.count > 1 and _compares_floats(node) and not _has_mask_registers():
             mask = getattr(builder, _INTEGER_OPERATIONS.get(op, op.value))(*map(self._mask_of, args))
             result = builder.icmp_signed("<", mask, self.constant(INT32, 0))
             self._masks[result] = mask

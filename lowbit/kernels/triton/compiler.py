@@ -38,7 +38,7 @@ def obstacle(device: torch.device) -> str | None:
 def dialects_on(device: torch.device) -> list[Dialect]:
     if IS_INTERPRETED:
         return [INTERPRETED]
-    with _current(device):
+    with current(device):
         return dialects_for(triton.runtime.driver.active.get_current_target())
 
 
@@ -75,12 +75,12 @@ def launcher(kernel: Any, device: torch.device, options: dict[str, Any]) -> Call
     """
     if IS_INTERPRETED:
         return np.errstate(all="ignore")(lambda grid, *arguments: kernel[grid](*arguments))
-    with _current(device):
+    with current(device):
         compiled = compile_kernel(kernel, options)
         compiled[1, 1, 1]  # loads it
 
     def launch(grid: tuple[int, int, int], *arguments: int) -> None:
-        with _current(device):
+        with current(device):
             compiled[grid](*arguments)
 
     return launch
@@ -91,7 +91,7 @@ def compile_kernel(kernel: Any, options: dict[str, Any]) -> Any:
     return kernel.warmup(*[_ANY_INT64] * len(kernel.arg_names), grid=(1,), **options)
 
 
-def _current(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+def current(device: torch.device) -> contextlib.AbstractContextManager[Any]:
     """Triton compiles for the current device, loads on it, and launches on its current stream."""
     return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
 

@@ -20,7 +20,8 @@ from lowbit.optim.params import ParamRange, param_ranges, renew_seed
 from lowbit.optim.state.param_state import is_plain_fp32
 from lowbit.optim.state.placement import wait_for_offloaded_state
 from lowbit.optim.step.base import LowBitOptimizer
-from lowbit.optim.step.driver import GradientControl, Step
+from lowbit.optim.step.control import GradientControl
+from lowbit.optim.step.driver import Step
 from lowbit.optim.step.plan import FusedRange, fused_step
 
 AnyOptimizer = TypeVar("AnyOptimizer", bound=torch.optim.Optimizer)

@@ -15,6 +15,7 @@ from lowbit.formats.catalog import MIN_QUANTIZED_SIZE
 from lowbit.notices import warn_once
 from lowbit.optim.converted.eager import eager_step
 from lowbit.optim.converted.recording.recorded_step import RecordedStep
+from lowbit.optim.converted.recording.repeats import by_kind, repeat_launches
 from lowbit.optim.converted.store import ConvertedStore
 from lowbit.optim.params import Group, ParamRange, ParamRef
 from lowbit.optim.state.spec import MASTER
@@ -31,8 +32,7 @@ def own_step(step: Step, ranges: Sequence[ParamRange], closure: Callable[[], Any
         recorded = [[ref for ref in each.refs() if _is_known_to_fuse(store, ref)] for each in ranges]
         positions = {ref.position for own in recorded for ref in own}
         eager_step(step, [ref for ref in refs if ref.position not in positions])
-        if positions:
-            _record(RecordedStep(step), step, [each.group for each in ranges], recorded, None)
+        _record_once_for_each_kind(step, [each.group for each in ranges], recorded)
     elif is_whole and (refs or store.granularity is None):  # whatever was promised, this is right
         _record_or_give_up(step, ranges, refs, closure)
     else:
@@ -52,6 +52,18 @@ def _is_known_to_fuse(store: ConvertedStore, ref: ParamRef) -> bool:
         and not group.get("fused")
         and bool(store.optimizer.state.get(param, {}).keys() - {MASTER})
     )
+
+
+def _record_once_for_each_kind(step: Step, groups: list[Group], refs: list[list[ParamRef]]) -> None:
+    """A stock class takes the same step for all parameters of a kind, so recording one is enough."""
+    kinds = [by_kind(step, own) for own in refs]
+    if not any(kinds):
+        return
+    recording = RecordedStep(step)
+    _record(recording, step, groups, [[same[0] for same in own] for own in kinds], None)
+    rest = [repeat_launches(step, own, recording.working_set.launches) for own in kinds]
+    if any(rest):
+        _record(RecordedStep(step), step, groups, rest, None)
 
 
 def _record(

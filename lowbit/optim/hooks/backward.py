@@ -23,7 +23,8 @@ from lowbit.optim.hooks.host_gradients import host_gradients_of
 from lowbit.optim.hooks.rehearsal import Rehearsal
 from lowbit.optim.params import ParamRange, ParamRef, param_refs, restrict_params
 from lowbit.optim.step.base import LowBitOptimizer, unwrapped
-from lowbit.optim.step.driver import GradientControl, step_params
+from lowbit.optim.step.control import GradientControl
+from lowbit.optim.step.driver import step_params
 from lowbit.tensor.hooks import GradientHooks, weakly
 
 _NO_SCALER = "GradScaler cannot work with step_in_backward. Train in BF16, or use quantize_gradients_."
@@ -240,10 +241,13 @@ class _Stepper:
     @torch.no_grad()
     def _apply(self, optimizer: torch.optim.Optimizer, ref: ParamRef) -> None:
         param: Any = ref.param
-        control = self.clip.control_for(optimizer, param) if self.clip else GradientControl()
+        pending = self.clip.control_for(optimizer, param) if self.clip else None
         if isinstance(optimizer, LowBitOptimizer):
-            step_params(optimizer, [ParamRange([param], ref.group, ref.position)], control)
-        elif not control.skip:
+            is_on_host = pending and param.is_cpu and not ref.group.get("capturable")
+            given = pending.resolve() if pending and is_on_host else pending
+            step_params(optimizer, [ParamRange([param], ref.group, ref.position)], given)
+        control = pending.resolve() if pending else GradientControl()
+        if not isinstance(optimizer, LowBitOptimizer) and not control.skip:
             if control.multiplier is not None:
                 param.grad.mul_(control.multiplier)
             with restrict_params(optimizer, [ref.group], [[param]]):

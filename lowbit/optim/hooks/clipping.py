@@ -6,13 +6,22 @@ the clipped gradients of a step with the norm N have a norm of at most `max_norm
 where `floor` is the larger of `max_norm` and the last step's norm.
 """
 
+from __future__ import annotations
+
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from lowbit import compat
-from lowbit.optim.step.driver import GradientControl
+from lowbit.formats.layout import Layout
+from lowbit.ir import Expr, fma, is_finite, maximum, minimum, sqrt, where
+from lowbit.kernels.convert import FLOAT_DTYPES
+from lowbit.kernels.dispatch import run
+from lowbit.kernels.job import Job
+from lowbit.kernels.trace import Slot, Trace
+from lowbit.optim.step.control import GradientControl
+from lowbit.optim.step.counters import next_count
 from lowbit.tensor import QuantizedTensor
 
 # It lives in the optimizer's first group, so that it is saved and a resume is exact.
@@ -26,30 +35,75 @@ class RunningClip:
     def __init__(self, optimizer: torch.optim.Optimizer, max_norm: float) -> None:
         self.max_norm = max_norm
         self.norm: Tensor | None = None  # of the latest step's gradients, non-finite ones included
-        self._finite_norm: Tensor | None = None  # of the step that is under way
-        self._last_norm: Any = 0.0
+        self.shared: dict[Any, Any] = {}
+        self._running: dict[str, Tensor] = {}  # the inputs of `_clip`, during a step
         optimizer.param_groups[0].setdefault(LAST_NORM, torch.zeros((), dtype=torch.float32, device="cpu"))
 
-    def control_for(self, optimizer: torch.optim.Optimizer, param: Tensor) -> GradientControl:
-        group = optimizer.param_groups[0]
-        if self._finite_norm is None:
-            self._last_norm = group.get(LAST_NORM, 0.0)
-        norm = _norm_of(param.grad)
-        is_finite = norm.isfinite()
-        finite = torch.where(is_finite, norm, 0.0)
-        if self._finite_norm is not None and self.norm is not None:
-            norm, finite = norm.hypot(self.norm.to(norm)), finite.hypot(self._finite_norm.to(norm))
-        self.norm, self._finite_norm, group[LAST_NORM] = norm, finite, finite
-        floor = finite.maximum(torch.as_tensor(self._last_norm).to(norm))
-        return GradientControl((self.max_norm / (floor + _EPSILON)).clamp(max=1.0), ~is_finite)
+    def control_for(self, optimizer: torch.optim.Optimizer, param: Tensor) -> PendingClip:
+        return PendingClip(self, optimizer.param_groups[0], _norm_of(param.grad))
 
     def foresee(self, optimizer: torch.optim.Optimizer, gradients: list[Tensor]) -> None:
         """Where all of a step's gradients exist at once, it is clipped by its own norm."""
-        norms = [_norm_of(gradient).cpu() for gradient in gradients]
+        norms = [_norm_of(gradient).float().cpu() for gradient in gradients]
         optimizer.param_groups[0][LAST_NORM] = torch.stack(norms).nan_to_num(0, 0).norm()
 
     def end_step(self) -> None:
-        self._finite_norm = None
+        self._running, self.shared = {}, {}
+
+    def add(self, group: dict[str, Any], norm: Tensor, results: dict[str, Tensor]) -> None:
+        """One launch, which adds a gradient's norm and fills in `results`."""
+        if not self._running:
+            given = {"limit": self.max_norm, "last": group.get(LAST_NORM, 0.0), "total": 0.0, "finite": 0.0}
+            self._running = {name: _number_on(norm.device, value) for name, value in given.items()}
+        running = {name: value.to(norm.device) for name, value in self._running.items()}
+        total, finite = (norm.new_empty((), dtype=torch.float32) for _ in range(2))
+        run(_clip, Job(Layout(1, 1), {"norm": norm, **running, "new_total": total, "new_finite": finite, **results}))
+        self._running, self.norm, group[LAST_NORM] = running | {"total": total, "finite": finite}, total, finite
+
+
+class PendingClip:
+    """A `PendingControl`."""
+
+    def __init__(self, clip: RunningClip, group: dict[str, Any], norm: Tensor) -> None:
+        self.shared, self._clip, self._group, self._norm = clip.shared, clip, group, norm
+        self._control: GradientControl | None = None
+
+    def resolve(self) -> GradientControl:
+        if self._control is None:
+            self._run(*(self._norm.new_empty((), dtype=torch.float32) for _ in range(2)))
+        assert self._control is not None
+        return self._control
+
+    def write_into(self, multiplier: Tensor, skip: Tensor, count: Tensor) -> None:
+        self._run(multiplier, skip, count=count)
+
+    def _run(self, multiplier: Tensor, skip: Tensor, **others: Tensor) -> None:
+        self._clip.add(self._group, self._norm, {"multiplier": multiplier, "skip": skip, **others})
+        self._control = GradientControl(multiplier, skip)
+
+
+def _clip(trace: Trace, norm: Slot, limit: Slot, last: Slot, total: Slot, finite: Slot, **results: Slot) -> None:
+    is_sound = is_finite(norm.value)
+    results["new_total"].store(_hypot(total.value, norm.value))
+    so_far = results["new_finite"].store(_hypot(finite.value, where(is_sound, norm.value, 0.0)))
+    results["multiplier"].store(minimum(limit.value / (maximum(so_far, last.value) + _EPSILON), 1.0))
+    results["skip"].store(where(is_sound, 0.0, 1.0))
+    if count := results.get("count"):
+        count.store(where(is_sound, next_count(count.value), count.value))
+
+
+def _hypot(x: Expr, y: Expr) -> Expr:
+    """Of two norms, whose squares may overflow."""
+    larger = where(x < y, y, x)
+    ratio = where(x < y, x, y) / larger
+    return where(is_finite(x) & is_finite(y) & (larger != 0.0), larger * sqrt(fma(ratio, ratio, 1.0)), x + y)
+
+
+def _number_on(device: torch.device, value: Any) -> Tensor:
+    """Copying a number to a GPU would wait for it."""
+    if isinstance(value, Tensor) and not value.is_cpu:
+        return value.to(device, torch.float32)
+    return torch.full((), float(value), dtype=torch.float32, device=device)
 
 
 def _norm_of(gradient: Any) -> Tensor:
@@ -57,4 +111,5 @@ def _norm_of(gradient: Any) -> Tensor:
     # Asking for FP32 would copy a plain BF16 gradient, and only FP16 can overflow.
     is_widened = values.dtype == torch.float16 or isinstance(compat.local(values), QuantizedTensor)
     norm: Any = torch.linalg.vector_norm(values, dtype=torch.float32 if is_widened else None)
-    return (norm.full_tensor() if compat.is_dtensor(norm) else norm).float()
+    norm = norm.full_tensor() if compat.is_dtensor(norm) else norm
+    return norm if norm.dtype in FLOAT_DTYPES else norm.float()

@@ -66,7 +66,7 @@ class ParamState:
         return {name: operand for name, operand in found.items() if operand is not None}
 
     def job(self, operands: Mapping[str, Operand], noise: Noise) -> Job:
-        return Job(self.layout, operands, noise=noise, reaches_host=is_offloaded(self.ref.group))
+        return Job(self.layout, operands, noise=noise, is_offloaded=is_offloaded(self.ref.group))
 
     def next_noise(self, use: str) -> Noise:
         """For a converted optimizer, which may round the same tensor several times in a step."""

@@ -1,7 +1,7 @@
 """Where state and masters live: beside their parameter, or with `offload=True` in host memory.
 
-The step always runs on the parameter's device, so offloading changes no bit of it. A CUDA kernel reads and writes
-pinned memory across the bus as it computes, and needs no device memory for it. Other steps copy a chunk at a time.
+The step always runs on the parameter's device, so offloading changes no bit of it. `kernels/offloaded.py` streams
+pinned state through a CUDA device. Other steps copy a chunk at a time.
 """
 
 from typing import Any
@@ -14,6 +14,8 @@ from lowbit.kernels.job import Operand, buffers_of
 from lowbit.kernels.packed import Packed
 from lowbit.optim.options import MINIMAL_OFFLOADED_SIZE
 from lowbit.optim.params import Group, ParamRef
+from lowbit.optim.state.pinning import pinned_copy
+from lowbit.tensor import access
 
 _CPU = torch.device("cpu")
 
@@ -35,7 +37,7 @@ def pinned(ref: ParamRef, value: Any) -> Any:
     if not (is_offloaded(ref.group) and ref.param.is_cuda and isinstance(shard, Tensor) and shard.is_cpu):
         return value
     is_ready = not shard.dim() or not shard.numel() or shard.is_pinned()
-    return value if is_ready else compat.shard_like(value, shard.pin_memory())
+    return value if is_ready else compat.shard_like(value, access.with_buffers(shard, pinned_copy))
 
 
 def fetched(operand: Any, device: torch.device) -> Any:

@@ -20,7 +20,8 @@ from lowbit.optim.state import masters
 from lowbit.optim.state.loading import Loader
 from lowbit.optim.state.placement import wait_for_offloaded_state
 from lowbit.optim.state.store import LowBitStore, StateStore, StockStore
-from lowbit.optim.step.driver import GradientControl, Step, step_params
+from lowbit.optim.step.control import GradientControl
+from lowbit.optim.step.driver import Step, step_params
 
 _SCALER_ATTRIBUTES = ("grad_scale", "found_inf")
 

@@ -14,13 +14,14 @@ from lowbit import compat
 from lowbit.formats.codec import Encoding
 from lowbit.kernels.backends import Backend, Scalars
 from lowbit.kernels.bound import BoundJobs
-from lowbit.kernels.dispatch import run_checked
+from lowbit.kernels.dispatch import run_all
 from lowbit.kernels.job import Job
 from lowbit.kernels.program import Program
 from lowbit.notices import warn_once
 from lowbit.optim.params import Group, ParamRef
-from lowbit.optim.step.counters import Counters
-from lowbit.optim.step.driver import GradientControl
+from lowbit.optim.state.spec import STEP
+from lowbit.optim.step.control import GradientControl, PendingControl
+from lowbit.optim.step.counters import Counters, is_counter_on, next_on_device
 from lowbit.optim.step.rule import Number, Rule
 from lowbit.tensor import access
 
@@ -69,21 +70,29 @@ class Batch:
         except (KeyError, TypeError, AttributeError):  # something is missing, or of another kind than it was
             return False
 
-    def run(self, group: Group, control: GradientControl) -> None:
-        scalars = (
-            self._scalars_on_device(group, control) if self._kind.counts_on_device else self._scalars(group, control)
-        )
+    def run(self, group: Group, control: GradientControl | PendingControl, states: States) -> None:
+        if not isinstance(control, GradientControl) and not group.get("maximize"):
+            self._launch(self._scalars_for_pending(group, control, states))
+            return
+        control = control if isinstance(control, GradientControl) else control.resolve()
+        if self._kind.counts_on_device:
+            self._launch(self._scalars_on_device(group, control, self._counters.tensors))
+        else:
+            self._launch(self._scalars(group, control))
+        self._counters.advance(control.skip)
+
+    def _launch(self, scalars: Scalars) -> None:
         if self._bound:
             self._bound.run(scalars)
-        jobs, self._jobs = self._jobs, []
-        for job, own in zip(jobs, scalars if isinstance(scalars, Tensor) or not jobs else scalars.tolist()):
-            is_staged = run_checked(self._kind.program, job._replace(scalars=own), self._kind.backend)
-            if is_staged and any(x.numel() >= _WORTH_A_WARNING and not x.is_contiguous() for x in job.buffers):
-                warn_once(
-                    "lowbit steps tensors that are not contiguous through copies. "
-                    "The result is the same, and the step is slower."
-                )
-        self._counters.advance(control.skip)
+            return
+        rows = scalars if isinstance(scalars, Tensor) else scalars.tolist()
+        jobs, self._jobs = [job._replace(scalars=row) for job, row in zip(self._jobs, rows)], []
+        staged = run_all(self._kind.program, jobs, self._kind.backend)
+        if any(x.numel() >= _WORTH_A_WARNING and not x.is_contiguous() for job in staged for x in job.buffers):
+            warn_once(
+                "lowbit steps tensors that are not contiguous through copies. "
+                "The result is the same, and the step is slower."
+            )
 
     def _operands(self, states: list[dict[str, Any]]) -> dict[str, Sequence[Any]]:
         storages = self._kind.program.storages
@@ -118,8 +127,8 @@ class Batch:
             )
         return rows.repeat(len(steps), axis=0) if len(rows) == 1 else rows[[distinct[step] for step in steps]]
 
-    def _scalars_on_device(self, group: Group, control: GradientControl) -> Scalars:
-        steps = self._counters.next_on_device()
+    def _scalars_on_device(self, group: Group, control: GradientControl, counts: list[Tensor]) -> Tensor:
+        steps = next_on_device(counts)
 
         def placed(number: Number) -> Number:
             return number.to(steps).reshape(()) if isinstance(number, Tensor) else number
@@ -127,3 +136,15 @@ class Batch:
         numbers = self._ordered(group, GradientControl(*map(placed, control)), placed(group["lr"]), steps)
         columns = [x.expand_as(steps) if isinstance(x, Tensor) else torch.full_like(steps, x) for x in numbers]
         return torch.stack(columns or [steps], dim=1).float()
+
+    def _scalars_for_pending(self, group: Group, control: PendingControl, states: States) -> Tensor:
+        """Parameters come one at a time, and a row takes as many launches as a table. So the first makes them all."""
+        (count,), names = self._counters.tensors, self._kind.program.scalar_names
+        rows = control.shared.setdefault((id(group), self._rule, count.device, *names), {})
+        if count not in rows:
+            others = () if rows else (states.get(param, {}).get(STEP) for param in group["params"])
+            counts = list({each: None for each in (count, *others) if is_counter_on(each, count.device)})
+            rows.update(zip(counts, self._scalars_on_device(group, GradientControl(1.0, 0.0), counts).split(1)))  # type: ignore[arg-type]
+        row = rows[count]
+        control.write_into(row[0, names.index("grad_multiplier")], row[0, names.index("skip")], count)
+        return row

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from lowbit import compat
+from lowbit.ir import Expr, where
 from lowbit.optim.state.spec import STEP
 
 _COUNTER = operator.itemgetter(STEP)
@@ -16,9 +17,22 @@ _COUNTER = operator.itemgetter(STEP)
 _LAST_COUNT = 1 << 24
 
 
+def is_counter_on(step: Any, device: torch.device) -> bool:
+    return type(step) is Tensor and (step.device, step.dtype, step.dim()) == (device, torch.float32, 0)
+
+
+def next_count(count: Expr) -> Expr:
+    return where(count < _LAST_COUNT - 1, count + 1, _LAST_COUNT // 2)
+
+
+def next_on_device(counts: list[Tensor]) -> Tensor:
+    steps = torch.stack(counts)
+    return (steps if steps.is_mps else steps.double()) + 1
+
+
 def place_counter(state: dict[str, Any], device: torch.device) -> None:
     step = state.get(STEP, 0)
-    if not (type(step) is Tensor and (step.device, step.dtype, step.dim()) == (device, torch.float32, 0)):
+    if not is_counter_on(step, device):
         state[STEP] = torch.as_tensor(step, dtype=torch.float32, device=device).reshape(()).clone()
 
 
@@ -26,34 +40,28 @@ class Counters:
     """The counts of several parameters, all on one device."""
 
     def __init__(self, states: Sequence[dict[str, Any]], on_host: bool) -> None:
-        self._tensors = list(map(_COUNTER, states))
-        self._addresses = list(map(Tensor.data_ptr, self._tensors)) if on_host else None
+        self.tensors = list(map(_COUNTER, states))
+        self._addresses = list(map(Tensor.data_ptr, self.tensors)) if on_host else None
         if self._addresses:
             # A PyTorch call for each count would cost more than a small tensor's whole update. So NumPy reaches them
             # all at once, as items of one array that starts at the lowest. Nothing between them is ever touched.
             lowest = min(self._addresses)
             self._positions = (np.array(self._addresses) - lowest) // 4
-            start = self._tensors[self._addresses.index(lowest)].detach().numpy()
+            start = self.tensors[self._addresses.index(lowest)].detach().numpy()
             self._memory = np.lib.stride_tricks.as_strided(start, (self._positions.max() + 1,), (4,))
 
     def are_those_of(self, states: Sequence[dict[str, Any]]) -> bool:
-        is_same = all(map(operator.is_, map(_COUNTER, states), self._tensors))
-        return is_same and (self._addresses is None or self._addresses == list(map(Tensor.data_ptr, self._tensors)))
+        is_same = all(map(operator.is_, map(_COUNTER, states), self.tensors))
+        return is_same and (self._addresses is None or self._addresses == list(map(Tensor.data_ptr, self.tensors)))
 
     def next_on_host(self) -> list[float]:
         return (self._memory[self._positions].astype(np.float64) + 1).tolist()
-
-    def next_on_device(self) -> Tensor:
-        steps = torch.stack(self._tensors)
-        return (steps if steps.is_mps else steps.double()) + 1
 
     def advance(self, skip: Tensor | None) -> None:
         if self._addresses:
             counts = self._memory[self._positions]
             self._memory[self._positions] = np.where(counts < _LAST_COUNT - 1, counts + 1, _LAST_COUNT // 2)
         else:
-            on_device = torch.stack(self._tensors)
+            on_device = torch.stack(self.tensors)
             amounts = torch.where(on_device < _LAST_COUNT - 1, 1.0, _LAST_COUNT // 2 - on_device)
-            compat.add_to_each(
-                self._tensors, amounts if skip is None else amounts * (skip == 0).to(amounts).reshape(())
-            )
+            compat.add_to_each(self.tensors, amounts if skip is None else amounts * (skip == 0).to(amounts).reshape(()))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,22 +13,21 @@ from lowbit.interrupts import deferring_interrupts
 from lowbit.optim.params import ParamRange, ParamRef
 from lowbit.optim.state.param_state import ParamState
 from lowbit.optim.state.spec import MASTER, StateSpec
+from lowbit.optim.step.control import GradientControl, PendingControl
 from lowbit.tensor import access
-
-
-class GradientControl(NamedTuple):
-    """What clipping and loss scaling ask of a step. A tensor has one element, and may be on the parameters' device."""
-
-    multiplier: float | Tensor | None = None  # applied to every gradient
-    skip: Tensor | None = None  # if it is not zero, the step changes nothing and is not counted
 
 
 class Step:
     """What an optimizer's `_lowbit_update` is given. It calls `check`, `prepare` and `finish`, in that order."""
 
-    def __init__(self, store: Any, control: GradientControl) -> None:
-        self.store, self.control = store, control
+    def __init__(self, store: Any, control: GradientControl | PendingControl) -> None:
+        self.store, self.given_control = store, control
         self._unstepped: set[Tensor] = set()  # they had no state, and have not been stepped yet
+
+    @property
+    def control(self) -> GradientControl:
+        given = self.given_control
+        return given if isinstance(given, GradientControl) else given.resolve()
 
     @property
     def is_skipped(self) -> bool:
@@ -65,12 +64,14 @@ class Step:
                 states[param] = {MASTER: state[MASTER]}
 
 
-def step_params(optimizer: Any, ranges: Sequence[ParamRange], control: GradientControl | None = None) -> None:
+def step_params(
+    optimizer: Any, ranges: Sequence[ParamRange], control: GradientControl | PendingControl | None = None
+) -> None:
     """Step those of these parameters that have gradients, without the optimizer's hooks."""
     store, control = optimizer._lowbit_store(), control or GradientControl()
     for each in ranges:
         store.check_group(each.group)
-    if control.skip is not None and control.skip.is_cpu:
+    if isinstance(control, GradientControl) and control.skip is not None and control.skip.is_cpu:
         if control.skip.item():
             return
         control = control._replace(skip=None)

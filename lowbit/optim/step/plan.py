@@ -25,8 +25,9 @@ from lowbit.optim.peers.options import count_of_overrides
 from lowbit.optim.state.store import LowBitStore
 from lowbit.optim.step.batch import Batch, BatchKind
 from lowbit.optim.step.caches import cache_of
+from lowbit.optim.step.control import GradientControl, PendingControl
 from lowbit.optim.step.counters import place_counter
-from lowbit.optim.step.driver import GradientControl, Step
+from lowbit.optim.step.driver import Step
 from lowbit.optim.step.kernel import StepKernel
 from lowbit.optim.step.rule import Rule
 
@@ -67,7 +68,7 @@ def plans_of(optimizer: torch.optim.Optimizer) -> dict[tuple[int, int], _RangePl
 
 def fused_step(step: Step, ranges: Sequence[FusedRange]) -> None:
     """All parameters are checked, and all kernels compiled, before the first is changed."""
-    store, control = step.store, step.control
+    store, control = step.store, step.given_control
     plans = [_plan_for(store, each, control) for each in ranges]
     unplanned = [_drop_stale_batches(store, plan, each.range) for plan, each in zip(plans, ranges)]
     for plan, refs in zip(plans, unplanned):
@@ -77,19 +78,24 @@ def fused_step(step: Step, ranges: Sequence[FusedRange]) -> None:
             plan.batches += _new_batches(step, plan, refs) if refs else []
         for plan, each in zip(plans, ranges):
             for batch in plan.batches:
-                batch.run(each.range.group, control)
+                batch.run(each.range.group, control, store.optimizer.state)
                 step.finish(batch.params, batch.may_share_scales)
     except BaseException:
         plans_of(store.optimizer).clear()
         raise
 
 
-def _plan_for(store: LowBitStore, chosen: FusedRange, control: GradientControl) -> _RangePlan:
+def _plan_for(store: LowBitStore, chosen: FusedRange, control: GradientControl | PendingControl) -> _RangePlan:
     params, group, start = chosen.range
-    multiplies = bool(group.get("maximize")) or control.multiplier is not None
-    kernel = StepKernel(chosen.rule, multiplies, bool(group["bf16_stochastic_round"]), control.skip is not None)
+    if isinstance(control, GradientControl):
+        multiplies, can_skip = control.multiplier is not None, control.skip is not None
+        is_on_device = any(not getattr(each, "is_cpu", True) for each in control)
+    else:
+        multiplies = can_skip = is_on_device = True
+    multiplies |= bool(group.get("maximize"))
+    kernel = StepKernel(chosen.rule, multiplies, bool(group["bf16_stochastic_round"]), can_skip)
     # The host cannot count a step without knowing whether it was skipped, and asking would wait for the device.
-    counts_on_device = bool(group.get("capturable")) or any(not getattr(each, "is_cpu", True) for each in control)
+    counts_on_device = bool(group.get("capturable")) or is_on_device
     options = [dict(value) if isinstance(value, dict) else value for value in map(group.get, OWN_OPTIONS)]
     backend = "reference" if chosen.fused is False else requested_backend()
     settings = _Settings(kernel, counts_on_device, chosen.fused, backend, options, count_of_overrides())

@@ -86,7 +86,11 @@ def pin(op: compat.Op, tensor: QuantizedTensor, *args: Any) -> Any:
     """Needed by CPU offloading and by checkpoint writers."""
     if op is aten.is_pinned.default:
         return op(tensor.codes, *args)
-    return _over(tensor._payload.exact_copy(tensor._window.region, lambda part: op(part, *args)), tensor, tensor.dtype)
+    return with_buffers(tensor, lambda part: op(part, *args))
+
+
+def with_buffers(tensor: QuantizedTensor, copy: Callable[[Tensor], Tensor]) -> QuantizedTensor:
+    return _over(tensor._payload.exact_copy(tensor._window.region, copy), tensor, tensor.dtype)
 
 
 def record_stream(op: compat.Op, tensor: QuantizedTensor, stream: Any) -> None:

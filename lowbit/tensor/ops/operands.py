@@ -10,6 +10,7 @@ from lowbit import compat
 from lowbit.formats.catalog import CODECS
 from lowbit.formats.codec import Encoding
 from lowbit.formats.layout import Layout
+from lowbit.kernels.both_layouts import round_both
 from lowbit.kernels.library import call_number, define
 from lowbit.kernels.operands import CODE_DTYPES, Rounded, round_rows
 from lowbit.kernels.packed import Packed
@@ -20,6 +21,12 @@ from lowbit.tensor.quantized import QuantizedTensor
 def _empty(like: Tensor, columns: int, format: str) -> Rounded:
     rows = like.shape[0]
     return Rounded(like.new_empty(rows, columns, dtype=CODE_DTYPES[format]), like.new_empty(rows, dtype=torch.float32))
+
+
+def _empty_layouts(matrix: Tensor, _: Any, by_row: Tensor | None, transposes: bool, format: str) -> tuple[Tensor, ...]:
+    (rows, columns), (codes, scales) = matrix.shape, _empty(matrix, matrix.shape[1], format)
+    scales = scales if by_row is None else scales.new_empty(rows + columns)
+    return codes, scales, codes.new_empty((columns, rows) if transposes else (0,))
 
 
 def _round_packed(buffers: Sequence[Tensor], columns: int, format: str, codec: str, size: int, call: int) -> Rounded:
@@ -35,6 +42,12 @@ define(
     "round_packed(Tensor[] buffers, int columns, str format, str codec, int block_size, int call) -> (Tensor, Tensor)",
     _round_packed,
     lambda buffers, columns, format, *_: _empty(buffers[0], columns, format),
+)
+define(
+    "round_both(Tensor matrix, Tensor? by_column, Tensor? by_row, bool transposes, str format)"
+    " -> (Tensor, Tensor, Tensor)",
+    round_both,
+    _empty_layouts,
 )
 define(
     "multiply(Tensor left, Tensor left_scales, Tensor right, Tensor right_scales, ScalarType dtype) -> Tensor",

@@ -2,22 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
+from lowbit import compat
 from lowbit.ir import Expr, Op, as_float, as_int
-from lowbit.kernels.backends import backend_for
-from lowbit.kernels.dispatch import run_checked
+from lowbit.kernels.backends import Backend, backend_for
+from lowbit.kernels.dispatch import run_all
+from lowbit.kernels.job import Job
 from lowbit.kernels.masters import read_weight, write_weight
-from lowbit.kernels.program import record, record_once
+from lowbit.kernels.program import Program, record, record_once
 from lowbit.kernels.trace import PackedSlot, Slot, Trace
 from lowbit.notices import warn_once
 from lowbit.optim.converted.recording.locations import GradientLocation, StateLocation, WeightLocation
 from lowbit.optim.state.param_state import ParamState
+from lowbit.tensor import access
 from lowbit.tracing.formulas import FACTORIES, FORMULAS
 from lowbit.tracing.signs import non_negative_inputs
 from lowbit.tracing.tape import Buffer, Entry, Location
@@ -80,7 +83,20 @@ class RecordedKernel:
         return {name: buffers[number] for name, number in self.outputs}, held.get("grad")
 
 
-def as_kernel(tape: list[Entry], results: Mapping[Buffer, Location], source: ParamState) -> Callable[[], object]:
+class Launch(NamedTuple):
+    program: Program
+    backend: Backend
+    job: Job
+    keys: dict[str, Any]  # of the state, by its operand's name
+
+    def repeated_for(self, source: ParamState) -> Launch:
+        """The same step of another parameter, whose tensors are stored in the same way."""
+        state = {name: access.operand_of(compat.local(source.stored[key])) for name, key in self.keys.items()}
+        job = source.job(source.operands("weight", "grad") | state, source.next_noise("kernel"))
+        return self._replace(job=job._replace(scalars=self.job.scalars))
+
+
+def as_kernel(tape: list[Entry], results: Mapping[Buffer, Location], source: ParamState) -> Launch:
     """Every buffer that the tape reads has a location. `results` says where the changed ones go."""
     numbers: dict[Buffer, int] = {}
     scalars: dict[str, float] = {}
@@ -102,11 +118,11 @@ def as_kernel(tape: list[Entry], results: Mapping[Buffer, Location], source: Par
         )
         operations.append(Operation(name, argument(target)[1], own_args, named))
 
-    operands = source.operands("weight", "grad")
     names: dict[Location, str] = {}
+    keys: dict[str, Any] = {}
     for location in [*(buffer.location for buffer in numbers if buffer.location), *results.values()]:
         if isinstance(location, StateLocation):
-            operands[names.setdefault(location, f"state{len(names)}")] = location.operand
+            keys[names.setdefault(location, f"state{len(names)}")] = location.key
         else:
             names[location] = "weight" if isinstance(location, WeightLocation) else "grad"
         if isinstance(location, GradientLocation) and location.multiplier is not None:
@@ -117,12 +133,21 @@ def as_kernel(tape: list[Entry], results: Mapping[Buffer, Location], source: Par
     kernel = RecordedKernel(
         tuple(operations), inputs, outputs, source.is_stochastic, source.is_divided, "multiplier" in scalars
     )
-    job = source.job(operands, source.next_noise("kernel"))
+    state = {name: location.operand for location, name in names.items() if isinstance(location, StateLocation)}
+    job = source.job(source.operands("weight", "grad") | state, source.next_noise("kernel"))
     is_compiled = _is_worth_compiling(kernel, type(source.store.optimizer))
     program = (record if is_compiled else record_once)(kernel, **job.storages)
-    job = job._replace(scalars=program.ordered(scalars))
-    # The step has checked the memory of the weight, the gradient and the state.
-    return partial(run_checked, program, job, backend_for(source.device, None if is_compiled else "reference"))
+    backend = backend_for(source.device, None if is_compiled else "reference")
+    return Launch(program, backend, job._replace(scalars=program.ordered(scalars)), keys)
+
+
+def run_launches(launches: Iterable[Launch]) -> None:
+    """The step has checked the memory of the weights, the gradients and the state."""
+    batches: dict[tuple[Program, Backend, torch.device], list[Job]] = {}
+    for program, backend, job, _ in launches:
+        batches.setdefault((program, backend, job.device), []).append(job)
+    for (program, backend, _), jobs in batches.items():
+        run_all(program, jobs, backend)
 
 
 def _is_worth_compiling(kernel: RecordedKernel, cls: type) -> bool:

@@ -15,6 +15,7 @@ from torch import Tensor
 from lowbit import compat
 from lowbit.optim.converted.aliases import note_aliases, restore_aliases
 from lowbit.optim.converted.chunk import check_untouched
+from lowbit.optim.converted.recording.kernel import run_launches
 from lowbit.optim.converted.recording.recorder import Recorder, without_proxies
 from lowbit.optim.converted.store import count_rounding_step
 from lowbit.optim.params import Group, ParamRef, restrict_params
@@ -102,9 +103,7 @@ class RecordedStep:
                     recorder.close()
                     self.working_set.discard(recorder)
         finally:  # together, because each kernel pushes the interpreter's own data out of the cache
-            launches, self.working_set.launches = self.working_set.launches, []
-            for launch in launches:
-                launch()
+            run_launches(self.working_set.launches.values())
 
     def _recorder_for(self, ref: ParamRef) -> Recorder:
         recorder, weight = self._recorders.get(ref.param), compat.local(ref.param)

@@ -287,7 +287,7 @@ class Recorder:
         results = {buffer: locations[buffer] for buffer in written if buffer in locations}
         results = {buffer: x for buffer, x in results.items() if not isinstance(x, GradientLocation) or x.shows_changes}
         if results and self.working_set:
-            self.working_set.launches.append(as_kernel(self.tape, results, source))
+            self.working_set.launches[source.ref.param] = as_kernel(self.tape, results, source)
         for buffer, location in locations.items():
             buffer.location = location
         self._keep({key: locations[in_use[key]].tensor if key in in_use else x for key, x in self.state.items()})  # type: ignore[attr-defined]
