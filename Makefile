@@ -37,6 +37,7 @@ $(VENV)/.tutorials $(VENV)/.dev: $(VENV)/.%: $(VENV)/.torch pyproject.toml
 
 .PHONY: benchmarks
 benchmarks: $(VENV)/.dev
-	for each in step cpu_speed overhead workloads weights converted training_memory trainer_memory planned_memory training_time checkpoint sharded gpu_code \
+	for each in step cpu_speed overhead workloads weights converted training_memory trainer_memory planned_memory training_time checkpoint gpu_code \
+	    sharded sharded_loading planned_shards communication \
 	    drift long_run weight_noise gradients other_optimizers quality finetune published merge loading products product_traffic product_loss plots; \
 	    do $(BIN)/python -m benchmarks.$$each || exit; done

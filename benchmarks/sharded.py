@@ -1,8 +1,5 @@
 """FSDP2 on CPU ranks: the bytes that reach the all-gather, and the optimizer's bytes on each rank."""
 
-import json
-import tempfile
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import lowbit
 from benchmarks.common import print_table
+from benchmarks.ranks import on_ranks
 
 
 class CountGatheredBytes(TorchDispatchMode):
@@ -25,9 +23,8 @@ class CountGatheredBytes(TorchDispatchMode):
         return op(*args, **(kwargs or {}))
 
 
-def measure(rank: int, world: int, folder: str) -> None:
-    dist.init_process_group("gloo", store=dist.FileStore(f"{folder}/store", world), rank=rank, world_size=world)
-    mesh, results = init_device_mesh("cpu", (world,)), {}
+def measure() -> dict[str, tuple[int, int]]:
+    mesh, results = init_device_mesh("cpu", (dist.get_world_size(),)), {}
     for format in ("bf16", "fp8", "nf4"):
         model = GPT(width=512, layers=4)
         if format != "bf16":
@@ -41,15 +38,11 @@ def measure(rank: int, world: int, folder: str) -> None:
         optimizer.step()
         held = lowbit.memory_report(model, optimizer).bytes
         results[format] = counter.total, held["state"] + held["masters"]
-    if rank == 0:
-        Path(folder, "results").write_text(json.dumps(results))
-    dist.destroy_process_group()
+    return results
 
 
 def row(world: int) -> list[object]:
-    with tempfile.TemporaryDirectory() as folder:
-        torch.multiprocessing.spawn(measure, (world, folder), nprocs=world)
-        results = json.loads(Path(folder, "results").read_text())
+    results = on_ranks(world, measure)[0]
     ratios = [f"{results[format][0] / results['bf16'][0]:.3f}×" if world > 1 else "none" for format in ("fp8", "nf4")]
     return [world, *ratios, f"{results['fp8'][1] / 1e6:.1f} MB"]
 

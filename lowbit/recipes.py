@@ -16,6 +16,7 @@ from lowbit.formats.dtypes import dtype_name
 from lowbit.kernels.convert import FLOAT_DTYPES
 from lowbit.nn import filters
 from lowbit.nn.convert import choose_weights, quantize_
+from lowbit.notices import warn_once
 from lowbit.optim.converted import quantize_optimizer_
 from lowbit.optim.params import param_refs
 from lowbit.optim.peers.classes import counterpart_of
@@ -40,6 +41,11 @@ class Recipe(NamedTuple):
         Frozen weights are saved with the trained ones and must not change, except under an adapter.
         """
         params = list(model.parameters())
+        if self.weights and any(map(compat.is_dtensor, params)) and not any(map(_is_quantized, params)):
+            warn_once(
+                f'lowbit cannot quantize a model that is sharded already, so "{self.name}" leaves its weights plain. '
+                f"Load it with load_pretrained(..., format={self.weights!r}, mesh=...)."
+            )
         if not self.weights or not all(compat.is_transparent(type(x)) and x.dtype in FLOAT_DTYPES for x in params):
             return {}
         chosen, is_adapted = choose_weights(model, _matrices_and_embeddings, bits=12), trains_adapter(model)
@@ -84,6 +90,10 @@ def recipe_named(name: str) -> Recipe:
 
 def trains_adapter(model: nn.Module) -> bool:
     return any(hasattr(module, mark) for module in model.modules() for mark in filters.ADAPTER_MARKS)
+
+
+def _is_quantized(weight: Tensor) -> bool:
+    return isinstance(compat.local(weight), QuantizedWeight)
 
 
 def _matrices_and_embeddings(module: nn.Module, name: str) -> bool:

@@ -1,3 +1,4 @@
+import json
 import re
 import socket
 import subprocess
@@ -6,6 +7,8 @@ import sys
 import pytest
 from corpus import Corpus, read_text
 from helpers import ROOT
+
+import lowbit
 
 pytest.importorskip("tqdm", reason="needs the tutorials extra")
 
@@ -92,12 +95,20 @@ def test_sharded(tmp_path):
         with socket.create_server(("127.0.0.1", 0)) as free:
             address = ["--master-addr", "127.0.0.1", "--master-port", free.getsockname()[1]]
         launcher = ["-m", "torch.distributed.run", "--nproc-per-node", ranks, *address]
-        return run_tutorial("sharded.py", tmp_path, "--steps", steps, launcher=launcher)
+        model = ["--model", "EleutherAI/pythia-14m"]
+        return run_tutorial("sharded.py", tmp_path, *model, "--steps", steps, launcher=launcher)
 
-    first, second = run(2, 5), run(3, 10)
-    assert "step 5 on 3 ranks" in second
-    assert losses_in(second)[0] < losses_in(first)[0] - 1
-    assert (tmp_path / "model.safetensors").exists()
+    pytest.importorskip("transformers")
+    from pretrained import tokenized_corpus
+
+    (before, saved), second = losses_in(run(2, 10)), run(3, 20)
+    assert "step 10 on 3 ranks" in second
+    assert losses_in(second)[0] == saved < before - 0.05
+    given, returned = (json.loads((tmp_path / name / "config.json").read_text()) for name in ("published", "tuned"))
+    assert returned["quantization_config"] == given["quantization_config"]
+    tokens = tokenized_corpus(str(tmp_path / "tuned"), context=128, batch_size=1).batch(0)
+    served = lowbit.load_pretrained(tmp_path / "tuned")
+    assert served(tokens, labels=tokens).loss.item() == pytest.approx(losses_in(second)[1], abs=1e-3)
 
 
 @pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])

@@ -53,6 +53,11 @@ class Stored:
             target.copy_(source)
         return self._zeros(None, sizes) if result is None else result
 
+    def read_chunks(self) -> list[tuple[list[int], Tensor]]:
+        """Each saved shard, after its offsets."""
+        self.verify()
+        return [(chunk["offsets"], self._read_chunk(chunk)) for chunk in self._chunks]
+
     def _has_whole_rows(self, sizes: torch.Size) -> bool:
         shapes = [sizes, *(torch.Size(chunk["sizes"]) for chunk in self._chunks)]
         return all(shape[1:] == self.shape[1:] for shape in shapes) and Layout.of((2, *self.shape[1:])).rows == 2

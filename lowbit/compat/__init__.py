@@ -1,7 +1,7 @@
 """Every branch on PyTorch's version and every use of its private API, each with its reason."""
 
 from lowbit.compat.backward import CompiledGraphs, gradient_hooks, is_in_backward, live_instances, reducing_wrapper
-from lowbit.compat.callers import CALLERS, Caller, Need, is_within, needs_of_caller, stale_callers
+from lowbit.compat.callers import CALLERS, Caller, Need, is_within, is_within_deepspeed, needs_of_caller, stale_callers
 from lowbit.compat.dtensor import (
     dtensor_like,
     functional_all_gather,
@@ -9,6 +9,7 @@ from lowbit.compat.dtensor import (
     local,
     placed_like,
     placements,
+    reduce_scatter,
     replicated_like,
     rewrapper,
     shard_box,
@@ -82,5 +83,6 @@ from lowbit.compat.tensors import (
     sparse_bytes,
     tensors_in,
     version_of,
+    without_subclass_functions,
 )
 from lowbit.compat.version import TORCH_VERSION, require_version

@@ -21,15 +21,19 @@ class Need(enum.Enum):
     SAME_FORMAT = "new_zeros and new_empty keep the weight's format, where they usually give a plain tensor"
     NEAREST = "copy_ from a plain tensor rounds to nearest, where it may take it for an update"
     EXACT_TRANSFER = "the exact values travel in FP32, where those that layers see usually do"
+    SERVED_TRANSFER = "the values that layers see travel in FP32, where a full state dict usually has the exact ones"
+    PLAIN_PIECES = "split gives plain copies of the exact values, where it usually gives views"
     RAW_VALUES = "view(-1), view(dtype) and numpy() give decoded values, whose memory the caller reads"
     DISTINCT_ADDRESS = "data_ptr() is the address of the codes, where it is usually 0"
     NO_ADDRESS = "data_ptr() raises, where the caller's kernel would read from the address 0"
     STORAGE_NAME = "untyped_storage() leaves a deferred weight undecoded, as only its address and size are wanted"
     ROUNDING_NOTICE = "a write to a weight gives it no residual, and warns that it is rounded again"
+    FLAT_COPIES = "quantized weights and master weights raise, as the caller steps flat FP32 copies of its own"
     # What `state_dict()` holds in place of the quantized weights:
     PLAIN_STATE_DICT = "the FP32 values that layers see, decoded when they are read"
     EXACT_STATE_DICT = "the exact values in their place"
     APPARENT_STATE_DICT = "plain weights of the apparent dtype"
+    WIDE_STATE_DICT = "weights that appear as FP32, so that gathering or scattering them loses nothing"
     QUANTIZED_STATE_DICT = "the quantized weights, though the rest of the caller's library needs them plain"
 
 
@@ -60,9 +64,12 @@ CALLERS = [
     Caller(Need.NEAREST, _DCP, "dcp.load copies saved shards in"),
     Caller(Need.NEAREST, _FULL_STATE_DICTS, "set_state_dict copies slices of a full state dict in"),
     Caller(Need.NEAREST, _DDP, "DDP copies rank 0's weights in", "_sync_params_and_buffers"),
+    Caller(Need.WIDE_STATE_DICT, f"{_DCP}.state_dict", "it may gather them next", "_get_model_state_dict"),
+    Caller(Need.PLAIN_PIECES, "torch.distributed.tensor.placement_types", "it scatters them", "_shard_tensor"),
     Caller(Need.EXACT_TRANSFER, _DDP, "DDP makes replicas equal when it starts", "_sync_params_and_buffers"),
     Caller(Need.EXACT_TRANSFER, _ZERO, "ZeRO makes replicas equal after each step", "_broadcast_params_from_rank"),
     Caller(Need.EXACT_TRANSFER, _FULL_STATE_DICTS, "a run resumes from a full state dict", "_gather_state_dict"),
+    Caller(Need.EXACT_TRANSFER, f"{_DCP}.filesystem", "other ranks may cut the saved blocks anew", "_write_item"),
 ]
 
 
@@ -78,6 +85,10 @@ def is_within(need: Need) -> bool:
             return False
         frame = frame.f_back
     return True
+
+
+def is_within_deepspeed() -> bool:
+    return "deepspeed" in sys.modules and is_within(Need.FLAT_COPIES)
 
 
 def needs_of_caller() -> set[Need]:

@@ -85,3 +85,9 @@ def functional_all_gather() -> Any:
 def shard_like(model: Tensor, shard: Tensor, shape: Sequence[int] | None = None) -> Tensor:
     """`shard` as this rank's part of a tensor that is distributed as `model` is, if it is."""
     return dtensor_like(model, shard, torch.Size(shape or model.shape)) if is_dtensor(model) else shard
+
+
+def reduce_scatter(output: Tensor, values: Tensor, op: Any, group: Any) -> None:
+    """PyTorch 2.13 has renamed it."""
+    name = "reduce_scatter_single" if hasattr(torch.distributed, "reduce_scatter_single") else "reduce_scatter_tensor"
+    getattr(torch.distributed, name)(output, values, op, group)

@@ -23,6 +23,7 @@ TO_SKIPS_DISPATCH = TORCH_VERSION < (2, 4)
 
 # Without it, every result of every torch function would be rewrapped in the subclass.
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
+without_subclass_functions = torch._C.DisableTorchFunctionSubclass
 
 # What a `TorchFunctionMode` sees of `tensor.data = ...`.
 DATA_SETTER = vars(torch._C.TensorBase)["data"].__set__

@@ -33,9 +33,9 @@ def replace_method(model: nn.Module, name: str, function: Callable[..., Any]) ->
 
 @contextmanager
 def replaced(module: Any, name: str, value: Any) -> Iterator[None]:
-    before = getattr(module, name)
+    before, was_own = vars(module).get(name), name in vars(module)
     setattr(module, name, value)
     try:
         yield
     finally:
-        setattr(module, name, before)
+        setattr(module, name, before) if was_own else delattr(module, name)

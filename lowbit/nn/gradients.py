@@ -23,7 +23,7 @@ _FEATURE = "quantize_gradients_"
 
 
 def quantize_gradients_(
-    model: nn.Module, format: str = "8bit", *, block_size: int | None = None, seed: int = 0
+    model: nn.Module, format: str = "8bit", *, block_size: int | None = None, seed: int = 0, communicate: bool = False
 ) -> GradientQuantizer:
     """Hold the model's gradients in about one byte each from now on. The training loop can stay as it is.
 
@@ -34,6 +34,8 @@ def quantize_gradients_(
         format: "8bit".
         block_size: How many values share a scale: a power of two from 16 to 4096.
         seed: Selects the rounding noise.
+        communicate: Also send them between ranks in 8 bits, under FSDP2, HSDP or DistributedDataParallel. Under that
+            last one they only travel so, and are held plain.
 
     Example:
         >>> handle = lowbit.quantize_gradients_(model, "8bit")
@@ -45,9 +47,11 @@ def quantize_gradients_(
     encoding = gradient_encoding(format, block_size)
     if not isinstance(model, nn.Module):
         raise TypeError(f"Expected a torch.nn.Module, not {type(model).__name__}. Pass the model itself.")
+    if not isinstance(communicate, bool):
+        raise TypeError(f"communicate must be True or False, not {communicate!r}.")
     if quantizes_gradients(model):
         raise RuntimeError("This model's gradients are quantized already. Call remove() on the earlier handle.")
-    return GradientQuantizer(model, encoding, seed)
+    return GradientQuantizer(model, encoding, seed, communicate)
 
 
 def quantizes_gradients(model: nn.Module) -> bool:
@@ -57,7 +61,7 @@ def quantizes_gradients(model: nn.Module) -> bool:
 def gradient_to_come(param: Tensor) -> Tensor:
     """This rank's part of the gradient as it will be held, on the meta device."""
     shard, quantizer = compat.local(param), _quantizer_of(param)
-    if quantizer is None or param.numel() < MIN_QUANTIZED_SIZE:
+    if quantizer is None or quantizer._only_communicates or param.numel() < MIN_QUANTIZED_SIZE:
         return torch.empty(shard.shape, dtype=getattr(param, "grad_dtype", None) or param.dtype, device="meta")
     return access.zeros(QuantizedGradient, quantizer._encoding, shard.shape, "meta")
 
@@ -68,7 +72,9 @@ class GradientQuantizer:
     The parameters' hooks hold it, and Python's garbage collector cannot see through those. So it holds no parameter.
     """
 
-    def __init__(self, model: nn.Module, encoding: Encoding, seed: int) -> None:
+    def __init__(self, model: nn.Module, encoding: Encoding, seed: int, communicate: bool = False) -> None:
+        self._communication = _communication_for(model, encoding, seed) if communicate else None
+        self._only_communicates = bool(self._communication and self._communication.is_ddp)
         self._model, self._encoding, self._seed = weakref.ref(model), encoding, seed
         self._hooks = GradientHooks(_FEATURE, self._quantize)
         self._positions: dict[int, int] = {}  # by each watched parameter's id
@@ -90,6 +96,8 @@ class GradientQuantizer:
     def _stop(self) -> None:
         self._hooks.remove()
         self._positions = {}
+        if self._communication:
+            self._communication.remove()
         if (model := self._model()) is not None and _quantizers().get(model) is self:
             del _quantizers()[model]
 
@@ -106,7 +114,9 @@ class GradientQuantizer:
     def _before_step(self, model: nn.Module) -> None:
         """Moving, sharding or unfreezing a model leaves parameters without hooks, and nothing else would notice."""
         self._is_first_gradient = True
-        for param in self._watch(model):
+        if self._communication:
+            self._communication.start_step()
+        for param in () if self._only_communicates else self._watch(model):
             if param.numel() >= MIN_QUANTIZED_SIZE and _is_plain_dense(compat.local(param.grad)):
                 warn_once(
                     "lowbit found a gradient unquantized at the optimizer's step. Call quantize_gradients_ after you "
@@ -114,6 +124,8 @@ class GradientQuantizer:
                 )
 
     def _quantize(self, param: Tensor) -> None:
+        if self._only_communicates:
+            return
         if self._is_first_gradient:
             self._is_first_gradient = False
             self._examine_backward()
@@ -131,12 +143,20 @@ class GradientQuantizer:
     def _examine_backward(self) -> None:
         if wrapper := self._hooks.reducing_wrapper():
             self._stop()
+            if wrapper == "DeepSpeedEngine":
+                raise RuntimeError("DeepSpeed keeps the gradients, so quantize_gradients_ cannot act. Leave it out.")
             warn_once(
                 f"lowbit cannot quantize gradients under {wrapper}, which keeps plain buffers of its own for them. "
                 "Training goes on with plain gradients. Use fully_shard to get the saving."
             )
         else:
             self._hooks.warn_if_compiled_whole()
+
+
+def _communication_for(model: nn.Module, encoding: Encoding, seed: int) -> Any:
+    from lowbit.nn.communication import Communication  # some builds of PyTorch have no torch.distributed
+
+    return Communication(model, encoding, seed)
 
 
 @functools.cache

@@ -48,6 +48,9 @@ def _own_parameters(module: nn.Module) -> list[tuple[str, nn.Parameter]]:
 def _decode_for_hugging_face(module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
     """Some savers can write only plain tensors. Released pickles of whole models name this function and the next."""
     needs = compat.needs_of_caller()
+    for name, weight in _own_parameters(module) if compat.Need.WIDE_STATE_DICT in needs else ():
+        if isinstance(shard := compat.local(weight), QuantizedWeight):
+            state[prefix + name] = compat.shard_like(weight, access.appearing_as(shard, torch.float32))
     if compat.Need.PLAIN_STATE_DICT not in needs or compat.Need.QUANTIZED_STATE_DICT in needs:
         return
     # Weak, so that a saver frees each weight that it has written and removed.

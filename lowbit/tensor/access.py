@@ -93,6 +93,20 @@ def with_buffers(tensor: Tensor, copy: Callable[[Tensor], Tensor]) -> Tensor:
     return copies.with_buffers(tensor, copy) if isinstance(tensor, QuantizedTensor) else copy(tensor)
 
 
+def copy_of_rows(tensor: Tensor, start: int, count: int, device: torch.device | str) -> Tensor:
+    """Up to `count` rows, in the bits that FSDP2 would give a shard of this tensor."""
+    rows = tensor[start : start + count]
+    if not isinstance(tensor, QuantizedTensor):
+        return rows.to(device, copy=True, memory_format=torch.contiguous_format)
+    shard = copies.zeros_in_format_of(tensor, rows.shape, tensor.dtype, device)
+    return shard.copy_(rows) if len(rows) else shard
+
+
+def appearing_as(tensor: Quantized, dtype: torch.dtype) -> Quantized:
+    """An alias, where `to` would make a copy."""
+    return type(tensor)(tensor._payload, tensor.shape, dtype, tensor.stride(), int(tensor.storage_offset()))
+
+
 def assign(tensor: QuantizedTensor, values: Tensor) -> None:
     """Round plain values to nearest, where `copy_` may take them for an update."""
     tensor._assign(values)

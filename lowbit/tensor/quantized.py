@@ -303,7 +303,16 @@ class QuantizedTensor(Tensor):
         return twin
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return rebuild, (self._fields(),)
+        fields, payload = self._fields(), self._payload
+        if self._has_spanning_blocks and payload.is_full_width and compat.is_within(compat.Need.EXACT_TRANSFER):
+            # New blocks are rounded from these, so that the master still rounds to its weight.
+            fields |= {"format_version": 3, "unrounded": payload.exact_in(payload.whole).cpu()}
+        return rebuild, (fields,)
+
+    @property
+    def _has_spanning_blocks(self) -> bool:
+        """Whether blocks run on from one row into the next, so that a shard's edge may cut one."""
+        return Layout.of((2, *self.shape[1:])).rows == 1
 
     def _fields(self) -> dict[str, Any]:
         payload, packed = self._payload, self._payload.storable()
@@ -371,6 +380,10 @@ def rebuild(fields: dict[str, Any]) -> Tensor:
             payload.grid, payload.may_have_parted = Grid(*fields["grid"]), True
         if isinstance(encoding.codec, ResidualCodec):
             payload.residual_bits, payload.with_residual = encoding.codec.residual_bits, packed
+        if (unrounded := fields.get("unrounded")) is not None:
+            if unrounded.shape != (packed.layout.numel,) or not unrounded.is_floating_point():
+                raise ValueError(f"its unrounded values are {unrounded.dtype} {tuple(unrounded.shape)}")
+            payload.unrounded, payload.with_residual = unrounded, None
         tensor = cls(payload, fields["shape"], dtype, fields["strides"], fields["offset"])
         if fields["is_parameter"]:
             return torch.nn.Parameter(tensor, fields["requires_grad"])

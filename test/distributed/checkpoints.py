@@ -30,6 +30,7 @@ from torch.distributed.tensor import DTensor, Shard
 from torch.nn.parallel import DistributedDataParallel
 
 import lowbit
+from lowbit import cli
 from lowbit.checkpoint import folder
 
 
@@ -74,7 +75,7 @@ ROUTES = {
 }
 
 
-@scenario(ROUTES, ["bf16+32", "fp8+32", "fp8"])
+@scenario(ROUTES, ["bf16+32", "fp8+32", "fp8", "nf4", "int12"])
 def resume(path, route, recipe):
     saved, resumed = advance(*build(recipe, line()), 3), build(recipe, line(), seed=1)
     ROUTES[route](path, saved, resumed)
@@ -94,6 +95,8 @@ def reshard(path, route, recipe, rows, direction):
     if rows == "rows":
         assert_same(exact(push(*resumed, 5, 3)), exact(push(*saved, 5, 3)))
         return
+    if recipe == "fp8+32":  # no master is lost, though the weight's blocks are new
+        assert_same(exact(resumed), exact(saved))
     new, old = (optimizer.state[model.second.weight]["exp_avg"] for model, optimizer in (resumed, saved))
     new, old = (state.full_tensor() if isinstance(state, DTensor) else state for state in (new, old))
     assert relative_error(new, old) < ROUNDING_ERROR["8bit"]
@@ -165,3 +168,39 @@ def plain_values_are_loaded_to_the_nearest_level(path, route):
         DistributedDataParallel(model)
     weight = model.second.weight if route == "ddp" else model.second.weight.full_tensor()
     assert_same(weight + 0, lowbit.quantize(plain.second.weight, "fp8") + 0)
+
+
+@scenario(["bf16+32", "fp8+32", "int12", "nf4"], ["gather", "scatter"], worlds=[3])
+def a_full_state_dict_loses_nothing_on_another_number_of_ranks(path, recipe, direction):
+    """Masters survive even where new edges cut through blocks."""
+    meshes = (line(), None) if direction == "gather" else (None, line())
+    saved, resumed = (build(recipe, mesh, seed, short_rows="+" in recipe) for seed, mesh in enumerate(meshes))
+    through_full()(path, push(*saved, 3), resumed)
+    assert_same(exact(resumed), exact(saved))
+
+
+@scenario(["lowbit", "dcp", "accelerate"], ["bf16", "nf4", "int12"], worlds=[3])
+def the_merge_command_gives_what_the_layers_see(path, route, recipe):
+    load_file = pytest.importorskip("safetensors.torch").load_file
+    run = push(*build(recipe, line(), short_rows=recipe == "nf4"), 3)
+    model, optimizer = get_state_dict(*run)
+    if route == "lowbit":
+        lowbit.save_checkpoint(path, *run)
+    else:
+        dcp_save({"model": model} if route == "accelerate" else {"net": model, "optimizer": optimizer}, path)
+    served = {name: tensor.full_tensor() + 0 for name, tensor in run[0].state_dict().items()}
+    if dist.get_rank() == 0:
+        command = [
+            "merge",
+            str(path),
+            str(path / "merged"),
+            "--dtype",
+            "bfloat16",
+            *["--key", "net"] * (route == "dcp"),
+        ]
+        assert cli.main(command) == 0
+        merged = load_file(path / "merged/model.safetensors")
+        assert_same(merged, served)
+        for refused in (command, ["merge", str(path if route == "dcp" else path.parent), str(path / "other")]):
+            with pytest.raises(SystemExit, match="2"):
+                cli.main(refused)

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from distributed import checkpoints, published, sharding, trainers, wrappers  # noqa: F401
+from distributed import checkpoints, communication, loading, published, sharding, trainers, wrappers  # noqa: F401
 from distributed.common import SCENARIOS, SKIPPED
 
 

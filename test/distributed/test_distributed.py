@@ -1,4 +1,4 @@
-"""Runs `scenarios.py` on two and on three real processes over gloo, starting each group once."""
+"""Runs `scenarios.py` on two, three and four real processes over gloo, starting each group once."""
 
 import json
 import os
@@ -22,12 +22,12 @@ def failures(tmp_path_factory):
     root, results = tmp_path_factory.mktemp("ranks"), {}
     environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "test")])}
     environment.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
-    for world in (2, 3):
+    for world in (2, 3, 4):
         command = [sys.executable, "-m", "distributed.scenarios", str(root)]
         ranks = [subprocess.Popen([*command, str(rank), str(world)], env=environment) for rank in range(world)]
         try:
             for rank, process in enumerate(ranks):
-                process.wait(timeout=1200)
+                process.wait(timeout=2400)
                 lines = (root / f"results-{world}-{rank}").read_text().splitlines()
                 results[world, rank] = dict(map(json.loads, lines))
         finally:

@@ -2,45 +2,110 @@
 
 import contextlib
 import dataclasses
+import warnings
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 from distributed.common import assert_equal_on_all_ranks, build, line, push, scenario
+from distributed.communication import whole
 from distributed.wrappers import as_if_fsdp2
 from helpers import assert_same
 
 import lowbit
+from lowbit import notices
 
 
-@scenario(["ddp", "FULL_STATE_DICT", "SHARDED_STATE_DICT"], ["plain", "published"], worlds=[2])
-def a_recipe_resumes_and_saves(path, kind, origin):
-    pytest.importorskip("datasets"), pytest.importorskip("compressed_tensors")
+def train(folder, kind, model, resume=None, recipe="smallest", callbacks=(), **options):
     import transformers
-    from tiny_trainer import llama, trainer_for
+    from tiny_trainer import trainer_for
+
+    parts = {"callbacks": list(callbacks)}
+    trainer = trainer_for(model, folder, parts, lr_scheduler_type="constant", ddp_backend="gloo", **options)
+    trainer.remove_callback(transformers.PrinterCallback)
+    trainer.is_fsdp_enabled = kind != "ddp"
+    with contextlib.ExitStack() as stack:
+        if trainer.is_fsdp_enabled:
+            stack.enter_context(as_if_fsdp2(trainer.accelerator, "", "transformer_based_wrap", state_dict_type=kind))
+        lowbit.apply_recipe(trainer, recipe)
+        trainer.train(resume)
+        trainer.save_model(str(folder / "final"))
+    dist.barrier()
+    return trainer
+
+
+KINDS = ["ddp", "FULL_STATE_DICT", "SHARDED_STATE_DICT"]
+
+
+@scenario(KINDS, ["smallest", "safest"])
+def a_recipe_resumes_on_another_number_of_ranks(path, kind, recipe):
+    """The launcher runs two ranks and then three, in the same folder."""
+    pytest.importorskip("datasets")
+    import transformers
+    from tiny_trainer import llama
+
+    class Snapshot(transformers.TrainerCallback):
+        def on_step_begin(self, args, state, control, model, optimizer, **_):
+            if state.global_step == 2:
+                moments = [whole(optimizer.state[param]["exp_avg"]) for param in model.parameters()]
+                self.taken = lowbit.full_precision_state_dict(model, optimizer), moments
+
+    shared, snapshot, world = path.parent.parent / path.name, Snapshot(), dist.get_world_size()
+    resume = str(shared / "2/checkpoint-2") if world == 3 else None
+    trainer = train(shared / str(world), kind, llama(world, torch.bfloat16), resume, recipe, [snapshot], max_steps=4)
+    assert trainer.state.global_step == 4
+    if world == 3:
+        assert_same(snapshot.taken, torch.load(shared / "snapshot.pt", weights_only=True))
+    elif dist.get_rank() == 0:
+        torch.save(snapshot.taken, shared / "snapshot.pt")
+
+
+@scenario(["ddp", "SHARDED_STATE_DICT"], worlds=[2])
+def a_callback_sends_8_bits_and_ddp_hears_what_fsdp2_would_save(path, kind):
+    pytest.importorskip("datasets")
+    from tiny_trainer import llama
+
+    from lowbit.integrations.transformers import LowbitCallback
+
+    notices.forget_warnings()
+    with (
+        mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as sent,
+        warnings.catch_warnings(record=True) as caught,
+    ):
+        warnings.simplefilter("always")
+        trainer = train(path, kind, llama(dtype=torch.bfloat16), callbacks=[LowbitCallback(communicate=True)])
+    assert sent.call_count >= 2 * 6
+    assert trainer.state.log_history[-2]["loss"] < trainer.state.log_history[0]["loss"]
+    advice = [each for each in caught if "under FSDP2. To switch" in str(each.message)]
+    assert len(advice) == (kind == "ddp" and dist.get_rank() == 0)
+
+
+@scenario(KINDS[1:], worlds=[2])
+def a_recipe_takes_a_model_that_was_loaded_in_shards(path, kind):
+    check_resuming_and_saving(path, kind, "shards")
+
+
+@scenario(KINDS, ["plain", "published"], worlds=[2])
+def a_recipe_resumes_and_saves(path, kind, origin):
+    check_resuming_and_saving(path, kind, origin)
+
+
+def check_resuming_and_saving(path, kind, origin):
+    pytest.importorskip("datasets"), pytest.importorskip("compressed_tensors")
+    from tiny_trainer import llama
 
     lowbit.export_pretrained(lowbit.quantize_(llama(dtype=torch.bfloat16), "int4"), path / "in", "compressed-tensors")
 
     def run(name, resume=None, **options):
-        model = llama(dtype=torch.bfloat16) if origin == "plain" else lowbit.load_pretrained(path / "in")
-        trainer = trainer_for(model, path / name, lr_scheduler_type="constant", ddp_backend="gloo", **options)
-        trainer.remove_callback(transformers.PrinterCallback)
-        trainer.is_fsdp_enabled = kind != "ddp"
-        with contextlib.ExitStack() as stack:
-            if trainer.is_fsdp_enabled:
-                stack.enter_context(
-                    as_if_fsdp2(trainer.accelerator, "", "transformer_based_wrap", state_dict_type=kind)
-                )
-            lowbit.apply_recipe(trainer, "smallest")
-            trainer.train(resume)
-            trainer.save_model(str(path / name / "final"))
-        dist.barrier()
-        return model
+        mesh = line() if origin == "shards" else None
+        model = llama(dtype=torch.bfloat16) if origin == "plain" else lowbit.load_pretrained(path / "in", mesh=mesh)
+        return train(path / name, kind, model, resume, **options).model
 
     model = run("whole")
-    whole = lowbit.full_precision_state_dict(model)
-    assert_equal_on_all_ranks(whole)
-    assert_same(lowbit.full_precision_state_dict(run("resumed", str(path / "whole/checkpoint-2"))), whole)
+    final = lowbit.full_precision_state_dict(model)
+    assert_equal_on_all_ranks(final)
+    assert_same(lowbit.full_precision_state_dict(run("resumed", str(path / "whole/checkpoint-2"))), final)
     best = {"eval_strategy": "steps", "eval_steps": 2, "load_best_model_at_end": True, "greater_is_better": True}
     best = run("best", metric_for_best_model="loss", **best)
     assert_same(*map(lowbit.full_precision_state_dict, (best, run("short", max_steps=2))))

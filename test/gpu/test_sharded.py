@@ -1,4 +1,4 @@
-"""FSDP2 over NCCL on every GPU there is, or over gloo on two CPU ranks. Each rank runs this file as a script."""
+"""FSDP2 and DDP over NCCL on every GPU, or over gloo on two CPU ranks. Each rank runs this file as a script."""
 
 import os
 import subprocess
@@ -18,7 +18,7 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
 @pytest.mark.skipif(torch.__version__ < "2.6", reason="FSDP2 is public from PyTorch 2.6")
-def test_sharded_training_resumes_and_offloads_exactly(tmp_path):
+def test_sharded_training_resumes_offloads_and_communicates_in_8_bits(tmp_path):
     world = torch.cuda.device_count() or 2
     environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "test")])}
     environment.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
@@ -31,7 +31,7 @@ def test_sharded_training_resumes_and_offloads_exactly(tmp_path):
             rank.kill()
 
 
-def start(**sharding):
+def start(communicate=False, **sharding):
     from torch.distributed.fsdp import fully_shard
 
     torch.manual_seed(0)
@@ -39,8 +39,23 @@ def start(**sharding):
     mesh = dist.device_mesh.init_device_mesh(DEVICE, (dist.get_world_size(),))
     for module in (model[0], model[2], model):
         fully_shard(module, mesh=mesh, **sharding)
-    lowbit.quantize_gradients_(model, "8bit")
+    lowbit.quantize_gradients_(model, "8bit", communicate=communicate)
     return model, lowbit.optim.AdamW8bit(model.parameters())
+
+
+def check_8_bit_communication(losses):
+    if torch.__version__ >= "2.9":
+        assert advance(*start(communicate=True), 3) == pytest.approx(losses, rel=0.01)
+    runs = []
+    for communicate in (True, False):
+        torch.manual_seed(0)
+        model = nn.parallel.DistributedDataParallel(nn.Sequential(nn.Linear(256, 129), nn.Linear(129, 256)).to(DEVICE))
+        lowbit.quantize_gradients_(model, communicate=True) if communicate else None
+        runs.append(advance(model, lowbit.optim.AdamW8bit(model.parameters()), 3))
+        replicas = [torch.empty_like(model.module[0].weight) for _ in range(dist.get_world_size())]
+        dist.all_gather(replicas, model.module[0].weight.detach())
+        assert_same(replicas, replicas[:1] * len(replicas))
+    assert runs[0] == pytest.approx(runs[1], rel=0.01)
 
 
 def advance(model, optimizer, steps):
@@ -65,6 +80,7 @@ def run_rank(folder, world, rank):
     losses = advance(*saved, 3)
     assert losses[-1] < losses[0]
     assert advance(*start(offload_policy=CPUOffloadPolicy(pin_memory=DEVICE == "cuda")), 3) == losses
+    check_8_bit_communication(losses)
     lowbit.save_checkpoint(folder / "run", *saved)
     lowbit.load_checkpoint(folder / "run", *resumed)
     assert advance(*resumed, 3) == advance(*saved, 3)

@@ -1,16 +1,25 @@
 """Opens a checkpoint in the format that it was published in."""
 
 import os
+from collections.abc import Mapping
+from contextlib import nullcontext
 from typing import Any
 
 from lowbit.formats.schemes import WeightFormat
 from lowbit.integrations.layouts.base import refuse
+from lowbit.integrations.load.sharding import Sharding
 
 QUANTIZE_OPTIONS = ("block_size", "zero_point", "residual_bits", "seed")
 
 
 def load_pretrained(
-    name: str | os.PathLike[str], format: str | None = None, model_class: Any = None, **from_pretrained_arguments: Any
+    name: str | os.PathLike[str],
+    format: str | None = None,
+    model_class: Any = None,
+    *,
+    mesh: Any = None,
+    shard_options: Mapping[str, Any] | None = None,
+    **from_pretrained_arguments: Any,
 ) -> Any:
     """Load a model whose quantized weights can all be trained. It never exists in full precision.
 
@@ -21,6 +30,9 @@ def load_pretrained(
         name: A name on the Hugging Face hub, or a folder.
         format: None keeps the folder's codes and scales exactly. Any format of `quantize_` converts them.
         model_class: A class of transformers or diffusers, or an auto class. None takes the one that the config names.
+        mesh: A `DeviceMesh`. Each block is sharded over it with FSDP2, and a rank holds only its own shard, even while
+            it loads. Call this on every rank.
+        shard_options: `mp_policy`, `offload_policy` and `reshard_after_forward`, as in `fully_shard`.
         from_pretrained_arguments: Such as `dtype`, `device_map` and `subfolder`. Also `block_size`, `zero_point`,
             `residual_bits` and `seed`, as in `quantize_`.
 
@@ -45,14 +57,28 @@ def load_pretrained(
     if arguments.get("gguf_file"):
         refuse("GGUF")
     is_diffusers = hasattr(model_class, "load_config")
+    if shard_options and mesh is None:
+        raise ValueError("shard_options are for a model that is sharded. Pass mesh too.")
+    if mesh is not None and (is_diffusers or arguments.get("device_map") is not None):
+        raise ValueError("mesh is for a model of transformers, without a device_map. Load it, and call fully_shard.")
+    sharding = None if mesh is None else Sharding(mesh, dict(shard_options or {}))
     hub_options = {key: arguments[key] for key in source.HUB_OPTIONS if key in arguments}
     opened = source.Source(name, "diffusion_pytorch_model" if is_diffusers else "model", hub_options)
     if options and format is None and opened.layout is None:
         raise ValueError(f"{next(iter(options))} is for weights that are quantized now. Pass format too.")
+    if sharding and format and opened.is_packed:
+        raise ValueError("A packed folder is sharded in its own format. Leave out format, or convert it first.")
     if is_diffusers:  # both libraries are optional
-        from lowbit.integrations.load.diffusers import load
+        from lowbit.integrations.load import diffusers
+
+        result = diffusers.load(opened, format, model_class, options, arguments)
     else:
-        from lowbit.integrations.load.transformers import load
-    result = load(opened, format, model_class, options, arguments)
-    setattr(result[0] if isinstance(result, tuple) else result, source.ATTRIBUTE, opened)  # with output_loading_info
+        from lowbit.integrations.load import transformers
+
+        with sharding.cutting() if sharding else nullcontext():
+            result = transformers.load(opened, format, model_class, options, arguments, one_by_one=bool(sharding))
+    model = result[0] if isinstance(result, tuple) else result  # with output_loading_info
+    setattr(model, source.ATTRIBUTE, opened)
+    if sharding:
+        sharding.finish(model)
     return result

@@ -18,17 +18,25 @@ from lowbit.notices import warn_once
 from lowbit.tensor import QuantizedWeight
 from lowbit.tensor.matrices import joined
 
+_ARE_FOR_FILES = frozenset(["variant", "use_safetensors"])
+
 
 def load(
-    source: Source, format: str | None, model_class: Any, options: dict[str, Any], arguments: dict[str, Any]
+    source: Source,
+    format: str | None,
+    model_class: Any,
+    options: dict[str, Any],
+    arguments: dict[str, Any],
+    one_by_one: bool,
 ) -> Any:
+    """With `one_by_one`, no file stays mapped while a plain folder is read."""
     model_class = model_class or _class_named_by(source)
     if source.is_packed:
         result = model_class.from_pretrained(source.name, **arguments)
         if format:
             quantize_(result[0] if isinstance(result, tuple) else result, format, **options)
         return result
-    if source.layout is None:
+    if source.layout is None and not (one_by_one and source.headers and _ARE_FOR_FILES.isdisjoint(arguments)):
         config = LowbitConfig(format, **options) if format else None
         return model_class.from_pretrained(source.name, quantization_config=config, **arguments)
 
@@ -45,7 +53,7 @@ def load(
     if not issubclass(model_class, transformers.PreTrainedModel):
         with torch.device("meta"):
             model_class = type(model_class.from_config(config, **trust))
-    dtype = (config.dtype or torch.bfloat16) if dtype in (None, "auto") else dtype
+    dtype = (config.dtype or _dtype_of(source)) if dtype in (None, "auto") else dtype
     dtype = getattr(torch, dtype) if isinstance(dtype, str) else dtype
     if model_class.can_generate() and "generation_config" not in arguments:
         try:
@@ -53,9 +61,10 @@ def load(
         except OSError:  # the folder has none
             arguments["generation_config"] = transformers.GenerationConfig.from_model_config(config)
 
-    own = _format_of(source)
+    own = _format_of(source) if source.layout else None
     keeps = format is None or (format == own and not options.get("block_size") and not options.get("zero_point"))
-    ours = LowbitConfig(format or own, source=source.name, keeps_codes=keeps, **options)
+    published: dict[str, Any] = {"source": source.name, "keeps_codes": keeps} if own else {}
+    ours = LowbitConfig(held_in, **published, **options) if (held_in := format or own) else None
     state = {name: _Unread(source, name, dtype) for name in (*source.schemes, *source.plain_keys())}
     wants_info = arguments.pop("output_loading_info", False)
     with _KeepingCodes():
@@ -83,6 +92,11 @@ def _class_named_by(source: Source) -> Any:
         raise TypeError(f"This is a model of diffusers. Pass model_class=diffusers.{source.config.get('_class_name')}.")
     named = (getattr(transformers, name, None) for name in source.config.get("architectures") or ())
     return next(filter(None, named), transformers.AutoModelForCausalLM)
+
+
+def _dtype_of(source: Source) -> torch.dtype:
+    floats = (each.dtype for each in source.headers.values() if each.is_floating_point() and not source.layout)
+    return next(floats, torch.bfloat16)
 
 
 def _format_of(source: Source) -> str:

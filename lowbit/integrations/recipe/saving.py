@@ -3,6 +3,7 @@
 import os
 import zlib
 from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from lowbit.checkpoint.run import Run
 from lowbit.integrations import saving
 from lowbit.integrations.export import folder
 from lowbit.integrations.load.bitsandbytes import ORIGIN
-from lowbit.integrations.methods import replace_method
+from lowbit.integrations.methods import replace_method, replaced
 from lowbit.integrations.transformers.quantizer import LowbitQuantizer
 from lowbit.nn.state_dicts import saving_in_own_dtype
 from lowbit.recipes import trains_adapter
@@ -76,11 +77,15 @@ def save_model(trainer: Any, original: Callable[..., Any], *args: Any, **kwargs:
     if is_checkpoint and writes:  # an earlier run may have used this folder
         (root / _FINGERPRINT).unlink(missing_ok=True)
         (root / EXACT_WEIGHTS).unlink(missing_ok=True)
-    if is_sharded and (_is_exported(model) or (not is_checkpoint and _would_save_nothing(trainer))):
-        folder.export(model, root, None, None)
-        if writes and trainer.processing_class is not None:
-            trainer.processing_class.save_pretrained(root)
-    original(*args, **kwargs)
+    with ExitStack() as patches:
+        if is_sharded and _is_whole_model(model) and (_is_exported(model) or not is_checkpoint or _has_full(trainer)):
+            folder.export(model, root, None, None)
+            if writes and trainer.processing_class is not None:
+                trainer.processing_class.save_pretrained(root)
+            # The Trainer would now gather the whole model on one rank, to write it again.
+            patches.enter_context(replaced(trainer.accelerator, "get_state_dict", lambda *_, **__: {}))
+            patches.enter_context(replaced(model, "save_pretrained", lambda *_, **__: None))
+        original(*args, **kwargs)
     if not is_checkpoint or not _trains_quantized(model):
         return
     if is_sharded:
@@ -105,14 +110,13 @@ def _fingerprint_of(root: Path) -> str:
     return str(checksum)
 
 
-def _would_save_nothing(trainer: Any) -> bool:
+def _is_whole_model(model: nn.Module) -> bool:
+    return _is_exported(model) or (hasattr(type(model), "base_model_prefix") and not trains_adapter(model))
+
+
+def _has_full(trainer: Any) -> bool:
     """Under FSDP the Trainer writes a model only if its state dicts are full ones."""
-    is_whole_model = hasattr(type(trainer.model), "base_model_prefix") and not trains_adapter(trainer.model)
-    return (
-        trainer.is_fsdp_enabled
-        and is_whole_model
-        and "FULL" not in str(trainer.accelerator.state.fsdp_plugin.state_dict_type)
-    )
+    return not trainer.is_fsdp_enabled or "FULL" in str(trainer.accelerator.state.fsdp_plugin.state_dict_type)
 
 
 def load_checkpoint(trainer: Any, original: Callable[..., Any], saved: str, *args: Any, **kwargs: Any) -> None:

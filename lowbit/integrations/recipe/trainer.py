@@ -109,6 +109,8 @@ class _RecipeCallback(LowbitCallback):
         mode = mode if self._recipe.gradients and has_large else "plain"
         for each in (each for each in others if isinstance(each, LowbitCallback)):
             mode, each.sets_up_gradients = mode if each.mode == "auto" else each.mode, False
+            self.communicate = each.communicate
+            mode = "gradients" if self.communicate and mode == "plain" else mode
         self.mode = mode
         super()._set_up_gradients(args, model, optimizer)
 

@@ -10,6 +10,8 @@ from transformers.trainer_callback import CallbackHandler
 
 from lowbit import compat
 from lowbit.insight.diagnosis import diagnose
+from lowbit.insight.report import memory_report
+from lowbit.insight.sizes import format_size
 from lowbit.integrations.transformers.arguments import pass_on_arguments
 from lowbit.nn.gradients import GradientQuantizer, quantize_gradients_, quantizes_gradients
 from lowbit.notices import warn_once
@@ -33,24 +35,27 @@ class LowbitCallback(TrainerCallback):
             otherwise "gradients". "plain" leaves them as they are.
         diagnose_every: Every so many steps, log the headline figures of `lowbit.diagnose` as "lowbit/...", and warn
             of the parameters that are at risk.
+        communicate: On several ranks, send the gradients between them in 8 bits too.
 
     Example:
         >>> from lowbit.integrations.transformers import LowbitCallback
         >>> callbacks = [LowbitCallback()]  # for Trainer(..., callbacks=callbacks)
     """
 
-    def __init__(self, mode: str = "auto", diagnose_every: int | None = None) -> None:
+    def __init__(self, mode: str = "auto", diagnose_every: int | None = None, *, communicate: bool = False) -> None:
+        if communicate and mode in ("backward", "plain"):
+            raise ValueError(f"communicate=True is for gradients in 8 bits, which mode={mode!r} rules out.")
         if mode not in _MODES:
             raise ValueError(f"Unknown mode {mode!r}. Choose one of {', '.join(map(repr, _MODES))}.")
         if diagnose_every is not None and (type(diagnose_every) is not int or diagnose_every < 1):
             raise ValueError(f"diagnose_every must be a number of steps from 1 up, or None, not {diagnose_every!r}.")
-        self.mode, self.diagnose_every = mode, diagnose_every
+        self.mode, self.diagnose_every, self.communicate = mode, diagnose_every, communicate
         self.sets_up_gradients = True  # unless a recipe does
         self._figures: dict[str, float] = {}
         self._gradients: GradientQuantizer | None = None
         self._stepping: StepInBackward | None = None
         self._hidden_norm: tuple[TrainingArguments, float] | None = None
-        self._is_first_step = False
+        self._is_first_step = self._is_sending = self._is_under_ddp = False
 
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **parts: Any
@@ -77,8 +82,14 @@ class LowbitCallback(TrainerCallback):
             self._is_first_step = True
             if self.mode == "auto":
                 self._stepping.fall_back_silently()
-        if self.mode != "plain" and (accumulates or not self._stepping) and not quantizes_gradients(model):
-            self._gradients = quantize_gradients_(model, "8bit")
+        if self.mode == "plain" or (self._stepping and not accumulates) or quantizes_gradients(model):
+            return
+        self._is_sending = self.communicate and args.world_size > 1
+        self._is_under_ddp = compat.reducing_wrapper(set(map(id, model.parameters()))) == "DistributedDataParallel"
+        if self._is_under_ddp and args.should_log:
+            warn_once(_savings_of_fsdp2(model, optimizer, args.world_size))
+        if self._is_sending or not self._is_under_ddp:
+            self._gradients = quantize_gradients_(model, "8bit", communicate=self._is_sending)
 
     def _may_clip_in_backward(self) -> bool:
         return False
@@ -88,7 +99,8 @@ class LowbitCallback(TrainerCallback):
         clipping = f", clipped to {args.max_grad_norm}" * ((args.max_grad_norm or 0) > 0)
         if self._stepping:
             return "applied and freed during backward" + (clipping and f"{clipping} by the norm of the step before")
-        return ("held in 8 bits" if self._gradients else "plain") + clipping
+        held = "held in 8 bits" if self._gradients and not self._is_under_ddp else "plain"
+        return held + ", sent in 8 bits" * self._is_sending + clipping
 
     def on_step_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         """The first step shows whether the loop changes the gradients. The Trainer's own clipping must not count."""
@@ -146,3 +158,15 @@ class LowbitCallback(TrainerCallback):
 def _allows_stepping_in_backward(args: TrainingArguments, optimizer: torch.optim.Optimizer) -> bool:
     is_alone = args.world_size == 1 and getattr(optimizer, "scaler", None) is None
     return is_alone and not args.torch_compile and can_step_alone(unwrapped(optimizer))
+
+
+def _savings_of_fsdp2(model: nn.Module, optimizer: Any, ranks: int) -> str:
+    sizes = memory_report(model, unwrapped(optimizer)).bytes
+    trained = [param for param in model.parameters() if param.requires_grad]
+    shared = sizes["weights"] + sizes["state"] + sizes["masters"]
+    now = shared + sum(param.numel() * param.element_size() for param in trained)
+    then = (shared + sum(param.numel() for param in trained)) // ranks
+    return (
+        f"Under DDP lowbit cannot hold gradients in 8 bits. Weights, gradients and state take {format_size(now)} on "
+        f"each rank, and would take {format_size(then)} under FSDP2. To switch, pass fsdp=True to TrainingArguments."
+    )

@@ -92,6 +92,8 @@ class LowBitStore(StateStore):
     def check_param(self, ref: ParamRef) -> None:
         check_parameter(ref, self.takes_sparse)
         masters.master_dtype(ref)
+        if ref.group["master_weight_bits"] and not self.optimizer.state.get(ref.param) and compat.is_within_deepspeed():
+            raise ValueError("DeepSpeed keeps FP32 weights of its own, so master_weight_bits cannot act. Leave it out.")
         peer_options.overrides_of(self.optimizer, ref)
         for key, value in self.optimizer.state.get(ref.param, {}).items():
             if isinstance(value, Tensor) and not access.has_memory(compat.local(value)):

@@ -61,6 +61,8 @@ def _copy_quantized(target: QuantizedTensor, source: QuantizedTensor, non_blocki
     ):
         convert(own.packed.region(target._window.region), other.packed.region(source._window.region))
     else:
+        if is_same_format and other.is_full_width and not own.is_full_width and not target.is_meta:
+            own.unrounded, own.with_residual = own.exact_in(own.whole).cpu(), None  # for a master that is still to come
         if other.knows_more and own.unrounded is None:
             own.start_residual()
         target._write(source._most_exact(), stochastic=False)

@@ -8,8 +8,10 @@ from torch import Tensor
 
 from lowbit import compat
 from lowbit.notices import warn_once
+from lowbit.tensor.ops import views
 from lowbit.tensor.ops.fallback import on_decoded_values
 from lowbit.tensor.quantized import QuantizedTensor, plain
+from lowbit.tensor.weight import QuantizedWeight
 
 
 def communicate(op: compat.Op, first: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -44,9 +46,19 @@ def concatenate(op: compat.Op, tensors: list[Tensor], *args: Any) -> Tensor:
 
 
 def gather(op: compat.Op, tensor: QuantizedTensor, *args: Any) -> Tensor:
-    """DTensor pads and gathers with these. In FP32, a full state dict can carry the residual."""
-    is_exact = tensor.dtype == torch.float32 and tensor._payload.with_residual and not tensor._payload.is_full_width
-    return op(_exact(tensor) if is_exact and _is_exact_transfer() else plain(tensor), *args)
+    """DTensor pads and gathers with these. A full state dict gets FP32 values, which give the same codes back."""
+    if not (isinstance(tensor, QuantizedWeight) and tensor.dtype == torch.float32 and _is_exact_transfer()):
+        return op(plain(tensor), *args)
+    is_served = compat.is_within(compat.Need.SERVED_TRANSFER) and not compat.is_within(compat.Need.EXACT_STATE_DICT)
+    # A master travels with the optimizer's state. It comes here too if new shards would cut its weight's blocks.
+    is_exact = tensor._has_spanning_blocks or not tensor._payload.is_full_width
+    return op(_exact(tensor) if is_exact and not is_served else tensor.dequantize(torch.float32), *args)
+
+
+def split(op: compat.Op, tensor: QuantizedTensor, *args: Any) -> Any:
+    """`distribute_tensor` scatters the pieces in a nested list, which PyTorch reads without asking a subclass."""
+    is_scattered = compat.is_within(compat.Need.PLAIN_PIECES)
+    return op(_exact_as_it_appears(tensor), *args) if is_scattered else views.view(op, tensor, *args)
 
 
 def _exact(tensor: Tensor) -> Tensor:
@@ -72,6 +84,7 @@ compat.on_fsdp1_inspection(QuantizedTensor, _refuse_flattening)
 
 HANDLERS: dict[compat.Op, Callable[..., Any]] = {
     torch.ops.aten.cat.default: concatenate,
+    torch.ops.aten.split.Tensor: split,
     torch.ops.aten.constant_pad_nd.default: gather,
 }
 if torch.distributed.is_available():

@@ -65,11 +65,16 @@ def new_like(op: compat.Op, tensor: QuantizedTensor, *size: Any, **options: Any)
     shape = size[0] if size else tensor.shape
     if dtype not in _APPEARANCES or (isinstance(tensor, QuantizedWeight) and not _replaces_weight(op, options)):
         return torch.zeros(shape, dtype=dtype, device=device)
+    new = zeros_in_format_of(tensor, shape, dtype, device)
+    new._payload.is_padded = op is aten.new_zeros.default and isinstance(tensor, QuantizedWeight)
+    return new
+
+
+def zeros_in_format_of(tensor: QuantizedTensor, shape: Any, dtype: torch.dtype, device: Any) -> QuantizedTensor:
     new = tensor._zeros(tensor._encoding, shape, dtype, device, tensor._payload.noise_key)
     model = tensor._payload
     new._payload.residual_bits, new._payload.is_trainable = model.residual_bits, model.is_trainable
     new._payload.grid = model.grid
-    new._payload.is_padded = op is aten.new_zeros.default and isinstance(tensor, QuantizedWeight)
     if model.unrounded is not None:
         new._payload.keep_unrounded(model.unrounded.dtype)
     return new

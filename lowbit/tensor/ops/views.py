@@ -33,6 +33,8 @@ def reinterpret(op: compat.Op, tensor: QuantizedTensor, shape_or_dtype: Any) -> 
 
 def detach(op: compat.Op, tensor: QuantizedTensor) -> QuantizedTensor:
     """Needed by `nn.Parameter`, and whenever autograd saves a weight."""
+    if isinstance(tensor, torch.nn.Parameter) and compat.is_within_deepspeed():
+        raise TypeError("DeepSpeed cannot hold quantized weights. Use fully_shard, or call lowbit.dequantize_ first.")
     return _alias(tensor, tensor.shape, tensor.stride(), int(tensor.storage_offset()))
 
 

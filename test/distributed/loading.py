@@ -1,0 +1,102 @@
+"""Scenarios of `load_pretrained` straight into shards."""
+
+import weakref
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from distributed.common import assert_equal_on_all_ranks, exact, line, push, scenario
+from helpers import assert_same
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
+
+import lowbit
+from lowbit import compat
+from lowbit.optim import AdamW8bit
+
+CASES = {  # the model, the folder's format and layout, and the format to load it in
+    "plain": ("tied", None, None, None),
+    "converted": ("ragged", None, None, "int12"),
+    "short rows": ("uneven", None, None, "nf4"),
+    "int4": ("llama", "int4", "compressed-tensors", None),
+    "nvfp4": ("tied", "nvfp4", "compressed-tensors", None),
+    "experts": ("mixtral", "int4", "compressed-tensors", None),
+    "gpt-oss": ("gpt-oss", "mxfp4", "mxfp4", None),
+    "bitsandbytes": ("gpt2", "nf4", "bitsandbytes", None),
+    "packed": ("llama", "fp8", "packed", None),
+}
+
+
+def folder_for(path, name):
+    pytest.importorskip("transformers")
+    from pretrained_models import new_model
+
+    kind, format, layout, _ = CASES[name]
+    model = new_model(kind, torch.bfloat16)
+    if layout in (None, "packed"):
+        model.save_pretrained(path / "in")  # only rank 0 writes
+        dist.barrier()
+    if layout == "packed":
+        lowbit.load_pretrained(path / "in", format).save_pretrained(path / "packed")
+        dist.barrier()
+        return path / "packed"
+    if layout:
+        chosen = (lambda _, name: name.endswith("experts")) if layout == "mxfp4" else None
+        lowbit.export_pretrained(lowbit.quantize_(model, format, chosen), path / "in", layout)
+    return path / "in"
+
+
+@scenario(CASES, worlds=[3])
+def shards_are_those_of_the_whole_model_and_export_as_it_does(path, name):
+    from pretrained_models import logits
+
+    folder = folder_for(path, name)
+    sharded, whole, later = (lowbit.load_pretrained(folder, CASES[name][3], mesh=x) for x in (line(), None, None))
+    for module in (*(x for x in later.modules() if type(x).__name__ in later._no_split_modules), later):
+        fully_shard(module, mesh=line())
+    assert_same(*({key: compat.local(x).detach() for key, x in each.named_parameters()} for each in (sharded, later)))
+    if name not in ("short rows", "packed", "converted"):
+        for each, model in (("sharded", sharded), ("whole", whole)):
+            lowbit.export_pretrained(model, path / each)
+        assert (path / "sharded/model.safetensors").read_bytes() == (path / "whole/model.safetensors").read_bytes()
+    assert_same(*(exact(push(each, AdamW8bit(each.parameters(), lr=1e-2), 3)) for each in (sharded, later)))
+    assert_same(logits(sharded), logits(later))
+
+
+@scenario(["plain", "converted", "int4"], worlds=[2])
+def only_one_whole_matrix_is_alive_at_a_time(path, name):
+    from lowbit.integrations.load.source import Source
+
+    folder, load, alive = folder_for(path, name), Source.load, []
+
+    def watched(source, *arguments):
+        assert sum(each() is not None for each in alive) <= 1
+        if (tensor := load(source, *arguments)).dim() > 1:
+            alive.append(weakref.ref(getattr(tensor, "codes", tensor).untyped_storage()))
+        return tensor
+
+    with mock.patch.object(Source, "load", watched):
+        lowbit.load_pretrained(folder, CASES[name][3], mesh=line())
+    assert len(alive) >= 8
+
+
+@scenario(worlds=[2])
+def replicas_get_one_new_head_and_options_reach_fully_shard(path):
+    import transformers
+
+    folder, mesh = folder_for(path, "int4"), init_device_mesh("cpu", (2, 1), mesh_dim_names=("replicate", "shard"))
+    torch.manual_seed(dist.get_rank())
+    options = {"offload_policy": CPUOffloadPolicy(pin_memory=False)}
+    cls = transformers.AutoModelForSequenceClassification
+    model = lowbit.load_pretrained(folder, None, cls, mesh=mesh, shard_options=options)
+    assert_equal_on_all_ranks(exact((model, None)))
+    assert model.score.weight.to_local().any()
+    for wrong, message in [
+        ({"mesh": 2}, "must be a DeviceMesh"),
+        ({"shard_options": options}, "Pass mesh too"),
+        ({"mesh": mesh, "device_map": "cpu"}, "without a device_map"),
+        ({"mesh": mesh, "shard_options": {"policy": 1}}, "takes mp_policy"),
+    ]:
+        with pytest.raises((TypeError, ValueError), match=message):
+            lowbit.load_pretrained(folder, **wrong)
