@@ -102,6 +102,27 @@ def test_under_other_launchers(launcher, ranks, tmp_path):
     assert (tmp_path / "out/checkpoint-2/lowbit/weights.safetensors").exists()
 
 
+def test_under_fsdp2(tmp_path):
+    pytest.importorskip("datasets")
+    code = """if True:
+        import os
+        from distributed.wrappers import as_if_fsdp2
+        from tiny_trainer import llama, trainer_for
+
+        trainer = trainer_for(llama(), "out", max_steps=2)
+        trainer.is_fsdp_enabled = True
+        with as_if_fsdp2(trainer.accelerator, "", "transformer_based_wrap"):
+            trainer.train()
+            trainer.save_model()
+        print(f"a shard in {trainer.model.lm_head.weight.to_local().format}\\n", end="", flush=True)
+        os._exit(0)
+    """
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "2"]
+    result = run(tmp_path, code, launcher=[*torchrun, *RUN[1:]])
+    assert (result.returncode, result.stdout.count("a shard in int12")) == (0, 2), result.stderr
+    assert (tmp_path / "out/model.safetensors").exists()
+
+
 def test_the_lowbit_command_runs_trls_and_the_run_resumes(tmp_path):
     pytest.importorskip("trl")
     from tiny_trainer import TEXTS, llama, tokenizer

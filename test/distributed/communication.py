@@ -28,9 +28,10 @@ def wrap(model, kind):
     world = dist.get_world_size()
     if kind.startswith("ddp"):
         return DistributedDataParallel(model, gradient_as_bucket_view=kind == "ddp views", bucket_cap_mb=0.1)
+    if torch.__version__ < "2.9":
+        pytest.skip("FSDP2 takes a custom reduce-scatter from PyTorch 2.9")
     if kind == "replicate":
-        from torch.distributed._composable.replicate_with_fsdp import replicate
-
+        replicate = pytest.importorskip("torch.distributed._composable.replicate_with_fsdp").replicate
         for module in (*model.children(), model):
             replicate(module, mesh=init_device_mesh("cpu", (world,), mesh_dim_names=("replicate",)))
         return model

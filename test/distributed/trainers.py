@@ -91,6 +91,16 @@ def a_recipe_resumes_and_saves(path, kind, origin):
     check_resuming_and_saving(path, kind, origin)
 
 
+@scenario(worlds=[2])
+def the_last_checkpoint_can_be_the_best_with_sharded_state_dicts(path):
+    pytest.importorskip("datasets")
+    from tiny_trainer import llama
+
+    best = {"eval_strategy": "steps", "eval_steps": 2, "load_best_model_at_end": True, "max_steps": 4}
+    trainer = train(path, "SHARDED_STATE_DICT", llama(), recipe="balanced", **best)
+    assert trainer.state.best_model_checkpoint == str(path / "checkpoint-4")
+
+
 def check_resuming_and_saving(path, kind, origin):
     pytest.importorskip("datasets"), pytest.importorskip("compressed_tensors")
     from tiny_trainer import llama

@@ -77,6 +77,10 @@ def save_model(trainer: Any, original: Callable[..., Any], *args: Any, **kwargs:
     if is_checkpoint and writes:  # an earlier run may have used this folder
         (root / _FINGERPRINT).unlink(missing_ok=True)
         (root / EXACT_WEIGHTS).unlink(missing_ok=True)
+    if is_checkpoint and is_sharded:
+        # The Trainer takes a checkpoint for the best only if its folder exists. With sharded state dicts it looks
+        # before it has made that, so ranks disagree: they hang, or load an earlier checkpoint.
+        root.mkdir(parents=True, exist_ok=True)
     with ExitStack() as patches:
         if is_sharded and _is_whole_model(model) and (_is_exported(model) or not is_checkpoint or _has_full(trainer)):
             folder.export(model, root, None, None)
