@@ -15,9 +15,8 @@ from lowbit.checkpoint.stored import Stored
 from lowbit.formats.layout import Layout
 from lowbit.tensor import QuantizedTensor, access
 
-Readers = dict[
-    str, Callable[[], Tensor]
-]  # by name. A quantized weight is read as one, or as the FP32 values that it shows
+# By name. A quantized weight is read as one, or as the FP32 values that it shows.
+Readers = dict[str, Callable[[], Tensor]]
 
 _METADATA = ".metadata"
 _MODULES_IN_METADATA = ("metadata", "filesystem", "planner")
@@ -69,19 +68,28 @@ def _dcp_readers(path: Path, key: str | None) -> Readers:
     except (pickle.UnpicklingError, EOFError, AttributeError) as error:
         raise ValueError(f"{path / _METADATA} is damaged ({error}). Restore it from another copy.") from error
     tensors = {name: entry for name, entry in metadata.state_dict_metadata.items() if hasattr(entry, "chunks")}
-    routes = {name: (metadata.planner_data or {}).get(name, (name,)) for name in tensors}
-    keys = sorted({str(route[0]) for route in routes.values() if len(route) > 1})
-    key = key or ("model" if "model" in keys else keys[0] if len(keys) == 1 else None)
-    if (keys or key) and key not in keys:
-        raise ValueError(f"{path} has the entries {keys}. Name the model's as the key.")
+    routes = {name: tuple(map(str, (metadata.planner_data or {}).get(name, (name,)))) for name in tensors}
     places = {(index.fqn, tuple(index.offset or ())): place for index, place in metadata.storage_data.items()}
 
     def reader(name: str) -> Callable[[], Tensor]:
         offsets = [tuple(chunk.offsets) for chunk in tensors[name].chunks]
         return lambda: _joined(tensors[name].size, [(each, _read(path, places[name, each])) for each in offsets])
 
-    chosen = {name: route[1:] if key else route for name, route in routes.items() if not key or route[0] == key}
-    return {".".join(map(str, route)): reader(name) for name, route in chosen.items() if route}
+    return {own: reader(name) for own, name in _names_in_model(routes, key, path).items()}
+
+
+def _names_in_model(routes: dict[str, tuple[str, ...]], key: str | None, path: Path) -> dict[str, str]:
+    """Each saved name, by the name in the model. A route has the keys that lead to a tensor in the saved dict."""
+    entries: dict[str, dict[str, str]] = {}
+    for name, route in routes.items():
+        entries.setdefault(".".join(route[:-1]), {})[route[-1]] = name
+    if key is None:
+        models = [each for each in entries if each.rpartition(".")[2] == "model"]
+        key = models[0] if len(models) == 1 else ""
+    if key not in entries:
+        known = sorted(entries, key=len)[:5]
+        raise ValueError(f"{path} has tensors under keys such as {known}. Pass the model's as the key.")
+    return entries[key]
 
 
 def _read(path: Path, place: Any) -> Tensor:

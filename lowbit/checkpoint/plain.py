@@ -67,9 +67,5 @@ def full_precision_state_dict(model: nn.Module, optimizer: Optimizers = None) ->
 def full_precision(tensor: Any, state: dict[str, Any]) -> Tensor:
     """A whole copy of the exact values on the CPU, from the master in the optimizer's `state` if there is one."""
     if tensor.dtype in FLOAT_DTYPES and tensor.layout == torch.strided:
-        return gathered(compat.shard_like(tensor, exact_shard(tensor, state))).cpu()
-    return gathered(tensor).detach().to("cpu", copy=True)
-
-
-def gathered(tensor: Any) -> Tensor:
-    return tensor.full_tensor() if compat.is_dtensor(tensor) else tensor
+        return compat.gathered(compat.shard_like(tensor, exact_shard(tensor, state))).cpu()
+    return compat.gathered(tensor).detach().to("cpu", copy=True)

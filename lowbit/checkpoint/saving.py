@@ -96,7 +96,7 @@ class _Snapshot:
     def gather_irregular_state(self) -> None:
         """These are collectives, so they wait until all ranks are known to have got this far."""
         for sharded, whole in self._irregular.values():
-            whole.copy_(sharded.full_tensor())
+            whole.copy_(compat.gathered(sharded))
 
     def contents(self, results: list[_Written]) -> Json:
         tensors: Json = {name: {"shape": list(each.tensor.shape), "chunks": []} for name, each in self.sources.items()}

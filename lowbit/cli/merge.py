@@ -14,7 +14,7 @@ _DTYPES = ("float32", "bfloat16", "float16")
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("checkpoint", type=Path, help="a folder from accelerate, dcp.save or lowbit.save_checkpoint")
     parser.add_argument("output", type=Path, help="the folder for model.safetensors")
-    parser.add_argument("--key", help="the model's entry in the dict that dcp.save was given, if it is not 'model'")
+    parser.add_argument("--key", help="the model's place in the dict that dcp.save was given, as in app.net")
     parser.add_argument("--dtype", choices=_DTYPES, help="of all floats. Otherwise quantized weights become FP32")
 
 

@@ -5,6 +5,7 @@ from lowbit.compat.callers import CALLERS, Caller, Need, is_within, is_within_de
 from lowbit.compat.dtensor import (
     dtensor_like,
     functional_all_gather,
+    gathered,
     is_dtensor,
     local,
     placed_like,

@@ -20,6 +20,15 @@ def local(tensor: Any) -> Any:
     return tensor._local_tensor if type(tensor).__name__ == "DTensor" else tensor
 
 
+def gathered(tensor: Any) -> Tensor:
+    """The whole tensor. A shard that FSDP2 has offloaded travels through the mesh's device, as NCCL needs."""
+    if not is_dtensor(tensor):
+        return tensor
+    if tensor.device.type == (mesh_device := tensor.device_mesh.device_type):
+        return tensor.full_tensor()
+    return tensor.to(mesh_device).full_tensor().to(tensor.device)
+
+
 def shards_of(dtensors: Iterable[Any]) -> list[Any]:
     """`local` for many tensors, which must all be DTensors."""
     return list(map(operator.attrgetter("_local_tensor"), dtensors))

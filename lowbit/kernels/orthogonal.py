@@ -88,7 +88,7 @@ def _alone(ref: Matrix, update: Tensor) -> Tensor:
         "lowbit's Muon shares the work only for matrices that are sharded by rows. Every rank repeats the others'."
     )
     sharded: Any = compat.shard_like(ref.param, update)
-    return compat.local(compat.placed_like(ref.param, _of_whole(ref, sharded.full_tensor()))).contiguous()
+    return compat.local(compat.placed_like(ref.param, _of_whole(ref, compat.gathered(sharded)))).contiguous()
 
 
 def _one_each(

@@ -64,6 +64,21 @@ def shards_are_those_of_the_whole_model_and_export_as_it_does(path, name):
     assert_same(logits(sharded), logits(later))
 
 
+@scenario([False, True], worlds=[2])
+def a_head_in_the_file_is_tied_only_if_it_equals_the_embedding(path, differs):
+    pytest.importorskip("transformers")
+    from pretrained_models import logits, new_model
+
+    model = new_model("tied", torch.bfloat16)
+    model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.detach().clone())
+    model.lm_head.weight.data[-1] += differs
+    model.save_pretrained(path)
+    dist.barrier()
+    sharded = lowbit.load_pretrained(path, mesh=line())
+    assert (sharded.lm_head.weight is sharded.model.embed_tokens.weight) != differs
+    assert_same(logits(sharded), logits(model.eval()))
+
+
 @scenario(["plain", "converted", "int4"], worlds=[2])
 def only_one_whole_matrix_is_alive_at_a_time(path, name):
     from lowbit.integrations.load.source import Source

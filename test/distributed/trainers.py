@@ -101,6 +101,18 @@ def the_last_checkpoint_can_be_the_best_with_sharded_state_dicts(path):
     assert trainer.state.best_model_checkpoint == str(path / "checkpoint-4")
 
 
+@scenario(worlds=[2])
+def a_model_that_differs_from_its_config_is_saved(path):
+    pytest.importorskip("datasets")
+    from safetensors.torch import load_file
+    from tiny_trainer import llama
+
+    model = llama()
+    model.value_head = torch.nn.Linear(8, 2).requires_grad_(False)
+    train(path, "FULL_STATE_DICT", model, max_steps=2)
+    assert "value_head.weight" in load_file(path / "final/model.safetensors")
+
+
 def check_resuming_and_saving(path, kind, origin):
     pytest.importorskip("datasets"), pytest.importorskip("compressed_tensors")
     from tiny_trainer import llama

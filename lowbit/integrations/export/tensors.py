@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from lowbit import compat
-from lowbit.checkpoint.plain import full_precision, gathered
+from lowbit.checkpoint.plain import full_precision
 from lowbit.checkpoint.run import Run
 from lowbit.formats.schemes import Scheme, storage_for
 from lowbit.integrations.export import readers
@@ -27,7 +27,7 @@ def plain(tensor: Tensor) -> Tensor:
     """The whole tensor as its layer sees it."""
     if isinstance(compat.local(tensor), QuantizedWeight):
         return _served(tensor, tensor.dtype)
-    return gathered(tensor).detach().cpu()
+    return compat.gathered(tensor).detach().cpu()
 
 
 def refuse_nan(values: Tensor, name: str) -> None:
@@ -42,7 +42,7 @@ def _whole(weight: Tensor) -> Any:
 def _served(weight: Tensor, dtype: torch.dtype) -> Tensor:
     if (whole := _whole(weight)) is not None:
         return whole.dequantize(dtype).cpu()
-    return gathered(compat.shard_like(weight, compat.local(weight).dequantize(dtype))).cpu()
+    return compat.gathered(compat.shard_like(weight, compat.local(weight).dequantize(dtype))).cpu()
 
 
 def packed(

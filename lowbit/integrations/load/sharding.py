@@ -2,6 +2,7 @@
 
 import os
 import threading
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from lowbit import compat
-from lowbit.tensor import access
+from lowbit.tensor import QuantizedTensor, access
 
 _ONE_THREAD = "HF_DEACTIVATE_ASYNC_LOAD"  # or transformers would read all tensors long before their turn
 
@@ -49,8 +50,7 @@ class Sharding:
     def _cut(self, param: nn.Parameter) -> nn.Parameter:
         rows = -(-len(param) // self._mesh.size(-1))
         start = self._mesh.get_local_rank(self._mesh.ndim - 1) * rows
-        # It repeats the first row, since transformers compares two tensors before it ties them.
-        placeholder = nn.Parameter(access.copy_of_rows(param, 0, 1, "cpu").expand(param.shape), param.requires_grad)
+        placeholder = nn.Parameter(_checksum_row(param.detach()).expand(param.shape), param.requires_grad)
         vars(placeholder)["_is_hf_initialized"] = True
         blank = nn.Parameter(param.detach().to("meta").contiguous(), param.requires_grad)
         self._shards[placeholder] = blank, access.copy_of_rows(param.detach(), start, rows, self._device)
@@ -84,3 +84,13 @@ class Sharding:
                 loaded[before[name]] = nn.Parameter(compat.shard_like(param, shard), param.requires_grad)
         state = {name: loaded[placeholder] for name, placeholder in before.items() if placeholder in loaded}
         model.load_state_dict(state, strict=False, assign=True)
+
+
+def _checksum_row(tensor: Tensor) -> Tensor:
+    """A row in the tensor's format, with its checksum's bits. transformers ties two tensors only if they are equal."""
+    row = access.copy_of_rows(tensor, 0, 1, "cpu")
+    stored = tensor.codes if isinstance(tensor, QuantizedTensor) else tensor
+    checksum = zlib.crc32(stored.cpu().contiguous().view(torch.uint8).numpy().data)
+    bits = (checksum >> torch.arange(row.numel(), device="cpu") % 32 & 1).view(row.shape).float()
+    access.assign(row, bits) if isinstance(row, QuantizedTensor) else row.copy_(bits)
+    return row

@@ -82,7 +82,7 @@ def save_model(trainer: Any, original: Callable[..., Any], *args: Any, **kwargs:
         # before it has made that, so ranks disagree: they hang, or load an earlier checkpoint.
         root.mkdir(parents=True, exist_ok=True)
     with ExitStack() as patches:
-        if is_sharded and _is_whole_model(model) and (_is_exported(model) or not is_checkpoint or _has_full(trainer)):
+        if exports := is_sharded and _exports_shards(trainer, model, bool(is_checkpoint)):
             folder.export(model, root, None, None)
             if writes and trainer.processing_class is not None:
                 trainer.processing_class.save_pretrained(root)
@@ -91,6 +91,8 @@ def save_model(trainer: Any, original: Callable[..., Any], *args: Any, **kwargs:
             patches.enter_context(replaced(model, "save_pretrained", lambda *_, **__: None))
         original(*args, **kwargs)
     if not is_checkpoint or not _trains_quantized(model):
+        return
+    if is_sharded and not exports and not _has_full(trainer):  # the Trainer's own shards are exact
         return
     if is_sharded:
         checkpoint.save_checkpoint(root / EXACT_WEIGHTS.parent, model)
@@ -114,8 +116,19 @@ def _fingerprint_of(root: Path) -> str:
     return str(checksum)
 
 
-def _is_whole_model(model: nn.Module) -> bool:
-    return _is_exported(model) or (hasattr(type(model), "base_model_prefix") and not trains_adapter(model))
+def _exports_shards(trainer: Any, model: nn.Module, is_checkpoint: bool) -> bool:
+    """Whether lowbit writes a sharded model, a tensor at a time, in the Trainer's place."""
+    if _is_exported(model):
+        return True
+    if not hasattr(type(model), "base_model_prefix") or trains_adapter(model):
+        return False
+    if not _has_full(trainer):
+        return not is_checkpoint
+    try:
+        folder.check(model)
+    except (ValueError, TypeError):  # its config does not describe it, and the Trainer can save it all the same
+        return False
+    return True
 
 
 def _has_full(trainer: Any) -> bool:

@@ -82,6 +82,8 @@ class LowbitCallback(TrainerCallback):
             self._is_first_step = True
             if self.mode == "auto":
                 self._stepping.fall_back_silently()
+        if self.communicate and quantizes_gradients(model):
+            raise ValueError("communicate=True has to quantize the gradients itself. Leave out quantize_gradients_.")
         if self.mode == "plain" or (self._stepping and not accumulates) or quantizes_gradients(model):
             return
         self._is_sending = self.communicate and args.world_size > 1

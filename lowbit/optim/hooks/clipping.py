@@ -110,6 +110,5 @@ def _norm_of(gradient: Any) -> Tensor:
     values = gradient.detach().coalesce().values() if gradient.is_sparse else gradient.detach()
     # Asking for FP32 would copy a plain BF16 gradient, and only FP16 can overflow.
     is_widened = values.dtype == torch.float16 or isinstance(compat.local(values), QuantizedTensor)
-    norm: Any = torch.linalg.vector_norm(values, dtype=torch.float32 if is_widened else None)
-    norm = norm.full_tensor() if compat.is_dtensor(norm) else norm
+    norm = compat.gathered(torch.linalg.vector_norm(values, dtype=torch.float32 if is_widened else None))
     return norm if norm.dtype in FLOAT_DTYPES else norm.float()

@@ -1,5 +1,6 @@
 """Pinned host memory of the size that is asked for. PyTorch's own allocator rounds each buffer up to a power of two."""
 
+import contextlib
 import mmap
 import threading
 import weakref
@@ -40,6 +41,8 @@ def pinned_copy(buffer: Tensor) -> Tensor:
     try:
         memory = _arenas.take(buffer.nbytes)
     except torch.cuda.CudaError as error:
+        with contextlib.suppress(RuntimeError):  # CUDA keeps the error until a launch reports it
+            torch.ones(1, device="cuda")
         warn_once(f"lowbit cannot pin memory itself ({error}). PyTorch does it, and may pin up to twice as much.")
         return buffer.pin_memory()
     return torch.from_numpy(memory).view(buffer.dtype).view(buffer.shape).copy_(buffer)
