@@ -1,6 +1,5 @@
 """Replaces a method of one model, or for a while a name in a module, where its library has no hook."""
 
-import copy
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -26,7 +25,7 @@ class Method:
 
 
 def replace_method(model: nn.Module, name: str, function: Callable[..., Any]) -> None:
-    twin = copy.copy(model)
+    twin = object.__new__(type(model))  # copy.copy would call __init__, on a class of FSDP2
     twin.__dict__ = {key: value for key, value in vars(model).items() if not isinstance(value, Method)}
     vars(model)[name] = Method(model, function, twin)
 

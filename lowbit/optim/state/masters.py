@@ -9,6 +9,8 @@ from torch import Tensor
 from lowbit import compat
 from lowbit.formats.layout import Layout
 from lowbit.kernels.masters import converted, exact_values, set_exact_values
+from lowbit.kernels.packed import Packed
+from lowbit.kernels.residuals import reconcile_master
 from lowbit.notices import warn_once
 from lowbit.optim.params import ParamRef, noise_for
 from lowbit.optim.state.placement import pinned, state_device
@@ -62,7 +64,12 @@ def exact_shard(param: Tensor, state: dict[str, Any], device: torch.device | Non
         master = None  # the weight has changed its dtype since
     if access.is_full_width(weight):
         return access.most_exact(weight, device).float().contiguous()
-    return exact_values(Layout.of(weight.shape), access.operand_of(weight), master, device).view(weight.shape)
+    operand = access.operand_of(weight)
+    if master is not None and isinstance(operand, Packed) and access.has_residual(weight) and weight.numel():
+        # The two are not linked, as after FSDP2 has padded a shard again. The next step compares them in the same way.
+        reconcile_master(operand, exact := master.to(weight.device, copy=True, memory_format=torch.contiguous_format))
+        return exact.to(device)
+    return exact_values(Layout.of(weight.shape), operand, master, device).view(weight.shape)
 
 
 def is_known_exactly(param: Tensor, state: dict[str, Any]) -> bool:
