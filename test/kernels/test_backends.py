@@ -197,12 +197,15 @@ def random_kernel(seed):
         def tame(value):  # the bits of a NaN are not defined
             return ir.where(abs(value) < 1e6, value, 1.5)
 
+        def addend(value):  # the reference's FP64 would lose a tiny one, which decides where a product is a tie
+            return ir.where(abs(value) < 1e-3, 0.0, value)
+
         floats = [tame(x.value), tame(blocks.value), *blocks.scales, trace.scalars.first, trace.scalars.second]
         ints, bools = [trace.stochastic().dither, ir.as_int(x.value)], [x.value > 0.0]
 
         makers = [
             (floats, lambda: tame(choose([add, sub, mul, truediv])(choose(floats), choose(floats)))),
-            (floats, lambda: tame(ir.fma(choose(floats), choose(floats), choose(floats)))),
+            (floats, lambda: tame(ir.fma(choose(floats), choose(floats), addend(choose(floats))))),
             (floats, lambda: choose([ir.minimum, ir.maximum])(choose(floats), choose(floats)) + 0.0),  # either zero
             (floats, lambda: ir.limit_magnitude(choose(floats), abs(choose(floats)) + 0.5)),
             (floats, lambda: ir.sqrt(abs(choose(floats)))),

@@ -29,7 +29,7 @@ def flushed(x):
 
 FAULTS = {
     "a wrong division": {Op.DIV: lambda x, y: x / y * 2},
-    "an approximate division": {Op.DIV: lambda x, y: x * (1 / y)},
+    "an approximate division": {Op.DIV: lambda x, y: x * (1 / y).nextafter(torch.zeros(()))},
     "a root that is a last bit off": {Op.SQRT: lambda x: EXACT[Op.SQRT](x).nextafter(torch.zeros(()))},
     "a root that flushes": {Op.SQRT: lambda x: EXACT[Op.SQRT](flushed(x))},
     "a product that flushes": {Op.MUL: lambda x, y: flushed(x * y)},
