@@ -418,6 +418,9 @@ def test_neither_gradients_nor_parameters_are_kept_alive():
 
 @pytest.mark.parametrize("name", ["RMSprop", "NAdam", "RAdam", "Adagrad", "Adamax", "Adadelta", "ASGD"])
 def test_a_stock_class_is_recorded_once_for_parameters_of_a_kind_and_gives_the_same_bits(name, monkeypatch):
+    if name in ("RMSprop", "Adadelta") and torch.__version__ < "2.4":
+        pytest.skip("it counts its steps in an int, so each parameter is recorded")
+
     def run():
         params = make_params([(16, 512), (17, 301), (40, 256), (32, 256)]) + make_params([(16, 512)], torch.bfloat16)
         optimizer = train(quantize_optimizer_(getattr(torch.optim, name)(params, weight_decay=0.1), "8bit"), 2)
