@@ -56,7 +56,7 @@ class _MetadataUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         is_dcp = module in (f"torch.distributed.checkpoint.{each}" for each in _MODULES_IN_METADATA)
         found = super().find_class(module, name) if is_dcp or module == "torch" else None
-        is_record = is_dcp and hasattr(found, "__dataclass_fields__") or name == "_MEM_FORMAT_ENCODING"
+        is_record = is_dcp and (hasattr(found, "__dataclass_fields__") or name == "_MEM_FORMAT_ENCODING")
         if is_record or isinstance(found, torch.dtype) or (module, name) in _OTHERS_IN_METADATA:
             return super().find_class(module, name)
         raise pickle.UnpicklingError(f"it names {module}.{name}")

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import torch
 
+from lowbit.checkpoint import merging
 from lowbit.checkpoint.drafts import drafting
 from lowbit.tensor import QuantizedTensor
 
@@ -19,7 +20,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    from lowbit.checkpoint import merging  # torch.distributed.checkpoint is slow to import
     from lowbit.integrations.shards import write_shards
 
     output = arguments.output.expanduser()

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from lowbit import compat
+from lowbit.formats.layout import ceil_div
 from lowbit.tensor import QuantizedTensor, access
 
 _ONE_THREAD = "HF_DEACTIVATE_ASYNC_LOAD"  # or transformers would read all tensors long before their turn
@@ -48,7 +49,7 @@ class Sharding:
 
     @torch.no_grad()
     def _cut(self, param: nn.Parameter) -> nn.Parameter:
-        rows = -(-len(param) // self._mesh.size(-1))
+        rows = ceil_div(len(param), self._mesh.size(-1))
         start = self._mesh.get_local_rank(self._mesh.ndim - 1) * rows
         placeholder = nn.Parameter(_checksum_row(param.detach()).expand(param.shape), param.requires_grad)
         vars(placeholder)["_is_hf_initialized"] = True
