@@ -40,7 +40,7 @@ def adamw(format: str, weight: Storage, grad: Storage, master: torch.dtype | Non
 
 
 def trained(format: str) -> Encoding:
-    codec, block_size = WeightFormat(format).storage((256, 256), torch.bfloat16).encoding
+    codec, block_size, _ = WeightFormat(format).storage((256, 256), torch.bfloat16).encoding
     return Encoding(RESIDUAL_CODECS[codec, residual_bits_for(codec)], block_size)
 
 

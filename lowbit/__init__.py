@@ -1,6 +1,6 @@
 """Train PyTorch models with 8-bit, FP8 and 4-bit optimizer state and weights."""
 
-from lowbit import integrations, optim  # noqa: F401
+from lowbit import integrations, optim, released_paths  # noqa: F401
 from lowbit.checkpoint import load_checkpoint, save_checkpoint
 from lowbit.checkpoint.packed_file import load_safetensors, save_safetensors
 from lowbit.checkpoint.plain import dequantize_state_dict, full_precision_state_dict

@@ -66,7 +66,7 @@ class Recipe(NamedTuple):
             return optimizer
         for ref in param_refs(optimizer) if self.master_weight_bits else ():
             if isinstance(weight := compat.local(ref.param), QuantizedWeight) and ref.param.requires_grad:
-                access.start_residual(weight)  # which the master starts from
+                access.start_residual(weight)  # which a new master starts from
         if counterpart := counterpart_of(optimizer, self.state, self.master_weight_bits):
             return counterpart
         return quantize_optimizer_(optimizer, self.state, master_weight_bits=self.master_weight_bits)

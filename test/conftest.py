@@ -1,5 +1,6 @@
 import contextlib
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -87,3 +88,11 @@ def set_threads():
     before = torch.get_num_threads()
     yield torch.set_num_threads
     torch.set_num_threads(before)
+
+
+@pytest.fixture(autouse=True)
+def _no_overrides_in_bitsandbytes():
+    """It keeps them by position and by id, for all later optimizers."""
+    yield
+    if optim := sys.modules.get("bitsandbytes.optim"):
+        optim.GlobalOptimManager.get_instance().initialize()

@@ -86,7 +86,7 @@ def assert_same(actual, expected):
         for pair in zip(actual, expected):
             assert_same(*pair)
     elif isinstance(expected, lowbit.QuantizedTensor):
-        assert (type(actual), actual.format, actual.shape) == (type(expected), expected.format, expected.shape)
+        assert (actual._kind, actual.format, actual.shape) == (expected._kind, expected.format, expected.shape)
         assert_same(*(access.stored_blocks(each).buffers for each in (actual, expected)))
         if access.has_residual(actual) and access.has_residual(expected):
             assert_same(actual.residual, expected.residual)

@@ -6,7 +6,7 @@ import torch
 from helpers import make_params, train
 
 from lowbit import quantize_optimizer_
-from lowbit.formats.catalog import AVERAGE_CODEC, RESIDUAL_CODECS, gradient_encoding, state_encoding, weight_encoding
+from lowbit.formats.catalog import FP32_CODEC, RESIDUAL_CODECS, gradient_encoding, state_encoding, weight_encoding
 from lowbit.formats.codec import Encoding
 from lowbit.formats.schemes import WeightFormat
 from lowbit.kernels import convert, operands, residuals
@@ -18,11 +18,11 @@ from lowbit.optim.sgd import SGDRule
 from lowbit.optim.step.kernel import StepKernel
 
 BF16, FP16, FP32, GRADIENT = torch.bfloat16, torch.float16, torch.float32, gradient_encoding("8bit")
-AVERAGE = Encoding(AVERAGE_CODEC, 64)
+AVERAGE = Encoding(FP32_CODEC, 64)
 
 
 def with_residual(format, bits):
-    codec, block_size = weight_encoding(format)
+    codec, block_size, _ = weight_encoding(format)
     return Encoding(RESIDUAL_CODECS[codec, bits], block_size)
 
 

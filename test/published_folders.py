@@ -109,6 +109,8 @@ OPEN = """
     import json, pathlib, sys, safetensors.torch, torch, transformers
     sys.modules["lowbit"] = None
     torch.set_grad_enabled(False)
+    import bitsandbytes
+    bitsandbytes.nn.modules.has_avx512bf16 = bool  # its path for such CPUs fails on rows that are no whole blocks
     root = pathlib.Path(sys.argv[1])
     tokens = torch.load(root / "tokens.pt", weights_only=True)
 

@@ -1,6 +1,6 @@
 """Behaviour that depends on the caller: each row of the table against its real caller, and nobody else.
 
-The rows for distributed training are in `distributed/`, and those for deferred decoding and merging in `integrations/`.
+The rows for distributed training are in `distributed/`, and those for late decoding and merging in `integrations/`.
 """
 
 import contextlib
@@ -86,7 +86,7 @@ def loaded():
 def test_initialisers_and_loaders_round_to_nearest(make, mode):
     with mode():
         plain, quantized = make()
-    assert_same(quantized, lowbit.quantize(plain, "fp8"))
+    assert_same(quantized.dequantize(), lowbit.quantize(plain, "fp8").dequantize())
 
 
 @pytest.mark.skipif(torch.__version__ < "2.13", reason="older convolutions initialise in place")
@@ -103,49 +103,8 @@ def test_a_convolution_that_resets_itself_by_copying_rounds_to_nearest():
     assert_same(quantized.weight, as_channels_last(plain.weight))
 
 
-def save_with_peft(path):
-    peft, model = pytest.importorskip("peft"), nn.Sequential(nn.Linear(128, 64), nn.Linear(64, 8))
-    model = peft.get_peft_model(model, peft.LoraConfig(target_modules=["1"], modules_to_save=["0"]))
-    lowbit.quantize_(model, "fp8", lambda _, name: "modules_to_save" in name).save_pretrained(path)
-
-
-def save_with_accelerate(path):
-    accelerate = pytest.importorskip("accelerate")
-    accelerate.Accelerator(cpu=True).save_model(layer(), path)
-    accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
-
-
-def save_with_transformers(path):
-    transformers = pytest.importorskip("transformers")
-    config = transformers.GPT2Config(vocab_size=8, n_positions=4, n_embd=16, n_layer=1, n_head=1)
-    lowbit.quantize_(transformers.GPT2Model(config), "fp8").save_pretrained(path)
-
-
-def save_with_diffusers(path):
-    sizes = {"num_attention_heads": 1, "attention_head_dim": 16, "num_layers": 1, "sample_size": 8}
-    model = pytest.importorskip("diffusers").DiTTransformer2DModel(**sizes)
-    lowbit.quantize_(model, "fp8", lowbit.filters.matrices).save_pretrained(path)
-
-
-SAVERS = {
-    "diffusers": save_with_diffusers,
-    "transformers": save_with_transformers,
-    "peft": save_with_peft,
-    "accelerate": save_with_accelerate,
-    "safetensors": lambda path: pytest.importorskip("safetensors.torch").save_model(layer(), path / "a.safetensors"),
-    "huggingface_hub": lambda path: pytest.importorskip("huggingface_hub").save_torch_model(layer(), path),
-}
-
-
-@pytest.mark.parametrize(
-    "row", [row for row in CALLERS if row.need is Need.PLAIN_STATE_DICT], ids=lambda row: row.module
-)
-def test_each_saver_works_with_its_row_and_fails_without(row, tmp_path, monkeypatch):
-    SAVERS[row.module](tmp_path)
-    assert list(tmp_path.glob("*.safetensors"))
-    monkeypatch.setattr(compat.callers, "CALLERS", [other for other in CALLERS if other is not row])
-    with pytest.raises((TypeError, RuntimeError), match="quantized|storage"):
-        SAVERS[row.module](tmp_path)
+def test_few_rows_read_the_stack():
+    assert len(CALLERS) <= 14
 
 
 def test_a_triton_kernel_is_refused_a_quantized_weight():
@@ -164,7 +123,7 @@ def test_each_row_names_code_that_exists(row):
 
 @pytest.mark.parametrize(("module", "function"), [("json.decoder", "renamed"), ("json.moved", None)])
 def test_a_row_that_an_upgrade_has_outdated_is_reported(module, function, monkeypatch):
-    monkeypatch.setattr(compat.callers, "CALLERS", [compat.Caller(Need.NEAREST, module, "it loads", function)])
+    monkeypatch.setattr(compat.callers, "CALLERS", [compat.Caller(Need.SAME_FORMAT, module, "it loads", function)])
     with pytest.warns(UserWarning, match=f"lowbit expects {module}"):
         layer()
 

@@ -15,7 +15,7 @@ from safetensors.torch import load_file
 
 import lowbit
 from lowbit import compat
-from lowbit.formats.catalog import CODECS, FORMAT_VERSION
+from lowbit.formats.catalog import CODECS
 from lowbit.formats.codec import Encoding
 from lowbit.formats.layout import Layout
 from lowbit.formats.mixed import MixedCodec
@@ -25,7 +25,7 @@ from lowbit.kernels.packed import Packed
 from lowbit.tensor import access, serial
 
 
-@pytest.fixture(params=range(1, FORMAT_VERSION + 1))
+@pytest.fixture(params=[1, 2, 3])
 def version(request):
     return request.param
 
@@ -179,7 +179,7 @@ def test_pickles_of_whole_objects_name_only_paths_that_stay():
         """\
 lowbit.nn.matmul _blank_layer
 lowbit.nn.printing Description
-lowbit.nn.state_dicts _decode_for_hugging_face
+lowbit.nn.state_dicts _make_entries
 lowbit.nn.state_dicts _round_incoming_weights
 lowbit.optim.adam AdamW8bit
 lowbit.optim.converted _blank_converted
@@ -189,7 +189,7 @@ lowbit.tensor rebuild""",
     )
 
 
-@pytest.mark.parametrize("version", range(2, FORMAT_VERSION + 1))
+@pytest.mark.parametrize("version", [2, 3])
 def test_weights_of_a_packed_folder_open(version, folder):
     expected = torch.load(folder / "expected.pt", weights_only=True)["weights"]
     stored = load_file(folder / "pretrained.safetensors")

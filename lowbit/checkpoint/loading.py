@@ -15,7 +15,7 @@ from lowbit import compat
 from lowbit.checkpoint import folder, manifest, sharing, tree
 from lowbit.checkpoint.ranks import Ranks
 from lowbit.checkpoint.run import Optimizers, Run
-from lowbit.checkpoint.stored import Stored
+from lowbit.checkpoint.stored import Stored, SwappedStored
 from lowbit.interrupts import deferring_interrupts
 from lowbit.optim.options import OWN_OPTIONS
 from lowbit.optim.params import ParamRef, param_refs
@@ -23,7 +23,8 @@ from lowbit.optim.state import masters
 from lowbit.optim.state.loading import KEPT_OPTIONS, Loader
 from lowbit.optim.state.store import LowBitStore
 from lowbit.optim.step.base import LowBitOptimizer, store_of
-from lowbit.tensor import QuantizedTensor, QuantizedWeight, access
+from lowbit.tensor import QuantizedWeight, access
+from lowbit.tensor.transposed import are_saved_swapped, transposition_of
 
 
 def load(path: str | os.PathLike[str], model: nn.Module, optimizers: Optimizers, group: Any) -> Any:
@@ -45,6 +46,7 @@ def _load(path: Any, model: nn.Module, optimizers: Optimizers, ranks: Ranks, clo
             for part in manifest.PARTS
         }
         run = Run(model, optimizers)
+        _swap_older_weights(run, saved)
         try:
             parts = [_OptimizerLoad(run, *pair) for pair in _paired(run.optimizers, saved["optimizers"])]
             steps = [*(part.apply for part in parts), _ModelLoad(run, saved["model"]).apply]
@@ -58,6 +60,17 @@ def _load(path: Any, model: nn.Module, optimizers: Optimizers, ranks: Ranks, clo
         except Exception as error:
             raise RuntimeError(f"Loading {root} failed partway ({error}). Do not train on: load it again.") from error
     return extra
+
+
+def _swap_older_weights(run: Run, saved: dict[str, Any]) -> None:
+    weights = {name: x for name, x in run.entries.items() if transposition_of(x) and name in saved["model"]}
+    if are_saved_swapped((weight, saved["model"][name]) for name, weight in weights.items()):
+        for name, weight in weights.items():
+            saved["model"][name] = SwappedStored(saved["model"][name])
+            for state in (optimizer["state"].get(name, {}) for optimizer in saved["optimizers"]):
+                state |= {
+                    key: SwappedStored(x) for key, x in state.items() if len(getattr(x, "shape", ())) == weight.dim()
+                }
 
 
 class _Mismatch(Exception):
@@ -121,14 +134,14 @@ class _ModelLoad:
         optimizer, ref = self._run.owners.get(id(tensor), (None, None))
         shard = compat.local(tensor).detach()
         is_trained = tensor.requires_grad or self._run.state_of(tensor)
-        if isinstance(shard, QuantizedWeight) and access.takes_as_it_is(shard, values):
+        if isinstance(shard, QuantizedWeight) and access.has_same_format(shard, values):
             shard.copy_(values)  # if a master is wanted, the first step makes it
         elif isinstance(optimizer, LowBitOptimizer) and ref and is_trained and masters.master_dtype(ref):
             masters.start_from(ref, optimizer.state[tensor], values)
-        elif isinstance(shard, QuantizedTensor):
+        elif isinstance(shard, QuantizedWeight):
             if had_residual or self._run.state_of(tensor):
                 access.start_residual(shard)
-            access.assign(shard, values)
+            shard.copy_(access.in_format_of(shard, values.to(shard.device)))
         else:
             shard.copy_(values)
 

@@ -12,9 +12,10 @@ import torch
 
 from lowbit.checkpoint import tree
 from lowbit.checkpoint.records import put_together
-from lowbit.formats.catalog import FORMAT_VERSION, check_version, version_for
+from lowbit.formats.catalog import FORMAT_VERSION, check_version
 from lowbit.formats.dtypes import dtype_named
 from lowbit.formats.layout import are_counts
+from lowbit.tensor import serial
 
 MANIFEST = "manifest.json"
 PARTS = ("model", "optimizers", "extra")
@@ -28,7 +29,7 @@ _MALFORMED = (ValueError, LookupError, TypeError, AttributeError, ArithmeticErro
 
 def version_of(contents: Json) -> int:
     chunks = [chunk for entry in contents["tensors"].values() for chunk in entry["chunks"]]
-    return version_for(chunk["quantized"]["codec"] for chunk in chunks if chunk["quantized"])
+    return serial.version_for(chunk["quantized"] for chunk in chunks if chunk["quantized"])
 
 
 def serialize(contents: Json, version: int = FORMAT_VERSION) -> bytes:

@@ -12,7 +12,7 @@ from torch import Tensor
 from lowbit import compat
 from lowbit.checkpoint.drafts import drafting
 from lowbit.checkpoint.records import check_savable, put_together, take_apart
-from lowbit.formats.catalog import CODECS, FORMAT_VERSION, check_version, version_for
+from lowbit.formats.catalog import FORMAT_VERSION, check_version
 from lowbit.tensor import QuantizedTensor, access, serial
 
 
@@ -44,7 +44,7 @@ def save_safetensors(state_dict: Mapping[str, Tensor], path: str | os.PathLike[s
     # A loader that finds nothing under a weight's name may leave it random. One that finds the wrong shape fails.
     packed_names = [name for name in state_dict if ties.get(name, name) in quantized]
     buffers |= {name: torch.zeros(1, 0, dtype=torch.uint8) for name in packed_names}
-    version = version_for(description["codec"] for description in quantized.values())
+    version = serial.version_for(quantized.values())
     header = {"format_version": version, "quantized": quantized, "ties": ties}
     _write(_unshared(buffers), Path(path), {"format": "pt", "lowbit": json.dumps(header)})
 
@@ -70,7 +70,7 @@ def load_safetensors(path: str | os.PathLike[str]) -> dict[str, Tensor]:
         check_version(header.get("format_version", FORMAT_VERSION), os.fspath(path))
         quantized = {
             name: put_together(
-                {part: tensors.pop(f"{name}.{part}") for part in CODECS[description["codec"]].buffer_names}, description
+                {part: tensors.pop(f"{name}.{part}") for part in serial.buffer_names(description)}, description
             )
             for name, description in header.get("quantized", {}).items()
         }

@@ -142,7 +142,7 @@ class _Snapshot:
                 name += "#"
             self._names[part, id(tensor)] = name
             state = self._run.state_of(tensor)
-            is_exact = part == "model" and masters.is_known_exactly(tensor, state)
+            is_exact = part == "model" and MASTER in state
             exact = functools.partial(masters.exact_shard, tensor, state)
             self.sources[name] = _Source(tensor, exact if is_exact else lambda: compat.local(tensor))
         return self._names[part, id(tensor)]

@@ -16,6 +16,7 @@ from lowbit.checkpoint.records import put_together
 from lowbit.formats.dtypes import dtype_named
 from lowbit.formats.layout import Layout
 from lowbit.tensor import QuantizedTensor, access
+from lowbit.tensor.transposed import swapped
 
 
 class Stored:
@@ -83,3 +84,22 @@ class Stored:
         ]
         saved = TensorStorageMetadata(TensorProperties(self.dtype), self.shape, chunks)
         return create_read_items_for_chunk_list("", saved, [box]) if box.sizes.numel() else []
+
+
+class SwappedStored(Stored):
+    """A tensor that was saved with its last two dimensions swapped. Shards are cut along an earlier one."""
+
+    def __init__(self, stored: Stored) -> None:
+        self._stored, self.dtype, self.has_residual = stored, stored.dtype, stored.has_residual
+        self.shape = torch.Size([*stored.shape[:-2], *stored.shape[:-3:-1]])
+
+    def verify(self, like: Tensor | None = None) -> None:
+        self._stored.verify(self._swapped(like))
+
+    def read(self, like: Tensor | None = None) -> Tensor:
+        return swapped(self._stored.read(self._swapped(like)))
+
+    def _swapped(self, like: Tensor | None) -> Tensor | None:
+        if like is None or not compat.is_dtensor(like):
+            return None
+        return compat.shard_like(like, torch.empty(compat.local(like).shape, device="meta").mT, self._stored.shape)

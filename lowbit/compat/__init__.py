@@ -1,10 +1,18 @@
 """Every branch on PyTorch's version and every use of its private API, each with its reason."""
 
-from lowbit.compat.backward import CompiledGraphs, gradient_hooks, is_in_backward, live_instances, reducing_wrapper
-from lowbit.compat.callers import CALLERS, Caller, Need, is_within, is_within_deepspeed, needs_of_caller, stale_callers
+from lowbit.compat.backward import CompiledGraphs, gradient_hooks, is_in_backward, reducing_wrappers
+from lowbit.compat.callers import (
+    CALLERS,
+    Caller,
+    Need,
+    calling_object,
+    is_called_by,
+    is_within,
+    is_within_deepspeed,
+    stale_callers,
+)
 from lowbit.compat.dtensor import (
     dtensor_like,
-    functional_all_gather,
     gathered,
     is_dtensor,
     local,
@@ -15,6 +23,7 @@ from lowbit.compat.dtensor import (
     rewrapper,
     shard_box,
     shard_like,
+    sharded_parameters,
     shards_of,
     wait_for_offloaded,
 )
@@ -25,6 +34,7 @@ from lowbit.compat.modules import (
     is_compiled,
     metadata_of,
     reattach_gradient_hooks,
+    remove_forward_hooks,
     set_state_dict_hooks,
     swap_in,
     with_metadata,
@@ -59,11 +69,13 @@ from lowbit.compat.optimizers import (
 from lowbit.compat.pickling import allow_unpickling, notes_on, unpickling_as
 from lowbit.compat.products import INT8_PRODUCT, fp8_product, has_fast_product
 from lowbit.compat.tensors import (
+    ABSENT,
     DATA_SETTER,
     NO_TORCH_FUNCTION,
     TO_SKIPS_DISPATCH,
     all_fit,
     allowing_views,
+    as_parameter_becomes,
     bump_versions,
     check_data_assignments,
     copy_across,
@@ -71,6 +83,7 @@ from lowbit.compat.tensors import (
     get_data,
     has_memory,
     has_own_dispatch,
+    is_in_autocast,
     is_plain_memory,
     is_traced,
     is_transparent,
@@ -78,6 +91,7 @@ from lowbit.compat.tensors import (
     make_wrapper,
     map_tensors,
     metadata_guard,
+    override_flattening,
     parse_to,
     plain_addresses,
     set_data,

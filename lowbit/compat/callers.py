@@ -1,8 +1,7 @@
-"""The one table of cases in which a quantized tensor behaves differently for a certain caller.
+"""The one table of cases in which lowbit reads the call stack, because a library offers no hook.
 
-PyTorch and other libraries move weights with the same operators that a model uses for activations, such as
-`weight.new_zeros`, and offer no hook that tells the two apart. So for these cases lowbit reads the call stack.
-`test/test_callers.py` runs the real caller of each row.
+A row may choose a tensor's container, dtype or address, raise, or keep a weight from taking more memory. None chooses
+between a weight's exact and served values. `test/test_callers.py` runs the real caller of each row.
 """
 
 import enum
@@ -19,22 +18,15 @@ class Need(enum.Enum):
     """What a caller needs in place of the usual behaviour."""
 
     SAME_FORMAT = "new_zeros and new_empty keep the weight's format, where they usually give a plain tensor"
-    NEAREST = "copy_ from a plain tensor rounds to nearest, where it may take it for an update"
-    EXACT_TRANSFER = "the exact values travel in FP32, where those that layers see usually do"
-    SERVED_TRANSFER = "the values that layers see travel in FP32, where a full state dict usually has the exact ones"
-    PLAIN_PIECES = "split gives plain copies of the exact values, where it usually gives views"
-    RAW_VALUES = "view(-1), view(dtype) and numpy() give decoded values, whose memory the caller reads"
+    PLAIN_PIECES = "split gives plain copies, where it usually gives views"
+    OWN_DTYPE = "weights are flattened into their own dtype, where FP32 is usual"
+    FP32_TRANSFER = "a collective sends FP32, where it usually sends the tensor's dtype"
     DISTINCT_ADDRESS = "data_ptr() is the address of the codes, where it is usually 0"
     NO_ADDRESS = "data_ptr() raises, where the caller's kernel would read from the address 0"
-    STORAGE_NAME = "untyped_storage() leaves a deferred weight undecoded, as only its address and size are wanted"
-    ROUNDING_NOTICE = "a write to a weight gives it no residual, and warns that it is rounded again"
+    ADDRESS_ONLY = "untyped_storage() leaves an entry of a state dict undecoded, as only its address and size are read"
+    NO_GROWTH = "a frozen weight that is written takes no master, and warns that it is rounded again"
     FLAT_COPIES = "quantized weights and master weights raise, as the caller steps flat FP32 copies of its own"
-    # What `state_dict()` holds in place of the quantized weights:
-    PLAIN_STATE_DICT = "the FP32 values that layers see, decoded when they are read"
-    EXACT_STATE_DICT = "the exact values in their place"
-    APPARENT_STATE_DICT = "plain weights of the apparent dtype"
-    WIDE_STATE_DICT = "weights that appear as FP32, so that gathering or scattering them loses nothing"
-    QUANTIZED_STATE_DICT = "the quantized weights, though the rest of the caller's library needs them plain"
+    HANDLER = "a callback finds the list that it is in"
 
 
 class Caller(NamedTuple):
@@ -48,28 +40,24 @@ class Caller(NamedTuple):
 
 
 _FSDP = "torch.distributed.fsdp._fully_shard._fsdp_param"
-_FULL_STATE_DICTS = "torch.distributed._state_dict_utils"
-_DCP = "torch.distributed.checkpoint"
-_DDP = "torch.distributed.utils"
 _ZERO = "torch.distributed.optim.zero_redundancy_optimizer"
+_STAGER = "torch.distributed.checkpoint._state_dict_stager"
 
-# `lowbit.integrations` adds the rows for Hugging Face's libraries.
 CALLERS = [
     Caller(Need.SAME_FORMAT, _FSDP, "FSDP2 pads each shard by copying it into new_zeros"),
-    Caller(Need.NO_ADDRESS, "triton", "Cut Cross-Entropy and Liger's fused experts pass weights to their kernels"),
-    Caller(Need.RAW_VALUES, "torch.nn.parallel.comm", "DataParallel hands NCCL an address", "broadcast_coalesced"),
-    Caller(Need.SAME_FORMAT, _FULL_STATE_DICTS, "async_save with a writer stages each weight in a new tensor"),
-    Caller(Need.SAME_FORMAT, f"{_DCP}._state_dict_stager", "async_save stages each weight in new_empty"),
-    Caller(Need.NEAREST, "torch.nn.modules.module", "load_state_dict copies weights in", "_load_from_state_dict"),
-    Caller(Need.NEAREST, _DCP, "dcp.load copies saved shards in"),
-    Caller(Need.NEAREST, _FULL_STATE_DICTS, "set_state_dict copies slices of a full state dict in"),
-    Caller(Need.NEAREST, _DDP, "DDP copies rank 0's weights in", "_sync_params_and_buffers"),
-    Caller(Need.WIDE_STATE_DICT, f"{_DCP}.state_dict", "it may gather them next", "_get_model_state_dict"),
+    Caller(Need.SAME_FORMAT, "torch.distributed._state_dict_utils", "async_save with a writer stages each weight"),
+    Caller(Need.SAME_FORMAT, _STAGER, "async_save stages each weight in new_empty"),
     Caller(Need.PLAIN_PIECES, "torch.distributed.tensor.placement_types", "it scatters them", "_shard_tensor"),
-    Caller(Need.EXACT_TRANSFER, _DDP, "DDP makes replicas equal when it starts", "_sync_params_and_buffers"),
-    Caller(Need.EXACT_TRANSFER, _ZERO, "ZeRO makes replicas equal after each step", "_broadcast_params_from_rank"),
-    Caller(Need.EXACT_TRANSFER, _FULL_STATE_DICTS, "a run resumes from a full state dict", "_gather_state_dict"),
-    Caller(Need.EXACT_TRANSFER, f"{_DCP}.filesystem", "other ranks may cut the saved blocks anew", "_write_item"),
+    Caller(Need.OWN_DTYPE, "torch.nn.parallel.comm", "DataParallel computes with the copies", "broadcast_coalesced"),
+    Caller(Need.FP32_TRANSFER, _ZERO, "ZeRO makes replicas equal after each step", "_broadcast_params_from_rank"),
+    Caller(Need.NO_ADDRESS, "triton", "Cut Cross-Entropy and Liger's fused experts pass weights to their kernels"),
+    Caller(Need.DISTINCT_ADDRESS, "accelerate", "under FSDP2, prepare tells parameters apart by their addresses"),
+    Caller(Need.ADDRESS_ONLY, "safetensors.torch", "it finds ties by address and size"),
+    Caller(Need.ADDRESS_ONLY, "huggingface_hub.serialization._torch", "it plans the files by address and size"),
+    Caller(Need.NO_GROWTH, "peft.tuners", "merging, unmerging and PiSSA rewrite the base weights"),
+    Caller(Need.FLAT_COPIES, "deepspeed.runtime.engine", "it moves the model first", "_configure_distributed_model"),
+    Caller(Need.FLAT_COPIES, "deepspeed.runtime.engine", "it steps the optimizer", "_take_model_step"),
+    Caller(Need.HANDLER, "transformers.trainer_callback", "loggers come before a user's callbacks", "call_event"),
 ]
 
 
@@ -79,27 +67,33 @@ def is_within(need: Need) -> bool:
     This is for operators. They pass through any number of subclasses and dispatch modes on their way here, so their
     direct caller says nothing. The functions in these rows run no training code, so none is mistaken for them.
     """
-    callers, frame = [caller for caller in CALLERS if caller.need is need], sys._getframe(1)
-    while not any(caller.matches(frame) for caller in callers):
-        if frame.f_back is None:
-            return False
+    return _frame_of(need) is not None
+
+
+def calling_object(need: Need) -> Any:
+    """The `self` of that caller, if there is one."""
+    frame = _frame_of(need)
+    return frame and frame.f_locals.get("self")
+
+
+def _frame_of(need: Need) -> Any:
+    callers = [caller for caller in CALLERS if caller.need is need]
+    frame: Any = sys._getframe(1)
+    while frame is not None and not any(caller.matches(frame) for caller in callers):
         frame = frame.f_back
-    return True
+    return frame
 
 
 def is_within_deepspeed() -> bool:
     return "deepspeed" in sys.modules and is_within(Need.FLAT_COPIES)
 
 
-def needs_of_caller() -> set[Need]:
-    """Those of the first caller outside lowbit and `torch.nn`, with those of any named function around it."""
+def is_called_by(need: Need) -> bool:
+    """Whether the first caller outside lowbit has this need."""
     frame: Any = sys._getframe(1)
-    while frame.f_back is not None and (_is_in(frame, "lowbit") or _is_in(frame, "torch.nn")):
+    while frame.f_back is not None and _is_in(frame, "lowbit"):
         frame = frame.f_back
-    needs = {caller.need for caller in CALLERS if caller.matches(frame)}
-    while needs and (frame := frame.f_back):
-        needs |= {caller.need for caller in CALLERS if caller.function and caller.matches(frame)}
-    return needs
+    return any(caller.need is need and caller.matches(frame) for caller in CALLERS)
 
 
 def stale_callers() -> list[Caller]:

@@ -86,11 +86,6 @@ def rewrapper(model: Tensor) -> Callable[[Tensor], Tensor]:
     return lambda shard: dtensor_like(blank, shard, blank.shape)
 
 
-def functional_all_gather() -> Any:
-    """The operator through which a DTensor becomes whole."""
-    return torch.ops._c10d_functional.all_gather_into_tensor.default
-
-
 def shard_like(model: Tensor, shard: Tensor, shape: Sequence[int] | None = None) -> Tensor:
     """`shard` as this rank's part of a tensor that is distributed as `model` is, if it is."""
     return dtensor_like(model, shard, torch.Size(shape or model.shape)) if is_dtensor(model) else shard
@@ -100,3 +95,13 @@ def reduce_scatter(output: Tensor, values: Tensor, op: Any, group: Any) -> None:
     """PyTorch 2.13 has renamed it."""
     name = "reduce_scatter_single" if hasattr(torch.distributed, "reduce_scatter_single") else "reduce_scatter_tensor"
     getattr(torch.distributed, name)(output, values, op, group)
+
+
+def sharded_parameters(model: torch.nn.Module) -> list[torch.nn.Parameter]:
+    """`model.parameters()` as an optimizer has them, even while FSDP2 has gathered some for a pass."""
+    states = [module._get_fsdp_state() for module in model.modules() if hasattr(type(module), "_get_fsdp_state")]  # type: ignore[operator]
+    groups = [
+        group for x in states for group in getattr(x, "_fsdp_param_groups", None) or [x._fsdp_param_group] if group
+    ]
+    shards = {id(getattr(x, "_unsharded_param", None)): x.sharded_param for group in groups for x in group.fsdp_params}
+    return [shards.get(id(param), param) for param in model.parameters()]

@@ -85,6 +85,12 @@ def set_state_dict_hooks(module: nn.Module, on_save: Any, on_load: Any, present:
         module._register_load_state_dict_pre_hook(on_load, with_module=True)
 
 
+def remove_forward_hooks(module: nn.Module, function: Any) -> None:
+    for hooks in (module._forward_pre_hooks, module._forward_hooks):
+        for key in [key for key, hook in hooks.items() if hook is function]:
+            del hooks[key]
+
+
 def is_compiled(module: nn.Module) -> bool:
     """Whether this is the wrapper that `torch.compile` puts around a module."""
     return "_orig_mod" in module._modules

@@ -107,6 +107,48 @@ def check_data_assignments(check: Callable[[Tensor, Tensor], None]) -> None:
     _LIBRARY.impl("_has_compatible_shallow_copy_type", are_alike, key.name)
 
 
+def override_flattening(flatten: Callable[[list[Tensor]], Tensor | None]) -> None:
+    """Let `flatten` join tensors for communication, if one is a subclass with its own operators. None declines.
+
+    PyTorch breaks this operator down into `view` and `cat` before a subclass could see it.
+    """
+    key, op = torch._C.DispatchKey.PythonTLSSnapshot, torch.ops.aten.flatten_dense_tensors.default
+
+    def joined(tensors: list[Tensor]) -> Tensor:
+        result = flatten(tensors)
+        return op.decompose(tensors) if result is None else result
+
+    _LIBRARY.impl("flatten_dense_tensors", joined, key.name)
+
+
+def as_parameter_becomes(other: type) -> Callable[[Any], Any]:
+    """Decorates a tensor subclass, whose instances take another class as `nn.Parameter` marks them."""
+
+    def mark(tensor: Tensor, value: bool) -> None:
+        tensor.__class__ = other
+        vars(tensor)["_is_param"] = value
+
+    def decorate(cls: Any) -> Any:
+        cls._is_param = property(lambda _: False, mark)
+        return cls
+
+    return decorate
+
+
+class _Absent:
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        raise AttributeError
+
+
+ABSENT: Any = _Absent()  # as a class's attribute, it hides an inherited one from `hasattr`
+
+
+def is_in_autocast() -> bool:
+    """`is_autocast_enabled` is false inside the operators that autocast calls."""
+    torch.autocast_increment_nesting()
+    return torch.autocast_decrement_nesting() > 0
+
+
 def has_own_dispatch(tensor: Tensor) -> bool:
     """Whether a subclass decides what the operators do, so that the tensor's memory may mean anything."""
     return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__

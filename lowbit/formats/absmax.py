@@ -8,7 +8,7 @@ import torch
 
 from lowbit.formats.codec import Buffer, Codec, Encoded, Items, largest_finite
 from lowbit.formats.floats import Minifloat, apply_sign_bit, with_sign_bit
-from lowbit.formats.noise import Rounding, fraction_of
+from lowbit.formats.noise import NEAREST, Rounding, fraction_of
 from lowbit.ir import (
     ROUNDER,
     Expr,
@@ -81,6 +81,11 @@ class AbsmaxCodec(Codec):
         code = self._code_under(where(vanishes, 0.0, inverse), value, rounding)
         code = shortcut(all_finite, code, where(is_finite(value), code, self.nan_code))
         return Encoded(code, (where(vanishes, 0.0, scale),), all_finite)
+
+    def encode_under(self, held: Encoded, value: Expr) -> Encoded:
+        (scale,) = held.scales
+        scaled = where((scale > 0.0) & is_finite(value), value * (1.0 / scale), 0.0)
+        return held._replace(code=self.code_of(minimum(abs(scaled), self.largest_level), scaled, NEAREST))
 
     def _code_under(self, inverse_scale: Expr, value: Expr, rounding: Rounding) -> Expr:
         magnitude = abs(value) * inverse_scale

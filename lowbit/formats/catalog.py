@@ -1,6 +1,6 @@
 """The formats that users name, and the codecs behind them."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 
 from lowbit.formats.absmax import E4M3Codec, Int12Codec, LinearCodec, SquareRootCodec
 from lowbit.formats.codec import Codec, Encoding
@@ -14,7 +14,7 @@ from lowbit.formats.residual import with_residual
 from lowbit.formats.tabular import E2M1Codec, NF4Codec
 
 # The newest that this release reads. Each version only adds to the one before.
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 
 # Smaller state and gradients, such as those of biases and norms, hold little memory and stay plain.
 MIN_QUANTIZED_SIZE = 4096
@@ -69,8 +69,8 @@ RESIDUAL_CODECS = {
     for bits in (4, 8)
 }
 RESIDUAL_CODECS |= {(x, bits): PublishedResidual(x, bits) for x in PUBLISHED_CODECS.values() for bits in (4, 8)}
-AVERAGE_CODEC = FP32Codec()
-WEIGHT_CODECS = [*(encoding.codec for encoding in WEIGHT_FORMATS.values()), *PUBLISHED_CODECS.values(), AVERAGE_CODEC]
+FP32_CODEC = FP32Codec()
+WEIGHT_CODECS = [*(encoding.codec for encoding in WEIGHT_FORMATS.values()), *PUBLISHED_CODECS.values(), FP32_CODEC]
 
 GRADIENT_FORMATS = {"8bit": Encoding(GradientCodec("gradient8", bits=8), block_size=256)}
 
@@ -85,7 +85,7 @@ def _format_of(codec: PublishedCodec) -> str:
 FORMAT_NAMES = {codec: name for name, format in STATE_FORMATS.items() for codec in format.codecs.values()}
 FORMAT_NAMES |= {encoding.codec: name for name, encoding in (*WEIGHT_FORMATS.items(), *GRADIENT_FORMATS.items())}
 FORMAT_NAMES |= {codec: _format_of(codec) for codec in PUBLISHED_CODECS.values()}
-FORMAT_NAMES[AVERAGE_CODEC] = "fp32"
+FORMAT_NAMES[FP32_CODEC] = "fp32"
 CODECS = {codec.name: codec for codec in (*FORMAT_NAMES, *RESIDUAL_CODECS.values())}
 
 
@@ -123,11 +123,6 @@ def _resized(encoding: Encoding, block_size: int | None) -> Encoding:
 def check_format(format: object, known: Collection[str]) -> None:
     if not isinstance(format, str) or format not in known:
         raise ValueError(f"Unknown format {format!r}. Choose one of {', '.join(map(repr, known))}.")
-
-
-def version_for(codec_names: Iterable[str]) -> int:
-    """A file gets the oldest version that has its codecs, so that as many releases as possible can open it."""
-    return max((CODECS[name].version for name in codec_names), default=1)
 
 
 def check_version(version: object, subject: str) -> None:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import functools
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 
+from lowbit.formats.layout import Layout
 from lowbit.formats.noise import Rounding
 from lowbit.ir import INFINITY_BITS, Expr, as_float, as_int, block_max, maximum, shortcut
 
@@ -61,6 +63,10 @@ class Codec(ABC):
         """Encode the values that replace a block's."""
         return self.encode(value, block_size, rounding)
 
+    def encode_under(self, held: Encoded, value: Expr) -> Encoded:
+        """For a weight's codec: to nearest, under the scales that are held. A value past the last level is clipped."""
+        raise NotImplementedError
+
     def expecting(self, signed: bool) -> Codec:
         """One that gives the same bits, and may be faster if its blocks do or do not hold negative values."""
         return self
@@ -94,6 +100,13 @@ class Codec(ABC):
 class Encoding(NamedTuple):
     codec: Codec
     block_size: int
+    # The rows and columns of a tensor's matrices, if each is stored transposed, so that blocks run down its columns.
+    transposed: tuple[int, int] | None = None
+
+    def layout_of(self, shape: Sequence[int]) -> Layout:
+        if self.transposed and len(shape) <= 2 and math.prod(shape) == math.prod(self.transposed):
+            return Layout.of(self.transposed[::-1])
+        return Layout.of(tuple(shape))
 
     @property
     def alignment(self) -> int:

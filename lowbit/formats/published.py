@@ -97,6 +97,9 @@ class PublishedCodec(Codec):
         items = (scales[0], held.scales[1]) if self.has_tensor_scale else tuple(scales)
         return Encoded(self._code_under(items, value, rounding, as_float(largest)), items, all_finite)
 
+    def encode_under(self, held: Encoded, value: Expr) -> Encoded:
+        return held._replace(code=self._code_under(held.scales, value, NEAREST))
+
     def _code_under(
         self, items: tuple[Expr, ...], value: Expr, rounding: Rounding, largest: Expr | None = None
     ) -> Expr:
@@ -174,12 +177,12 @@ class PublishedResidual(ResidualCodec, PublishedCodec):
         PublishedCodec.__init__(self, base.element, base.scale_type, base.has_zero_point, base.is_shared)
         ResidualCodec.__init__(self, base, residual_bits)
 
-    def _nearest_code(self, held: Encoded, value: Expr) -> tuple[Expr, Expr]:
-        return self._code_under(held.scales, value, NEAREST), self._scale(held.scales) > 0.0
+    def _has_scale(self, held: Encoded) -> Expr:
+        return self._scale(held.scales) > 0.0
 
     def _is_inside(self, held: Encoded) -> Expr:
         level = self.element.level_of(self._base_code(held.code), 0)
-        return (level > self.element.lowest) & (level < self.element.highest) & (self._scale(held.scales) > 0.0)
+        return (level > self.element.lowest) & (level < self.element.highest) & self._has_scale(held)
 
     def _allowed(self, base_code: Expr, residual: Expr) -> Expr:
         if not self.element.is_sign_and_magnitude:

@@ -14,7 +14,7 @@ import torch
 from lowbit.formats.absmax import AbsmaxCodec, E4M3Codec, LinearCodec
 from lowbit.formats.codec import Buffer, Codec, Encoded, Items
 from lowbit.formats.floats import apply_sign_bit, with_sign_bit
-from lowbit.formats.noise import NEAREST, Rounding, fraction_of
+from lowbit.formats.noise import Rounding, fraction_of
 from lowbit.formats.tabular import NF4_LEVELS, E2M1Codec, FullCodec, NF4Codec, count_below
 from lowbit.ir import (
     Expr,
@@ -56,18 +56,17 @@ class ResidualCodec(Codec):
 
     def nearest_residual(self, held: Encoded, value: Expr) -> Expr:
         """The residual that comes nearest to `value`, while the code and the scale stay as they are."""
-        code, (fine, has_scale) = self._base_code(held.code), self._nearest_code(held, value)
+        code, fine = self._base_code(held.code), self.encode_under(held, value).code
         residual = clamp(fine - (code << self.residual_bits), -self._steps // 2, self._steps // 2 - 1)
-        return where(is_finite(value) & has_scale, self._allowed(code, residual), 0)
+        return where(is_finite(value) & self._has_scale(held), self._allowed(code, residual), 0)
 
     def random_residual(self, held: Encoded, dither: Expr) -> Expr:
         """Uniform within the level. A value on the last level has set the scale, or was clipped, so it gets none."""
         residual = self._allowed(self._base_code(held.code), dither >> (32 - self.residual_bits))
         return where(self._is_inside(held), residual, 0)
 
-    @abstractmethod
-    def _nearest_code(self, held: Encoded, value: Expr) -> tuple[Expr, Expr]:
-        """Under the scale that is held, and whether that is above zero."""
+    def _has_scale(self, held: Encoded) -> Expr:
+        return held.scales[0] > 0.0
 
     @abstractmethod
     def _is_inside(self, held: Encoded) -> Expr:
@@ -94,12 +93,8 @@ class _AbsmaxResidual(ResidualCodec, AbsmaxCodec):
     def is_nan(self, code: Expr) -> Expr:
         return self.base.is_nan(self._base_code(code))
 
-    def _nearest_code(self, held: Encoded, value: Expr) -> tuple[Expr, Expr]:
-        (scale,) = held.scales
-        return self.code_of(minimum(abs(value) * (1.0 / scale), self.largest_level), value, NEAREST), scale > 0.0
-
     def _is_inside(self, held: Encoded) -> Expr:
-        return (abs(self.base.level_of(self._base_code(held.code))) < self.largest_level) & (held.scales[0] > 0.0)
+        return (abs(self.base.level_of(self._base_code(held.code))) < self.largest_level) & self._has_scale(held)
 
 
 class _LinearResidual(_AbsmaxResidual):

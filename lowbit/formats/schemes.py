@@ -137,7 +137,7 @@ def storage_for(
 
 
 def scheme_of(storage: Storage) -> Scheme:
-    (codec, block_size), grid = storage
+    (codec, block_size, _), grid = storage
     if not isinstance(codec, PublishedCodec):
         return Scheme(codec.name.removesuffix("-weight"), "fp32", (1, block_size))
     tile = (grid.tile_rows, grid.tile_columns) if grid and codec.is_shared else (1, block_size)

@@ -59,7 +59,7 @@ def _weight_sums(weight: Tensor) -> dict[str, float]:
     """The gaps between levels are found by rounding values near the weights', whose error is a gap over √12."""
     if not weight.numel():
         return {}
-    exact = access.most_exact(weight).float() if isinstance(weight, QuantizedTensor) else weight.float()
+    exact = access.exact_values(weight).float() if isinstance(weight, QuantizedTensor) else weight.float()
     sample = exact[slabs_of(exact, _SAMPLE)[0]].nan_to_num(0, 0, 0)
     offsets = (torch.arange(sample.numel(), device=sample.device).view(sample.shape) * _GOLDEN_RATIO).frac()
     near, share = sample * (0.8 + 0.4 * offsets), exact.numel() / sample.numel()

@@ -81,11 +81,17 @@ def memory_report(
             unquantized.setdefault(reason, []).append(name)
 
     state: list[Tensor] = []
-    exact = [values for param in names if (values := access.unrounded_values(compat.local(param))) is not None]
+    owned = {param: values for param in names if (values := access.master_of(compat.local(param))) is not None}
+    exact = list(owned.values())
     listed = optimizer if isinstance(optimizer, Sequence) else [optimizer] * (optimizer is not None)
     for owner, ref in ((each, ref) for each in dict.fromkeys(map(unwrapped, listed)) for ref in param_refs(each)):
         for key, value in owner.state.get(ref.param, {}).items():
-            (exact if key == MASTER else state).extend(compat.tensors_in(value))
+            if (
+                key != MASTER
+                or ref.param not in owned
+                or not access.has_as_master(*map(compat.local, (ref.param, value)))
+            ):
+                (exact if key == MASTER else state).extend(compat.tensors_in(value))
             if key != MASTER and (why := _why_unquantized(owner, ref, key, value)):
                 unquantized.setdefault(why, []).append(f"{names.get(ref.param, ref.position)}:{key}")
 
@@ -132,8 +138,8 @@ def _first_step_of(optimizer: torch.optim.Optimizer) -> Iterator[_Change]:
             elif MASTER not in optimizer.state.get(ref.param, ()):
                 yield _Change("masters", bytes_of([value]), is_on_host)
         if isinstance(weight, QuantizedWeight):
-            if (unrounded := access.unrounded_values(weight)) is not None:
-                yield _Change("masters", -unrounded.nbytes, unrounded.is_cpu)
+            if (own := access.master_of(weight)) is not None and MASTER not in optimizer.state.get(ref.param, ()):
+                yield _Change("masters", -own.nbytes, own.is_cpu)
             if not access.has_residual(weight) and not ref.group.get("master_weight_bits"):
                 yield _Change("weights", weight.numel() * weight.residual_bits // 8, weight.is_cpu)
 

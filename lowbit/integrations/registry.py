@@ -6,38 +6,12 @@ import weakref
 import torch
 from torch import Tensor, nn
 
-from lowbit.compat import CALLERS, Caller, Need
 from lowbit.insight.report import bytes_of
 from lowbit.integrations.load.bitsandbytes import import_layers
 from lowbit.integrations.methods import replace_method
-from lowbit.integrations.saving import keep_saves_streamed
-from lowbit.integrations.transposed import restore_plain_ones
+from lowbit.integrations.saving import take_over
 from lowbit.nn.convert import IMPORTERS, OBSERVERS, dequantize_
 from lowbit.nn.filters import ADAPTER_MARKS, ADAPTER_NAMES, HEAD_FINDERS, TRANSPOSED_LINEARS
-
-CALLERS += [
-    Caller(Need.PLAIN_STATE_DICT, "transformers", "save_pretrained and the Trainer write safetensors"),
-    Caller(Need.PLAIN_STATE_DICT, "peft", "save_pretrained writes modules_to_save as safetensors"),
-    Caller(Need.PLAIN_STATE_DICT, "diffusers", "save_pretrained writes safetensors"),
-    Caller(Need.PLAIN_STATE_DICT, "accelerate", "save_state writes safetensors"),
-    Caller(Need.PLAIN_STATE_DICT, "safetensors", "save_model can write only plain tensors"),
-    Caller(Need.PLAIN_STATE_DICT, "huggingface_hub", "save_torch_model writes safetensors"),
-    Caller(Need.EXACT_STATE_DICT, "transformers.trainer", "a run resumes from a checkpoint", "_save_checkpoint"),
-    Caller(Need.EXACT_STATE_DICT, "accelerate.accelerator", "a run resumes from a saved state", "save_state"),
-    Caller(Need.SERVED_TRANSFER, "accelerate.accelerator", "it gathers the model to save it", "get_state_dict"),
-    Caller(Need.FLAT_COPIES, "deepspeed.runtime.engine", "it moves the model first", "_configure_distributed_model"),
-    Caller(Need.FLAT_COPIES, "deepspeed.runtime.engine", "it steps the optimizer", "_take_model_step"),
-    Caller(Need.DISTINCT_ADDRESS, "accelerate", "under FSDP2, prepare tells parameters apart by their addresses"),
-    Caller(Need.STORAGE_NAME, "safetensors.torch", "transformers finds ties by address", "storage_ptr"),
-    Caller(Need.STORAGE_NAME, "safetensors.torch", "transformers finds ties by size too", "storage_size"),
-    Caller(Need.STORAGE_NAME, "huggingface_hub.serialization._torch", "it plans the shards by address and size"),
-    Caller(Need.ROUNDING_NOTICE, "peft.tuners", "merging, unmerging and PiSSA rewrite the base weights"),
-    Caller(Need.APPARENT_STATE_DICT, "accelerate.utils.fsdp_utils", "the other ranks receive into the apparent dtype"),
-    Caller(Need.QUANTIZED_STATE_DICT, "accelerate.big_modeling", "cpu_offload and dispatch_model keep it for later"),
-    Caller(Need.QUANTIZED_STATE_DICT, "accelerate.hooks", "the hooks only count its entries"),
-    Caller(Need.QUANTIZED_STATE_DICT, "accelerate.utils.modeling", "it reads only the keys", "check_device_map"),
-    Caller(Need.RAW_VALUES, "accelerate.utils.offload", "weights go to the disk through NumPy", "offload_weight"),
-]
 
 TRANSPOSED_LINEARS.add(("transformers", "Conv1D"))  # GPT-2's
 ADAPTER_NAMES.update(["modules_to_save", "lora_A", "lora_B"])  # PEFT's
@@ -118,6 +92,5 @@ def _unmap_plain_weights(model: nn.Module, is_quantized: bool) -> None:
 
 
 OBSERVERS.append(_unmap_plain_weights)
-OBSERVERS.append(keep_saves_streamed)
-OBSERVERS.append(restore_plain_ones)
+OBSERVERS.append(take_over)
 IMPORTERS.append(import_layers)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from lowbit.checkpoint.drafts import drafting
-from lowbit.tensor.deferred import DeferredValues
+from lowbit.tensor.quantized import plain
 
 # In the order in which safetensors puts them in a file.
 _NAMES = {
@@ -61,7 +61,7 @@ def write_shards(
 
 
 def write_file(tensors: Mapping[str, Tensor], filename: str, metadata: Any = None) -> None:
-    """`safetensors.torch.save_file`, atomically, and with each deferred weight decoded only for its turn."""
+    """`safetensors.torch.save_file`, atomically, and with each quantized weight decoded only for its turn."""
     path = Path(filename)
     entries = {
         key: _Entry(_CODES[x.dtype], list(x.shape), 0, x.numel() * x.element_size()) for key, x in tensors.items()
@@ -69,7 +69,7 @@ def write_file(tensors: Mapping[str, Tensor], filename: str, metadata: Any = Non
     with drafting(path.parent) as draft, (draft / path.name).open("wb") as file:
         file.write(_header(entries := _in_order(entries), metadata))
         for tensor in map(tensors.__getitem__, entries):
-            file.write(_bytes_of(tensor.decode() if isinstance(tensor, DeferredValues) else tensor).numpy().data)
+            file.write(_bytes_of(plain(tensor)).numpy().data)
 
 
 def _bytes_of(tensor: Tensor) -> Tensor:

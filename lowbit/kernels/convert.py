@@ -10,7 +10,7 @@ from lowbit import compat
 from lowbit.formats.catalog import CODECS
 from lowbit.formats.codec import Encoding, largest_finite
 from lowbit.formats.layout import Layout
-from lowbit.ir import Expr, magnitude_bits
+from lowbit.ir import Expr, magnitude_bits, where
 from lowbit.kernels.backends import backend_for
 from lowbit.kernels.dispatch import run
 from lowbit.kernels.job import Job, Noise, Operand
@@ -58,10 +58,23 @@ def convert(target: Operand, source: Operand, noise: Noise | None = None) -> Non
     run(function, Job(layout, {"target": target, "source": source}, noise=noise or Noise()))
 
 
+def convert_under_held_scales(target: Packed, source: Tensor) -> None:
+    """Round to nearest, and keep the scales."""
+    run(_round_under_held_scales, Job(target.layout, {"target": target, "source": source.float()}))
+
+
+def _round_under_held_scales(trace: Trace, target: PackedSlot, source: Slot) -> None:
+    encoded = target.codec.encode_under(target.held, source.value)
+    code = where(source.value == target.value, target.held.code, encoded.code)  # a zero keeps its sign
+    target.store_items(target.codec.to_items(target.held._replace(code=code)))
+
+
 def decode(packed: Packed, dtype: torch.dtype, view: tuple[Sequence[int], Sequence[int]] | None = None) -> Tensor:
     """The values, as one dimension, or with a `view`'s shape and strides, which must reach each value once."""
     device, layout = packed.device, packed.layout
     shape, strides = view or ((layout.numel,), (1,))
+    if matrix := packed.encoding.transposed:
+        return decode(packed.relabelled(None), dtype).view(-1, *matrix[::-1]).mT.contiguous().as_strided(shape, strides)
     # Each layer decodes its weight twice in a step, and `run` spends longer on its checks than a small layer takes.
     backend = backend_for(device) if dtype in FLOAT_DTYPES and type(packed.codes) is Tensor else None
     if backend and backend.is_fused and (addresses := compat.plain_addresses(packed.buffers)):
@@ -72,7 +85,7 @@ def decode(packed: Packed, dtype: torch.dtype, view: tuple[Sequence[int], Sequen
         ):
             return values
     if compat.is_traced(packed.codes):
-        codec, block_size = packed.encoding
+        codec, block_size, _ = packed.encoding
         arguments = (codec.name, block_size, layout.columns, dtype, call_number())
         values = torch.ops.lowbit.decode(packed.codes, packed.scales, *arguments, packed.buffers[2:])
     else:

@@ -15,6 +15,7 @@ from lowbit.kernels.staging import stage, unstage, view_of
 
 
 def run(function: KernelFunction, job: Job) -> None:
+    job = job.in_stored_order()
     program = job.program(function)
     job.check(program)
     run_checked(program, job, backend_for(job.device))

@@ -70,6 +70,18 @@ class Job(NamedTuple):
     def storages(self) -> dict[str, Storage]:
         return {name: x.encoding if isinstance(x, Packed) else x.dtype for name, x in self.operands.items()}
 
+    def in_stored_order(self) -> Job:
+        """If the quantized operands store their matrices transposed, the plain ones are read in that order too."""
+        packed = [each for each in self.operands.values() if isinstance(each, Packed)]
+        if not packed or not (matrix := packed[0].encoding.transposed):
+            return self
+        assert all(each.encoding.transposed == matrix for each in packed)
+        operands = {
+            name: x.relabelled(None) if isinstance(x, Packed) else x.detach().reshape(-1, *matrix).mT
+            for name, x in self.operands.items()
+        }
+        return self._replace(layout=packed[0].layout, operands=operands)
+
     def program(self, function: KernelFunction) -> Program:
         return record(function, **self.storages)
 

@@ -64,6 +64,12 @@ class Packed:
     def map(self, function: Callable[[Tensor], Tensor]) -> Packed:
         return Packed(self.encoding, self.layout, *map(function, self.buffers))
 
+    def relabelled(self, transposed: tuple[int, int] | None) -> Packed:
+        """The same buffers. With None, they stand for the matrices in the order in which they are stored."""
+        if transposed == self.encoding.transposed:
+            return self
+        return Packed(self.encoding._replace(transposed=transposed), self.layout, *self.buffers)
+
     def copy_(self, source: Packed, non_blocking: bool = False) -> None:
         for own, other in zip(self.buffers, source.buffers):
             compat.copy_across(own, other, non_blocking)

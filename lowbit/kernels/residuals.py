@@ -64,9 +64,11 @@ def _reconcile(trace: Trace, weight: PackedSlot, master: PlainSlot) -> None:
     differs = (
         base.decode(base.encode_over(base.from_items(weight.items), master.value, weight.block_size, NEAREST)) != shown
     )
+    exact = weight.value
     if isinstance(codec, ResidualCodec):
         residual = sign_extend(weight.items["residual"][0], codec.residual_bits)
         differs |= codec.nearest_residual(weight.held, master.value) != residual
-    # A value halfway between two levels is drawn toward its own, so that it rounds to that one.
-    exact = where(is_finite(shown), fma(shown - weight.value, 2.0**-10, weight.value), shown)
+        # A value halfway between two levels is drawn toward its own, so that it rounds to that one.
+        is_halfway = residual == -(1 << (codec.residual_bits - 1))
+        exact = where(is_finite(shown), where(is_halfway, fma(shown - exact, 2.0**-10, exact), exact), shown)
     master.store(where(block_any(differs, weight.block_size), exact, master.value))

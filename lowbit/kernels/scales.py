@@ -53,7 +53,7 @@ def _block_buffers(packed: Packed) -> list[Tensor]:
     return [buffer for name, buffer in packed.named_buffers.items() if name in ("scales", "zero_points")]
 
 
-def have_parted(packed: Packed, grid: Grid) -> bool:
+def need_sync(packed: Packed, grid: Grid) -> bool:
     """Whether some block has outgrown the scale that it shared. This waits for the device."""
     tiles = Tiles(grid, packed.layout, packed.encoding.block_size, packed.device)
     return not all(tiles.agree(buffer).all() for buffer in _block_buffers(packed))
@@ -80,8 +80,8 @@ def fit_shared_scales(packed: Packed, grid: Grid, values: Tensor) -> None:
 
 
 def _extremes(packed: Packed, tiles: Tiles, span: int, values: Tensor) -> tuple[Tensor, Tensor]:
-    rows, columns = packed.layout
-    values = values.reshape(rows, columns)
+    (rows, columns), matrix = packed.layout, packed.encoding.transposed
+    values = (values.reshape(-1, *matrix).mT if matrix else values).reshape(rows, columns)
     low, high = (pad(values, (0, -columns % span)) if columns % span else values).view(rows, -1, span).aminmax(dim=2)
     return tiles.largest(high.to(packed.device)), -tiles.largest(-low.to(packed.device))
 

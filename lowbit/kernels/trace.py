@@ -99,7 +99,7 @@ class PackedSlot:
 
     def __init__(self, trace: Trace, name: str, encoding: Encoding) -> None:
         self._trace, self._name = trace, name
-        self.codec, self.block_size = encoding
+        self.codec, self.block_size, _ = encoding
         trace.useful_shortcuts[name] = self.codec.has_useful_shortcuts
         self.buffer_names = [f"{name}.{each}" for each in self.codec.buffer_names]
         self._fields = {

@@ -146,8 +146,8 @@ def _ddp_around(model: nn.Module) -> DistributedDataParallel | None:
     """A Trainer's callback, for one, is given the model inside."""
     if given := next((each for each in model.modules() if isinstance(each, DistributedDataParallel)), None):
         return given
-    wrappers = compat.live_instances(DistributedDataParallel) if dist.is_initialized() else ()
-    around = [each for each in wrappers if not set(each.parameters()).isdisjoint(model.parameters())]
+    wrappers = compat.reducing_wrappers(set(map(id, model.parameters())))
+    around = [each for each in wrappers if isinstance(each, DistributedDataParallel)]
     if len(around) > 1:
         raise ValueError("This model is inside several DistributedDataParallel wrappers. Pass the one that you call.")
     return next(iter(around), None)

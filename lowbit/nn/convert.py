@@ -17,6 +17,8 @@ from lowbit.nn.printing import update_description
 from lowbit.nn.state_dicts import update_hooks
 from lowbit.notices import warn_once
 from lowbit.tensor import access
+from lowbit.tensor.quantized import CONTENT_ATTRIBUTES
+from lowbit.tensor.transposed import swapped, transposition_of
 from lowbit.tensor.weight import QuantizedWeight, checked_storage, plain_as_before
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -82,16 +84,16 @@ def quantize_(
             "No weight was chosen. By default these are those of linear layers, convolutions and experts, but not of "
             "embeddings and heads. Pass a filter_fn(module, name) that accepts a module with a matrix."
         )
-    storages = {name: checked_storage(chosen, weight, f"Weight {name!r}") for name, weight in weights.items()}
+    storages = {name: checked_storage(chosen, _as_stored(x), f"Weight {name!r}") for name, x in weights.items()}
     if block_size is None and not zero_point:  # a published weight in this format keeps its own kind of scales
         same = (name for name, x in weights.items() if isinstance(x, QuantizedWeight) and x.format == format)
-        storages |= {
-            name: own for name in same if (own := access.storage_of(weights[name])).encoding.codec.keeps_scales
-        }
+        own = {name: access.storage_of(_as_stored(weights[name])) for name in same}
+        storages |= {name: storage for name, storage in own.items() if storage.encoding.codec.keeps_scales}
 
     def quantized(name: str, weight: nn.Parameter) -> Tensor:
-        values, key = weight.detach().to(target), noise_key(seed, name)
-        return access.new_weight(values, storages[name], key, bits, preserve_init and weight.requires_grad)
+        values, key = _as_stored(weight).detach().to(target), noise_key(seed, name)
+        new = access.new_weight(values, storages[name], key, bits, preserve_init and weight.requires_grad)
+        return swapped(new) if transposition_of(weight) else new
 
     if target is not None:
         _check_movable(model, target)
@@ -125,6 +127,10 @@ def dequantize_(model: Model, *, exact: bool = True) -> Model:
     return model
 
 
+def _as_stored(weight: Tensor) -> Tensor:
+    return swapped(weight) if transposition_of(weight) else weight
+
+
 def _replace(
     model: nn.Module,
     weights: dict[str, nn.Parameter],
@@ -143,7 +149,7 @@ def _replace(
                     values.share_memory_()
                 elif values.is_cpu and weight.is_cpu and torch.cuda.is_initialized() and weight.is_pinned():
                     values = values.pin_memory()
-                compat.swap_in(weight, values, access.CONTENT_ATTRIBUTES)
+                compat.swap_in(weight, values, CONTENT_ATTRIBUTES)
             for module, matmul in products.items():
                 set_matmul(module, matmul)
         finally:  # after an interrupt, the weights that were converted must still save and load

@@ -34,6 +34,11 @@ def is_transposed_linear(cls: type) -> bool:
     return (cls.__module__.partition(".")[0], cls.__name__) in TRANSPOSED_LINEARS
 
 
+def has_inputs_first(module: nn.Module) -> bool:
+    """Whether its weights are (inputs, outputs), as in GPT-2's linear layers and gpt-oss's experts."""
+    return is_transposed_linear(type(module)) or bool(getattr(module, "is_transposed", False))
+
+
 def matrices(module: nn.Module, name: str) -> bool:
     """The default `filter_fn` of `quantize_`. It chooses linear layers, fused experts and convolutions.
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from lowbit.kernels.convert import FLOAT_DTYPES
 from lowbit.notices import warn_once
 from lowbit.tensor import QuantizedGradient, access
 from lowbit.tensor.hooks import GradientHooks
+from lowbit.tensor.transposed import transposition_of
 
 _FEATURE = "quantize_gradients_"
 
@@ -30,7 +32,7 @@ def quantize_gradients_(
     Accumulation adds in FP32 and rounds without bias. Gradients of under 4096 elements stay plain.
 
     Args:
-        model: The module, after it has been moved to its device and sharded.
+        model: The module. It may be moved or sharded later, unless you pass `communicate`.
         format: "8bit".
         block_size: How many values share a scale: a power of two from 16 to 4096.
         seed: Selects the rounding noise.
@@ -78,13 +80,14 @@ class GradientQuantizer:
         self._model, self._encoding, self._seed = weakref.ref(model), encoding, seed
         self._hooks = GradientHooks(_FEATURE, self._quantize)
         self._positions: dict[int, int] = {}  # by each watched parameter's id
-        self._is_first_gradient = True
+        self._is_first_gradient, self._has_stepped = True, False
         if not any(param.numel() >= MIN_QUANTIZED_SIZE for param in self._watch(model)):
             warn_once(
                 "lowbit.quantize_gradients_ has nothing to do: no trainable parameter is float32, bfloat16 or float16 "
                 f"and has {MIN_QUANTIZED_SIZE} elements or more."
             )
         _quantizers()[model] = self
+        self._forward_hook = model.register_forward_pre_hook(_BeforeForward(weakref.ref(self)))
 
     def remove(self) -> None:
         """Go back to plain gradients. Those that exist now are decoded."""
@@ -95,6 +98,7 @@ class GradientQuantizer:
 
     def _stop(self) -> None:
         self._hooks.remove()
+        self._forward_hook.remove()
         self._positions = {}
         if self._communication:
             self._communication.remove()
@@ -104,7 +108,7 @@ class GradientQuantizer:
     def _watch(self, model: nn.Module) -> list[Tensor]:
         watched: dict[int, Tensor] = {
             position: param
-            for position, param in enumerate(model.parameters())
+            for position, param in enumerate(compat.sharded_parameters(model))
             if not nn.parameter.is_lazy(param) and param.requires_grad and param.dtype in FLOAT_DTYPES
         }
         self._positions |= {id(param): position for position, param in watched.items()}
@@ -112,15 +116,15 @@ class GradientQuantizer:
         return list(watched.values())
 
     def _before_step(self, model: nn.Module) -> None:
-        """Moving, sharding or unfreezing a model leaves parameters without hooks, and nothing else would notice."""
-        self._is_first_gradient = True
+        """Unfreezing or replacing parameters during a run leaves them without hooks, and nothing else would notice."""
+        self._is_first_gradient = self._has_stepped = True
         if self._communication:
             self._communication.start_step()
         for param in () if self._only_communicates else self._watch(model):
             if param.numel() >= MIN_QUANTIZED_SIZE and _is_plain_dense(compat.local(param.grad)):
                 warn_once(
                     "lowbit found a gradient unquantized at the optimizer's step. Call quantize_gradients_ after you "
-                    "move, shard or unfreeze the model. Gradients that are assigned, or have a graph, stay plain."
+                    "unfreeze or replace parameters. Gradients that are assigned, or have a graph, stay plain."
                 )
 
     def _quantize(self, param: Tensor) -> None:
@@ -135,7 +139,8 @@ class GradientQuantizer:
         compat.wait_for_offloaded(param.grad)
         if param.numel() >= MIN_QUANTIZED_SIZE:
             key = noise_key(self._seed, "gradient", self._positions[id(param)])
-            _set_gradient(param, access.new_gradient(shard, self._encoding, key))
+            encoding = self._encoding._replace(transposed=transposition_of(param))
+            _set_gradient(param, access.new_gradient(shard, encoding, key))
         elif shard is not param.grad and shard.untyped_storage().nbytes() > shard.nbytes:
             # FSDP2 gives a layer's gradients one buffer, all of which a small one would keep alive.
             _set_gradient(param, shard.clone())
@@ -151,6 +156,22 @@ class GradientQuantizer:
             )
         else:
             self._hooks.warn_if_compiled_whole()
+
+
+class _BeforeForward:
+    """Until the first step, it finds the new parameters of a model that has been sharded or prepared meanwhile."""
+
+    def __init__(self, quantizer: Callable[[], GradientQuantizer | None] = lambda: None) -> None:
+        self._quantizer = quantizer
+
+    def __call__(self, model: nn.Module, args: Any) -> None:
+        quantizer = None if torch.compiler.is_compiling() else self._quantizer()
+        if quantizer and not (quantizer._has_stepped or quantizer._only_communicates):
+            quantizer._watch(model)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of the model has plain gradients. Pickles of whole models name this class."""
+        return _BeforeForward, ()
 
 
 def _communication_for(model: nn.Module, encoding: Encoding, seed: int) -> Any:

@@ -2,7 +2,8 @@
 
 from lowbit.tensor import access, ops
 from lowbit.tensor.gradient import QuantizedGradient
-from lowbit.tensor.quantized import QuantizedTensor, rebuild
+from lowbit.tensor.pickling import rebuild
+from lowbit.tensor.quantized import QuantizedTensor
 from lowbit.tensor.state import QuantizedState
 from lowbit.tensor.weight import QuantizedWeight
 

@@ -1,6 +1,8 @@
 """What the layers above may do with the inside of a quantized tensor. Each takes this rank's shard, not a DTensor."""
 
+import dataclasses
 import operator
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -14,14 +16,15 @@ from lowbit.formats.layout import Layout, Region
 from lowbit.formats.schemes import Storage
 from lowbit.kernels.job import Noise, Operand
 from lowbit.kernels.packed import Packed
+from lowbit.tensor import writes
+from lowbit.tensor.entry import StateDictEntry
 from lowbit.tensor.gradient import QuantizedGradient
 from lowbit.tensor.ops import copies
+from lowbit.tensor.payload import Payload
 from lowbit.tensor.quantized import QuantizedTensor
 from lowbit.tensor.weight import QuantizedWeight, plain_strides
 
 Quantized = TypeVar("Quantized", bound=QuantizedTensor)
-
-CONTENT_ATTRIBUTES = ("_payload", "_window", "_attached")  # those that are lowbit's, not the user's
 
 # The blocks of a quantized tensor, or None if it is a view that shares them with other elements or reorders them.
 blocks_of: Callable[[Any], Packed | None] = operator.attrgetter("_packed")
@@ -83,9 +86,7 @@ def zeros(cls: type[Quantized], encoding: Encoding, shape: Sequence[int], device
 
 def zeros_like(model: Quantized, shape: Sequence[int]) -> Quantized:
     """It appears as FP32."""
-    new = zeros(type(model), model._encoding, shape, model.device)
-    new._payload.residual_bits, new._payload.grid = model._payload.residual_bits, model._payload.grid
-    return new
+    return model._zeros_like_self(shape, torch.float32, model.device)
 
 
 def with_buffers(tensor: Tensor, copy: Callable[[Tensor], Tensor]) -> Tensor:
@@ -102,14 +103,28 @@ def copy_of_rows(tensor: Tensor, start: int, count: int, device: torch.device | 
     return shard.copy_(rows) if len(rows) else shard
 
 
-def appearing_as(tensor: Quantized, dtype: torch.dtype) -> Quantized:
+def appearing_as(weight: QuantizedWeight, dtype: torch.dtype, cls: Any = QuantizedWeight) -> QuantizedWeight:
     """An alias, where `to` would make a copy."""
-    return type(tensor)(tensor._payload, tensor.shape, dtype, tensor.stride(), int(tensor.storage_offset()))
+    return cls(weight._payload, weight.shape, dtype, weight.stride(), int(weight.storage_offset()))
 
 
-def assign(tensor: QuantizedTensor, values: Tensor) -> None:
-    """Round plain values to nearest, where `copy_` may take them for an update."""
-    tensor._assign(values)
+def as_entry(weight: QuantizedWeight, cls: Any = StateDictEntry) -> QuantizedWeight:
+    """For a state dict. It appears as FP32, so that a saver or a collective gets all of the exact value."""
+    weight._note_use()
+    with torch.inference_mode(weight.is_inference()):
+        return appearing_as(weight, torch.promote_types(weight.dtype, torch.float32), cls)
+
+
+def served_alias(weight: QuantizedWeight, dtype: torch.dtype, cls: Any = QuantizedWeight) -> QuantizedWeight:
+    """It shares the codes and scales, and has no residual or master."""
+    weight._payload.share_scales()
+    payload = Payload(weight._payload.packed, grid=weight._payload.grid)
+    return cls(payload, weight.shape, dtype, weight.stride(), int(weight.storage_offset()))
+
+
+def load(tensor: QuantizedTensor, values: Tensor) -> None:
+    """Round plain values to nearest, where `copy_` might take a master to hold them."""
+    tensor._load(values)
 
 
 def new_weight(
@@ -131,25 +146,17 @@ def in_format_of(weight: QuantizedWeight, values: Tensor) -> QuantizedWeight:
     return weight._like_self(values)
 
 
-def unrounded_values(tensor: Tensor) -> Tensor | None:
-    """The flat buffer of them, as `preserve_init` keeps it, if there is one."""
-    return tensor._payload.unrounded if isinstance(tensor, QuantizedTensor) else None
+def master_of(tensor: Tensor) -> Tensor | None:
+    """A quantized weight's flat buffer of exact values, if it has one."""
+    return tensor._payload.master if isinstance(tensor, QuantizedTensor) else None
 
 
 def has_residual(tensor: Tensor) -> bool:
     return isinstance(tensor, QuantizedTensor) and tensor._payload.with_residual is not None
 
 
-def is_full_width(tensor: Tensor) -> bool:
-    """Whether a quantized weight has unrounded values or a master."""
-    return isinstance(tensor, QuantizedTensor) and tensor._payload.is_full_width
-
-
-def takes_as_it_is(weight: QuantizedWeight, value: Tensor) -> bool:
-    """Whether `value` is in the weight's format, or is an average and the weight a copy that may become one."""
-    if not isinstance(value, QuantizedWeight):
-        return False
-    return value._storage == weight._storage or (value._payload.is_average and weight._payload.is_copy)
+def has_same_format(weight: QuantizedWeight, value: Tensor) -> bool:
+    return isinstance(value, QuantizedWeight) and value._storage == weight._storage
 
 
 def start_residual(weight: QuantizedTensor, noise: Noise | None = None) -> None:
@@ -158,26 +165,46 @@ def start_residual(weight: QuantizedTensor, noise: Noise | None = None) -> None:
 
 def start_training(weight: QuantizedTensor, noise: Noise, is_captured: bool) -> None:
     """An optimizer without masters is about to update the weight."""
-    weight._payload.unlink()
-    weight._payload.start_training(noise)
+    weight._payload.cut_to_residual(stochastic=True)
+    weight._payload.start_residual(noise)
+    weight._payload.has_had_gradient = True
     weight._payload.is_captured |= is_captured
 
 
-def move_into_master(weight: QuantizedTensor, master: Tensor) -> None:
-    """Bring the master up to date with the weight, and link the two."""
-    weight._payload.move_into(master)
+def share_master(weight: QuantizedTensor, master: Tensor, is_loaded: bool = False) -> None:
+    """Make an optimizer's contiguous FP32 tensor the weight's exact value. The weight keeps it afterwards."""
+    writes.watch_optimizers()
+    payload = weight._payload
+    payload.set_master(master.data.view(-1))
+    payload.optimizers_master, payload.master_is_new = weakref.ref(master), is_loaded
+    payload.has_had_gradient = True
 
 
-def link_master(weight: QuantizedTensor, master: Tensor) -> None:
-    """The master replaces the weight's residual, and arithmetic on the weight updates it. It is not kept alive."""
-    weight._payload.link(master)
+def without_shared_master(weight: QuantizedWeight) -> QuantizedWeight:
+    """For a file that is saved beside an optimizer's, which has that master. A residual stands in for it."""
+    if not weight._payload.shares_master:
+        return weight
+    payload = dataclasses.replace(weight._payload)
+    payload.cut_to_residual(stochastic=False)
+    return type(weight)(payload, weight.shape, weight.dtype, weight.stride(), int(weight.storage_offset()))
 
 
-def unlink_master(weight: QuantizedTensor) -> None:
-    """The weight keeps the master's values until its next update."""
-    weight._payload.unlink()
+def has_as_master(weight: Tensor, master: Tensor | None) -> bool:
+    """Whether the weight's master lies in this memory. With None, whether it has none."""
+    own = weight._payload.master if isinstance(weight, QuantizedTensor) else None
+    if own is None or master is None:
+        return own is master
+    return own.data_ptr() == master.data_ptr() and own.device == master.device and bool(own.data_ptr() or own.is_meta)
 
 
-def most_exact(tensor: QuantizedTensor, device: torch.device | None = None) -> Tensor:
-    """A plain copy of the exact values, in FP32 or in the dtype of the unrounded ones."""
-    return tensor._most_exact(device)
+def is_stepped_with(weight: Any, master: Tensor | None) -> bool:
+    """A quick `has_as_master`, for each step. It is false too after a load."""
+    payload = weight._payload
+    if payload.master is None or master is None:
+        return payload.master is master
+    return payload.master.data_ptr() == master.data_ptr() and not payload.master_is_new
+
+
+def exact_values(tensor: QuantizedTensor, device: torch.device | None = None) -> Tensor:
+    """A plain copy, in FP32 or in the master's dtype."""
+    return tensor._exact(device)

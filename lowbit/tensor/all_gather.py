@@ -14,6 +14,7 @@ from torch import Tensor
 from lowbit import compat
 from lowbit.formats.layout import Layout
 from lowbit.kernels.packed import Packed
+from lowbit.tensor import writes
 from lowbit.tensor.payload import Payload
 from lowbit.tensor.quantized import QuantizedTensor
 
@@ -21,6 +22,7 @@ from lowbit.tensor.quantized import QuantizedTensor
 def pack_shard(shard: QuantizedTensor, mesh: Any) -> tuple[tuple[Tensor], Any]:
     """A shard is a view of the start of a payload that FSDP2 has padded to the same size on every rank."""
     compat.require_version((2, 6), "Sharding quantized weights")
+    writes.watch_optimizers()
     packed = shard._payload.packed
     if shard.storage_offset() or not shard.is_contiguous():
         raise NotImplementedError("Quantized weights are sharded along dimension 0. Leave out shard_placement_fn.")

@@ -7,9 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lowbit.formats.catalog import FP32_CODEC, GRADIENT_FORMATS
 from lowbit.formats.codec import Encoding
-from lowbit.kernels.convert import accumulate
-from lowbit.tensor.quantized import FOLLOWING_BLOCKS, QuantizedTensor, plain
+from lowbit.kernels.convert import accumulate, convert
+from lowbit.kernels.packed import Packed
+from lowbit.tensor.quantized import QuantizedTensor, plain
 
 # Each sum adds its rounding error. After this many, a gradient is held in FP32 until it is zeroed.
 MOST_ROUNDED_SUMS = 32
@@ -30,7 +32,19 @@ class QuantizedGradient(QuantizedTensor, kind="gradient"):
 
     _codecs = ()  # none that a file may hold
     _chooses_handlers = True
-    _packed = FOLLOWING_BLOCKS
+
+    @property
+    def _packed(self) -> Packed | None:
+        """Any of its views may have changed the payload's codec."""
+        return self._payload.packed.region(self._window.region) if self._window.is_region else None
+
+    @_packed.setter
+    def _packed(self, blocks: Packed | None) -> None:
+        pass
+
+    @property
+    def _first_encoding(self) -> Encoding:
+        return self._encoding._replace(codec=GRADIENT_FORMATS["8bit"].codec)
 
     @classmethod
     def _from_values(cls, values: Tensor, encoding: Encoding, key: int) -> QuantizedGradient:
@@ -40,15 +54,18 @@ class QuantizedGradient(QuantizedTensor, kind="gradient"):
         return gradient
 
     def _add(self, values: Tensor) -> None:
-        if self._payload.roundings >= MOST_ROUNDED_SUMS:
-            self._payload.widen()
+        payload = self._payload
+        if payload.roundings >= MOST_ROUNDED_SUMS and self._encoding.codec is not FP32_CODEC:
+            wide = Packed.zeros(self._encoding._replace(codec=FP32_CODEC), payload.packed.layout, self.device)
+            convert(wide, payload.packed)
+            payload.packed = wide
         assert self._packed is not None
         values = plain(values.detach())
         values = values.float() if values.dtype == torch.float64 else values
         accumulate(self._packed, values, self._payload.next_noise(self._window.region))
 
     def _replacement(self, values: Tensor) -> QuantizedGradient:
-        return self._from_values(values, self._payload.widened_from or self._encoding, self._payload.noise_key)
+        return self._from_values(values, self._first_encoding, self._payload.noise_key)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.dequantize().__reduce_ex__(protocol)

@@ -47,9 +47,9 @@ class GradientHooks:
 
     def reducing_wrapper(self) -> str | None:
         """The class of a wrapper, such as DDP, that averages the gradients only after the hooks have run."""
-        wrapper = None if self._is_checked else compat.reducing_wrapper(self._sizes)
-        self._is_checked = wrapper is None
-        return wrapper
+        wrappers = [] if self._is_checked else compat.reducing_wrappers(self._sizes)
+        self._is_checked = not wrappers
+        return type(wrappers[0]).__name__ if wrappers else None
 
     def warn_if_compiled_whole(self) -> None:
         if self._graphs.hold_most_of(self._sizes):

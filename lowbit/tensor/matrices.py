@@ -38,7 +38,7 @@ class Matrices(NamedTuple):
 def storage_of(matrices: Matrices, shape: Sequence[int]) -> Storage:
     """Raises ValueError if the sizes do not fit each other, or lowbit cannot hold them."""
     storage, (count, _, columns) = storage_for(matrices.scheme, shape, matrices.size), matrices.size
-    codec, block_size = storage.encoding
+    codec, block_size, _ = storage.encoding
     expected = {
         "codes": ceil_div(math.prod(shape) * codec.bits, 8),
         "scales": count * math.prod(matrices.tiles),

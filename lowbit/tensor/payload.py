@@ -1,7 +1,7 @@
 """What a quantized tensor shares with its views, as ordinary tensors share a storage.
 
-A weight shows its codes times their scales. Its exact value is in the first of these that it has: unrounded values,
-an optimizer's master, a residual, or the codes alone.
+The served values are the codes times their scales. A weight may know its values more exactly, from either a residual
+or a master.
 """
 
 from __future__ import annotations
@@ -9,27 +9,21 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from lowbit import compat
-from lowbit.formats.catalog import AVERAGE_CODEC
-from lowbit.formats.codec import Encoding
 from lowbit.formats.layout import Layout, Region
+from lowbit.formats.noise import noise_key
 from lowbit.formats.schemes import Grid
 from lowbit.kernels import scales
 from lowbit.kernels.convert import convert, decode
 from lowbit.kernels.job import Noise
-from lowbit.kernels.masters import exact_values, set_exact_values
+from lowbit.kernels.masters import exact_values
 from lowbit.kernels.packed import Packed
 from lowbit.kernels.residuals import fit_residual, randomize_residual, reconcile_master, with_residual
-
-
-class MasterPart(NamedTuple):
-    region: Region
-    values: Tensor  # flat
 
 
 @dataclass(eq=False)
@@ -41,15 +35,13 @@ class Payload:
     roundings: int = 0
     residual_bits: int = 0  # how wide the residual is, once there is one
     with_residual: Packed | None = None  # the buffers of `packed`, and the residual
-    unrounded: Tensor | None = None  # flat: from `preserve_init`, or a copy of a master or of an average
-    master: weakref.ref[Tensor] | None = None
+    master: Tensor | None = None  # the exact values, flat. An optimizer's leaves out FSDP2's padding
+    optimizers_master: weakref.ref[Tensor] | None = None  # the same memory, in an optimizer's state
+    master_is_new: bool = False  # an optimizer has just loaded it, and the codes may be loaded next
     plain_strides: tuple[int, ...] | None = None  # those of the weight before it was quantized, unless row-major
-    widened_from: Encoding | None = None  # the format that an average had
     grid: Grid | None = None  # which blocks share a scale, in the whole tensor even if this is a part of it
-    may_have_parted: bool = False  # some blocks were written alone, so their copies of a scale may differ
-    is_trainable: bool = False  # it has had a gradient, or was last seen through a tensor that requires one
+    scales_need_sync: bool = False  # some blocks were written alone, so their copies of a scale may differ
     has_had_gradient: bool = False
-    is_copy: bool = False  # of trainable weights, and has had no gradient itself
     is_padded: bool = False  # FSDP2 made it, and its shard may show only the start
     is_captured: bool = False  # a CUDA graph may hold the residual's address
 
@@ -62,26 +54,13 @@ class Payload:
         return Region(0, 0, self.packed.layout)
 
     @property
-    def is_average(self) -> bool:
-        return self.packed.encoding.codec is AVERAGE_CODEC
+    def has_exact_value(self) -> bool:
+        """Whether the exact values may differ from the served ones."""
+        return self.with_residual is not None or self.master is not None
 
     @property
-    def has_master(self) -> bool:
-        return self.master is not None and self.master() is not None
-
-    @property
-    def is_trained(self) -> bool:
-        return self.with_residual is not None or self.has_master or self.is_average
-
-    @property
-    def is_full_width(self) -> bool:
-        """Whether the exact values are known to full precision."""
-        return self.unrounded is not None or self.master_in(self.whole) is not None
-
-    @property
-    def knows_more(self) -> bool:
-        """Whether the exact values may differ from those that it shows."""
-        return self.with_residual is not None or self.is_full_width
+    def shares_master(self) -> bool:
+        return self.optimizers_master is not None and self.optimizers_master() is not None
 
     def next_noise(self, region: Region) -> Noise:
         self.roundings += 1
@@ -91,31 +70,84 @@ class Payload:
         self.noise_key, self.roundings = other.noise_key, other.roundings
 
     def exact_in(self, region: Region) -> Tensor:
-        """A flat copy of the exact values: in FP32, or in the dtype and on the device of the unrounded ones."""
-        if self.unrounded is not None:
-            return self.unrounded_in(region).clone()
-        part = self.master_in(region)
-        if part is None:
+        """A flat copy of the exact values: in FP32, or in the master's dtype and on its device."""
+        if self.master is None:
             return decode(self.exact.region(region), torch.float32)
-        values = exact_values(part.region.layout, self.packed.region(part.region), part.values)
-        padding = region.layout.numel - len(values)
-        return torch.nn.functional.pad(values, (0, padding)) if padding else values
+        values = self._master_in(region)
+        values = torch.nn.functional.pad(values, (0, region.layout.numel - len(values)))
+        if self.optimizers_master is None:
+            return values
+        # A loader may have filled it. So as in a step, it counts only in the blocks where it rounds to the codes.
+        return exact_values(region.layout, self.packed.region(region), values)
+
+    def _master_in(self, region: Region) -> Tensor:
+        assert self.master is not None
+        return self.master[self.packed.layout.start_of(region) :][: region.layout.numel]
 
     def write(self, region: Region, values: Tensor, stochastic: bool) -> None:
-        """Make `values` the region's exact values, as nearly as they can be held."""
+        """Make `values` the region's exact values, as nearly as the residual or the master can hold them."""
         is_whole = self._has_whole_grid and region == self.whole
         if is_whole:
             assert self.grid is not None
             scales.fit_shared_scales(self.exact, self.grid, values)
         self._write(region, values, stochastic)
-        self.may_have_parted = self.grid is not None
+        self.scales_need_sync = self.grid is not None
         if is_whole:
             self.share_scales(stochastic)
 
+    def _write(self, region: Region, values: Tensor, stochastic: bool) -> None:
+        if self.master is not None:
+            self._write_master(region, values)
+        noise = self.next_noise(region) if stochastic and self.master is None else None
+        convert(self.exact.region(region), values, noise)
+
+    def _write_master(self, region: Region, values: Tensor) -> None:
+        assert self.master is not None
+        if self.master.dtype not in (values.dtype, torch.float32):
+            self.master = self.master.float()
+        part = self._master_in(region)
+        if len(part) == values.numel():
+            compat.copy_across(part.view(values.shape), values)
+        else:
+            compat.copy_across(part, values.flatten()[: len(part)])
+
+    def copy_from(self, region: Region, other: Payload, theirs: Region, non_blocking: bool = False) -> None:
+        """Take the codes and scales of a payload in the same format, and its exact values."""
+        is_whole, blocks = region == self.whole, other.exact.region(theirs)
+        values = None if other.master is None else other.exact_in(theirs)
+        if is_whole and not self.shares_master:
+            self.set_master(None)
+        if values is not None and self.master is None and not self.is_captured:
+            self.start_master(values.dtype if is_whole else torch.float32, values.device)
+        self.packed.region(region).copy_(other.packed.region(theirs), non_blocking)
+        self.scales_need_sync = self.grid is not None  # more parts may follow, so this waits for the next read
+        if not region.layout.numel:
+            return
+        if self.master is not None and values is not None:
+            self._write_master(region, values)
+        elif self.master is not None:
+            # The model's file of an older release has no master, so one that was loaded first stays where it fits.
+            values = self.exact_in(region).float().to(blocks.device)
+            reconcile_master(blocks, values if self.master_is_new else values.fill_(torch.nan))
+            self._write(region, values, stochastic=False)
+        if self.master is not None:
+            return
+        if other.has_exact_value:
+            self.start_residual()
+        if self.with_residual is None:
+            return
+        own = self.with_residual.region(region)
+        if is_whole and not other.has_exact_value:
+            self._drop_residual()
+        elif blocks.encoding == own.encoding:
+            compat.copy_across(own.buffers[-1], blocks.buffers[-1], non_blocking)
+        else:
+            fit_residual(own, blocks if values is None else values)
+
     @property
     def _has_whole_grid(self) -> bool:
-        """A shard's blocks go their own ways. They get shared scales once they are gathered."""
-        if self.grid is None or self.is_average or self.packed.codes.is_meta or compat.is_traced(self.packed.codes):
+        """A shard's blocks have scales of their own until they are gathered."""
+        if self.grid is None or self.packed.codes.is_meta or compat.is_traced(self.packed.codes):
             return False
         return self.packed.layout.numel >= self.grid.numel > 0
 
@@ -125,15 +157,15 @@ class Payload:
 
         Bare codes that were rounded to nearest after each update would drift, since the scale grows by the same ratio.
         """
-        self.may_have_parted = False
+        self.scales_need_sync = False
         if self.grid is None or not self._has_whole_grid:
             return
         if "tensor_scales" in self.packed.encoding.codec.buffer_names:
             scales.grow_tensor_scales(self.packed, self.grid)
-        elif scales.have_parted(self.packed, self.grid):
+        elif scales.need_sync(self.packed, self.grid):
             values = self.exact_in(self.whole)
             scales.fit_shared_scales(self.exact, self.grid, values)
-            self._write(self.whole, values, stochastic := is_update and not self.knows_more)
+            self._write(self.whole, values, stochastic := is_update and not self.has_exact_value)
             if stochastic:  # that may have made a scale grow again
                 self.share_scales(is_update)
 
@@ -144,145 +176,76 @@ class Payload:
                 if name == "scales" or (name == "tensor_scales" and region == self.whole):
                     buffer.zero_()
 
-    def _write(self, region: Region, values: Tensor, stochastic: bool) -> None:
-        if part := self.master_in(region):
-            exact = values.float() if part.region == region else values.flatten()[: len(part.values)].float()
-            set_exact_values(part.region.layout, self.packed.region(part.region), part.values, exact)
-            return
-        if self.unrounded is not None:  # a master starts from these, and must round to exactly the stored weights
-            values = compat.copy_across(self.unrounded_in(region).view(values.shape), values)
-            stochastic = False
-        convert(self.exact.region(region), values, self.next_noise(region) if stochastic else None)
+    def set_master(self, values: Tensor | None) -> None:
+        """It takes the residual's place. `values` must be flat, and round to the codes."""
+        self.with_residual = self.with_residual if values is None else None
+        self.master, self.optimizers_master, self.master_is_new = values, None, False
 
-    def unrounded_in(self, region: Region) -> Tensor:
-        assert self.unrounded is not None
-        return self.unrounded.narrow(0, self.packed.layout.start_of(region), region.layout.numel)
-
-    def keep_unrounded(self, dtype: torch.dtype) -> None:
-        """Make room for them on the CPU."""
-        device = "meta" if self.packed.device.type == "meta" else "cpu"
-        self.unrounded = torch.zeros(self.packed.layout.numel, dtype=dtype, device=device)
-
-    def master_in(self, region: Region) -> MasterPart | None:
-        """FSDP2 pads a shard, and the padding has no master. So the part may be smaller than the region."""
-        master = self.master() if self.master and self.unrounded is None else None
-        if master is None or not (master.is_cpu or master.device == self.packed.device):
-            return None
-        if not compat.is_plain_memory(master):
-            return None
-        values = master.view(-1)[self.packed.layout.start_of(region) :][: region.layout.numel]
-        if not len(values):
-            return None
-        columns = min(region.layout.columns, len(values))
-        return MasterPart(region._replace(layout=Layout(len(values) // columns, columns)), values)
+    def start_master(self, dtype: torch.dtype, device: torch.device) -> None:
+        """On the CPU if `device` is that, and otherwise beside the codes."""
+        is_on_host = device.type in ("cpu", "meta") and not self.packed.codes.is_meta
+        with torch.inference_mode(self.packed.codes.is_inference()):
+            self.set_master(self.exact_in(self.whole).to("cpu" if is_on_host else self.packed.device, dtype))
 
     def start_residual(self, noise: Noise | None = None) -> None:
-        """Give it its residual, unless it has that or a master. What it shows stays as it is."""
-        if self.with_residual or not self.residual_bits or self.has_master or self.is_average:
-            return
-        started = with_residual(self.packed, self.residual_bits)
-        if self.unrounded is None:
+        """Give it its residual, unless it has that or a master. The served values stay as they are."""
+        if self.residual_bits and not self.has_exact_value:
+            started = with_residual(self.packed, self.residual_bits)
             randomize_residual(started, noise or Noise(self.noise_key))
-        else:
-            fit_residual(started, self.unrounded)
-        self.with_residual = started
+            self.with_residual = started
 
-    def drop_residual(self) -> None:
+    def _drop_residual(self) -> None:
         if self.with_residual and self.is_captured:
             randomize_residual(self.with_residual, Noise(self.noise_key))
         else:
             self.with_residual = None
 
-    def start_training(self, noise: Noise | None = None) -> None:
-        """For a weight that is updated by its gradient. Without a master, the residual has to hold its progress."""
-        self.is_trainable, self.has_had_gradient, self.is_copy = True, True, False
-        self._narrow()
-        if not self.has_master:
-            self.start_residual(noise)
-            self.unrounded = None
-
-    def widen(self) -> None:
-        """Hold the exact values in FP32 from now on, and show them."""
-        if not self.is_average:
-            self.widened_from = self.packed.encoding
-            self._reformat(self.packed.encoding._replace(codec=AVERAGE_CODEC))
-
-    def _narrow(self) -> None:
-        if self.widened_from:
-            values = self._reformat(self.widened_from)
-            self.widened_from, self.unrounded = None, values
-
-    def _reformat(self, encoding: Encoding) -> Tensor:
+    def cut_to_residual(self, stochastic: bool) -> None:
+        """Drop the master, if there is one. A residual holds as much of it as it can."""
+        if self.master is None:
+            return
         values = self.exact_in(self.whole)
-        with torch.inference_mode(self.packed.codes.is_inference()):
-            packed = Packed.zeros(encoding, self.packed.layout, self.packed.device)
-        self.packed, self.with_residual, self.unrounded, self.master = packed, None, None, None
-        self.write(self.whole, values, stochastic=False)
-        return values
+        self.set_master(None)
+        if self.residual_bits:
+            self.with_residual = with_residual(self.packed, self.residual_bits)
+            fit_residual(self.with_residual, values)
+        if self.residual_bits and stochastic:
+            # Slow weights are copied in again and again, and set the noise back to where their own values came from.
+            self.noise_key = noise_key(self.noise_key, self.roundings)
+            self.write(self.whole, values, stochastic)
 
-    def move_into(self, master: Tensor) -> None:
-        """Put whatever this knows beyond its codes into an FP32 master, which holds the exact values from now on."""
-        self._narrow()
-        if self.unrounded is not None or (self.is_full_width and self.master and self.master() is not master):
-            compat.copy_across(master, self.exact_in(self.whole)[: master.numel()].view(master.shape))
-            self.link(master)
-            return
-        newer = self.exact
-        is_linked = self.master is not None and self.master() is master
-        self.link(master)
-        if not is_linked and (part := self.master_in(self.whole)):
-            reconcile_master(newer.region(part.region), part.values)
-
-    def link(self, master: Tensor) -> None:
-        """The master is not kept alive."""
-        self.master, self.with_residual, self.unrounded = weakref.ref(master), None, None
-        self.is_trainable, self.has_had_gradient, self.is_copy = True, True, False
-
-    def unlink(self) -> None:
-        """Keep a copy of the master's values, since it is about to serve another payload or none."""
-        if self.master_in(self.whole):
-            values = self.exact_in(self.whole)
-            self.unrounded = None if values.equal(decode(self.packed, torch.float32)) else values
-        self.master = None
-
-    def take_place_of(self, old: Payload) -> None:
-        """For `weight.data = ...`. Somebody may still hold the old payload, so each gets exact values of its own."""
-        if old is self:
-            return
-        self.is_trainable, self.has_had_gradient, self.is_copy = old.is_trainable, old.has_had_gradient, old.is_copy
-        if old.has_master and not self.has_master and old.packed.layout == self.packed.layout:
-            if self.unrounded is None:
-                self.unrounded = self.exact_in(self.whole)
-            self.master = old.master
-            old.unlink()
-
-    def storable(self) -> Packed:
-        """The buffers for a file. Exact values of full width are cut down to a residual."""
-        if self.with_residual or not self.residual_bits or not self.is_full_width:
-            return self.exact
-        packed = with_residual(self.packed, self.residual_bits)
-        fit_residual(packed, self.exact_in(self.whole))
-        return packed
-
-    def shown_copy(self, region: Region, copy: Callable[[Tensor], Tensor]) -> Payload:
-        packed = self.packed.region(region).map(copy)
-        return replace(self, packed=packed, with_residual=None, unrounded=None, master=None, is_captured=False)
-
-    def exact_copy(self, region: Region, copy: Callable[[Tensor], Tensor], copies_master: bool = True) -> Payload:
-        """Without `copies_master`, a master is cut down to a residual."""
-        twin, has_master = self.shown_copy(region, copy), self.master_in(region) is not None
-        exact = self.storable() if has_master and not copies_master else self.exact
-        if exact is not self.packed:
-            twin.with_residual = with_residual(twin.packed, self.residual_bits, copy(exact.region(region).buffers[-1]))
-        if self.unrounded is not None or (has_master and copies_master):
-            values, device = self.exact_in(region), twin.packed.device
-            twin.unrounded = values if values.is_cpu and device.type != "meta" else values.to(device)
+    def served_copy(self, region: Region, copy: Callable[[Tensor], Tensor]) -> Payload:
+        twin = replace(self, packed=self.packed.region(region).map(copy), with_residual=None)
+        twin.has_had_gradient = twin.is_captured = False
+        twin.set_master(None)
         return twin
 
-    def mark_as_copy(self) -> None:
-        self.is_copy, self.has_had_gradient = self.is_trainable or self.is_copy, False
+    def exact_copy(self, region: Region, copy: Callable[[Tensor], Tensor]) -> Payload:
+        twin = self.served_copy(region, copy)
+        if self.with_residual:
+            residual = copy(self.with_residual.region(region).buffers[-1])
+            twin.with_residual = with_residual(twin.packed, self.residual_bits, residual)
+        if self.master is not None:
+            values, device = self.exact_in(region), twin.packed.device
+            twin.master = (
+                values if self.master.is_cpu and values.is_cpu and device.type != "meta" else values.to(device)
+            )
+        return twin
+
+    def rows_at(self, indices: Tensor, is_exact: bool) -> Payload:
+        """A copy of some rows of the layout."""
+        if self.scales_need_sync:
+            self.share_scales()
+        source = self.exact if is_exact else self.packed
+        parts = [buffer.index_select(0, indices) for buffer in source.buffers]
+        layout = Layout(len(indices), source.layout.columns)
+        rows = Payload(Packed(self.packed.encoding, layout, *parts[: len(self.packed.buffers)]))
+        rows.residual_bits = self.residual_bits
+        if is_exact and self.with_residual:
+            rows.with_residual = Packed(source.encoding, layout, *parts)
+        elif is_exact and self.master is not None:
+            rows.master = self.master.view(-1, layout.columns)[indices.to(self.master.device)].flatten()
+        return rows
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Payload:
-        twin = self.exact_copy(self.whole, Tensor.clone)
-        twin.mark_as_copy()
-        return twin
+        return self.exact_copy(self.whole, Tensor.clone)

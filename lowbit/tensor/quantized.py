@@ -11,21 +11,21 @@ import torch
 from torch import Tensor
 
 from lowbit import compat
-from lowbit.formats.catalog import CODECS, FORMAT_NAMES, FORMAT_VERSION, check_version, residual_bits_for
+from lowbit.formats.catalog import CODECS, FORMAT_NAMES, FORMAT_VERSION
 from lowbit.formats.codec import Codec, Encoding
-from lowbit.formats.dtypes import dtype_name, dtype_named
-from lowbit.formats.layout import Layout, are_counts, check_block_size
-from lowbit.formats.residual import ResidualCodec
-from lowbit.formats.schemes import Grid, Storage, block_size_of
+from lowbit.formats.layout import Layout
+from lowbit.formats.schemes import Storage, block_size_of
 from lowbit.kernels.convert import decode
 from lowbit.kernels.packed import Packed
-from lowbit.kernels.residuals import without_residual
 from lowbit.notices import warn_once
+from lowbit.tensor import pickling
 from lowbit.tensor.payload import Payload
 from lowbit.tensor.window import Window, window_of
 
 if TYPE_CHECKING:
     from typing_extensions import Self
+
+CONTENT_ATTRIBUTES = ("_payload", "_window", "_packed", "_memory", "_has_hooks")  # lowbit's, and not the user's
 
 
 def _refuse_raw_memory(*args: Any, **kwargs: Any) -> NoReturn:
@@ -58,13 +58,11 @@ class QuantizedTensor(Tensor):
 
     _kind: ClassVar[str]  # names the subclass in files
     _codecs: ClassVar[Collection[Codec]]
-    _kinds: ClassVar[dict[str, type[QuantizedTensor]]] = {}
     _handler_for: ClassVar[Callable[[compat.Op], Callable[..., Any]]]
     _chooses_handlers: ClassVar[bool] = False  # its own `_handler_for` serves every call that it takes part in
 
     _payload: Payload
     _window: Window
-    _attached: tuple[Packed, Packed | None]  # see `FOLLOWING_BLOCKS`
     _packed: Packed | None  # the window's blocks, if they hold nothing else and in the same order
 
     __torch_function__ = compat.NO_TORCH_FUNCTION
@@ -88,13 +86,13 @@ class QuantizedTensor(Tensor):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         pass
 
-    def __init_subclass__(cls, kind: str) -> None:
-        cls._kind = kind
-        cls._kinds[kind] = cls
+    def __init_subclass__(cls, kind: str | None = None) -> None:
+        if kind:
+            cls._kind, pickling.CLASSES[kind] = kind, cls
 
     def _attach(self, payload: Payload) -> None:
         packed, shape = payload.packed, self.shape
-        window = window_of(packed.layout, packed.encoding.alignment, shape, self.stride(), int(self.storage_offset()))
+        window = window_of(packed.layout, packed.encoding, shape, self.stride(), int(self.storage_offset()))
         self._payload, self._window = payload, window
         if 0 in shape:
             layout = Layout.of(shape)
@@ -111,7 +109,21 @@ class QuantizedTensor(Tensor):
         device: torch.device | str,
         noise_key: int = 0,
     ) -> Self:
-        return cls(Payload(Packed.zeros(encoding, Layout.of(tuple(shape)), device), noise_key), shape, dtype)
+        return cls(Payload(Packed.zeros(encoding, encoding.layout_of(shape), device), noise_key), shape, dtype)
+
+    def _zeros_like_self(self, shape: Sequence[int], dtype: torch.dtype, device: torch.device | str) -> Self:
+        """In the same format, with no residual or master."""
+        encoding, own = self._encoding, self._payload
+        if encoding.transposed not in (None, tuple(shape[-2:])):
+            if 0 not in shape:
+                raise NotImplementedError(
+                    f"A {self.format} weight whose blocks run down its columns cannot be cut along them, as sharding "
+                    'GPT-2 would. Train it unsharded, or in a format such as "int12".'
+                )
+            encoding = encoding._replace(transposed=None)
+        new = self._zeros(encoding, shape, dtype, device, own.noise_key)
+        new._payload.residual_bits, new._payload.grid = own.residual_bits, own.grid
+        return new
 
     @property
     def _encoding(self) -> Encoding:
@@ -145,8 +157,8 @@ class QuantizedTensor(Tensor):
         return self._payload.exact.region(self._window.region).nbytes
 
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
-        """A plain copy of the values that layers see, outside autograd, in `dtype` or else this tensor's own."""
-        if self._payload.may_have_parted:
+        """A plain copy of the served values, outside autograd, in `dtype` or else this tensor's own."""
+        if self._payload.scales_need_sync:
             self._payload.share_scales()
         packed, dtype = self._payload.packed.region(self._window.region), dtype or self.dtype
         if self._window.fills_region:
@@ -157,47 +169,43 @@ class QuantizedTensor(Tensor):
         """This tensor's elements, as a view of the flat values of its window's region."""
         return region_values.as_strided(self.shape, self.stride(), region_values.storage_offset() + self._window.offset)
 
-    def _most_exact(self, device: torch.device | None = None) -> Tensor:
-        """A plain copy of the exact values, in at least FP32 or else in the dtype of the unrounded ones."""
+    def _exact(self, device: torch.device | None = None) -> Tensor:
+        """A plain copy of the exact values, in at least FP32 or else in the master's dtype."""
         dtype = torch.promote_types(self.dtype, torch.float32)
-        if not self._payload.knows_more or not self.numel():
+        if not self._payload.has_exact_value or not self.numel():
             return self.dequantize(dtype).to(device)
         values = self._select(self._payload.exact_in(self._window.region))
-        dtype = dtype if self._payload.unrounded is None else values.dtype
+        dtype = values.dtype if values.itemsize == 2 else dtype
         return values.to(device or self.device, dtype, copy=not self._window.fills_region)
 
-    def _note_gradient(self) -> None:
-        """Aliases such as `.data` have no gradient of their own, so a weight's payload remembers it for them."""
+    def _note_use(self) -> None:
+        """Called as an operator takes this tensor, for what only a parameter knows and its aliases do not."""
 
-    def _before_update(self, accumulates: bool, blends: bool) -> bool:
-        """Called before a change in place. Some changes add up over many steps, and some of those make averages.
-
-        Returns whether the result has to go through `_write_first_sum`.
-        """
-        return False
-
-    def _write_first_sum(self, values: Tensor) -> None:
-        raise NotImplementedError
-
-    def _assign(self, values: Tensor) -> None:
-        """Replace the values with plain ones, rounded to nearest."""
-        self._write(values, stochastic=False)
-
-    def _write(self, values: Tensor, stochastic: bool) -> None:
-        """Make plain `values`, which must broadcast to this tensor's shape, its exact values."""
+    def _in_region(self, values: Tensor) -> Tensor:
+        """The exact values of the window's region, with plain `values` in place of this tensor's."""
         values = values.detach().expand(self.shape)
         if not self._encoding.codec.holds_negatives and has_negatives(values):
             raise ValueError(
                 "Cannot write negative values to non-negative quantized state. Create it with signed=True."
             )
-        payload, region = self._payload, self._window.region
-        if compat.is_traced(payload.packed.codes):
+        if compat.is_traced(self.codes):
             raise NotImplementedError("A quantized tensor cannot be changed inside torch.compile. Do it outside.")
-        if self._packed is None:
-            around = payload.exact_in(region)
-            compat.copy_across(self._select(around), values)
-            values = around
-        payload.write(region, values, stochastic)
+        if self._packed is not None:
+            return values
+        around = self._payload.exact_in(self._window.region)
+        around = around if around.dtype == values.dtype else around.float()
+        compat.copy_across(self._select(around), values)
+        return around
+
+    def _write(self, values: Tensor, stochastic: bool) -> None:
+        """Round plain `values`, which must broadcast to this tensor's shape, into the storage that it has."""
+        self._payload.write(self._window.region, self._in_region(values), stochastic)
+
+    _update = _write  # for arithmetic, for which a weight may take more storage
+
+    def _load(self, values: Tensor) -> None:
+        """Replace the values with plain ones, rounded to nearest."""
+        self._write(values, stochastic=False)
 
     @classmethod
     @compat.never_compiled
@@ -234,8 +242,7 @@ class QuantizedTensor(Tensor):
 
     def numpy(self, *, force: bool = False) -> Any:
         """An array is expected to share its tensor's memory, and a write to a copy would be lost."""
-        values = self.dequantize() if force else raw_values(self)
-        return _refuse_raw_memory() if values is None else values.numpy(force=force)
+        return plain(self).numpy(force=True) if force else _refuse_raw_memory()
 
     def share_memory_(self) -> Self:
         self._payload.exact.map(Tensor.share_memory_)
@@ -251,10 +258,11 @@ class QuantizedTensor(Tensor):
     @data.setter
     def data(self, value: Tensor) -> None:
         # PyTorch alone would change the wrapper's shape, dtype and device, and leave the payload behind.
-        self._note_gradient()
-        is_alike = isinstance(value, type(self)) and value._payload.is_average == self._payload.is_average
+        self._note_use()
+        is_alike = isinstance(value, QuantizedTensor) and value._kind == self._kind and value.format != "fp32"
         quantized = cast(QuantizedTensor, value) if is_alike else self._replacement(value)
-        quantized._payload.take_place_of(self._payload)
+        if is_alike and quantized._payload is not self._payload:
+            quantized._payload.has_had_gradient = False  # that was another parameter's
         compat.set_data(self, quantized)
         self._attach(quantized._payload)
 
@@ -263,7 +271,7 @@ class QuantizedTensor(Tensor):
         raise NotImplementedError
 
     def tolist(self) -> Any:
-        return self.dequantize().tolist()
+        return plain(self).tolist()
 
     def __repr__(self) -> str:  # type: ignore[override]
         details = [f"format={self.format!r}", *self._details(), f"block_size={self.block_size!r}"]
@@ -276,78 +284,40 @@ class QuantizedTensor(Tensor):
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
         packed, grid = self._payload.packed, self._payload.grid
-        description = (self._kind, packed.encoding.codec.name, packed.encoding.block_size, *packed.layout)
+        description = (self._kind, packed.encoding.codec.name, *packed.encoding[1:], *packed.layout)
         return list(packed.encoding.codec.buffer_names), (*description, self.dtype, self.storage_offset(), grid)
 
     def _stable_hash_for_caching(self) -> str:
         """Lets `torch.compile` cache graphs between processes."""
         return repr(
-            (FORMAT_VERSION, self.__tensor_flatten__(), self.shape, self.stride(), self.device, self.requires_grad)
+            (
+                FORMAT_VERSION,
+                QuantizedTensor.__tensor_flatten__(self),
+                self.shape,
+                self.stride(),
+                self.device,
+                self.requires_grad,
+            )
         )
 
     @staticmethod
     def __tensor_unflatten__(inner: dict[str, Tensor], context: Any, shape: Any, strides: Any) -> QuantizedTensor:
-        kind, codec, block_size, rows, columns, dtype, offset, grid = context
+        kind, codec, block_size, transposed, rows, columns, dtype, offset, grid = context
         buffers = (inner[name] for name in CODECS[codec].buffer_names)
-        packed = Packed(Encoding(CODECS[codec], block_size), Layout(rows, columns), *buffers)
-        return QuantizedTensor._kinds[kind](Payload(packed, grid=grid), shape, dtype, strides, offset)
+        packed = Packed(Encoding(CODECS[codec], block_size, transposed), Layout(rows, columns), *buffers)
+        return pickling.CLASSES[kind](Payload(packed, grid=grid), shape, dtype, strides, offset)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        self._note_gradient()
         payload = copy.deepcopy(self._payload, memo)
         twin = type(self)(payload, self.shape, self.dtype, self.stride(), int(self.storage_offset()))
         twin.requires_grad_(self.requires_grad)
         if self.is_leaf and not isinstance(self, torch.nn.Parameter):  # as for plain tensors
             twin.grad = copy.deepcopy(self.grad, memo)
-        vars(twin).update(copy.deepcopy({k: v for k, v in vars(self).items() if k not in vars(twin)}, memo))
+        vars(twin).update(copy.deepcopy({k: v for k, v in vars(self).items() if k not in CONTENT_ATTRIBUTES}, memo))
         return twin
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        fields, payload = self._fields(), self._payload
-        if self._has_spanning_blocks and payload.is_full_width and compat.is_within(compat.Need.EXACT_TRANSFER):
-            # New blocks are rounded from these, so that the master still rounds to its weight.
-            fields |= {"format_version": 3, "unrounded": payload.exact_in(payload.whole).cpu()}
-        return rebuild, (fields,)
-
-    @property
-    def _has_spanning_blocks(self) -> bool:
-        """Whether blocks run on from one row into the next, so that a shard's edge may cut one."""
-        return Layout.of((2, *self.shape[1:])).rows == 1
-
-    def _fields(self) -> dict[str, Any]:
-        payload, packed = self._payload, self._payload.storable()
-        is_usual = payload.residual_bits == residual_bits_for(self._encoding.codec)
-        return {
-            "format_version": packed.encoding.codec.version,
-            "kind": self._kind,
-            "codec": packed.encoding.codec.name,
-            "block_size": packed.encoding.block_size,
-            **({"grid": tuple(payload.grid)} if payload.grid else {}),
-            "layout": tuple(packed.layout),
-            **packed.named_buffers,
-            **({} if is_usual or payload.is_average else {"residual_bits": payload.residual_bits}),
-            "noise": (payload.noise_key, payload.roundings),
-            "shape": tuple(self.shape),
-            "strides": self.stride(),
-            "offset": self.storage_offset(),
-            "dtype": dtype_name(self.dtype),
-            "requires_grad": self.requires_grad,
-            "is_parameter": isinstance(self, torch.nn.Parameter),
-        }
-
-
-def _current_blocks(tensor: Any) -> Packed | None:
-    if tensor._attached[0] is not tensor._payload.packed:
-        tensor._attach(tensor._payload)
-    return tensor._attached[1]
-
-
-def _attach_blocks(tensor: Any, blocks: Packed | None) -> None:
-    tensor._attached = tensor._payload.packed, blocks
-
-
-# `_packed` for the subclasses whose payload may widen to FP32, and so get other buffers, through any of its views.
-FOLLOWING_BLOCKS: Any = property(_current_blocks, _attach_blocks)
+        return pickling.rebuild, (pickling.fields_of(self),)
 
 
 def _buffer_property(name: str) -> property:
@@ -359,52 +329,17 @@ for _name in {name for codec in CODECS.values() for name in codec.buffer_names[2
     setattr(QuantizedTensor, _name, _buffer_property(_name))
 
 
-def rebuild(fields: dict[str, Any]) -> Tensor:
-    """Unpickle a quantized tensor. Files name this function, so its path is part of the stored format."""
-    check_version(fields.get("format_version"), "A saved quantized tensor")
-    try:
-        check_block_size(fields["block_size"])
-        for name in ("layout", "noise", "shape", "strides", "offset"):
-            if not are_counts([fields[name]] if name == "offset" else fields[name]):
-                raise ValueError(f"its {name} is {fields[name]!r}")
-        encoding = Encoding(CODECS[fields["codec"]], fields["block_size"])
-        packed = Packed(encoding, Layout(*fields["layout"]), *(fields[name] for name in encoding.codec.buffer_names))
-        cls, shown = QuantizedTensor._kinds[fields["kind"]], without_residual(packed)
-        (key, roundings), dtype = fields["noise"], dtype_named(fields["dtype"])
-        if shown.encoding.codec not in cls._codecs or not dtype.is_floating_point:
-            raise ValueError(f"no {cls._kind} is in {encoding.codec} and appears as {dtype}")
-        payload = Payload(shown, key, roundings, residual_bits_for(shown.encoding.codec, fields.get("residual_bits")))
-        if "grid" in fields:
-            if not are_counts(fields["grid"]):
-                raise ValueError(f"its grid is {fields['grid']!r}")
-            payload.grid, payload.may_have_parted = Grid(*fields["grid"]), True
-        if isinstance(encoding.codec, ResidualCodec):
-            payload.residual_bits, payload.with_residual = encoding.codec.residual_bits, packed
-        if (unrounded := fields.get("unrounded")) is not None:
-            if unrounded.shape != (packed.layout.numel,) or not unrounded.is_floating_point():
-                raise ValueError(f"its unrounded values are {unrounded.dtype} {tuple(unrounded.shape)}")
-            payload.unrounded, payload.with_residual = unrounded, None
-        tensor = cls(payload, fields["shape"], dtype, fields["strides"], fields["offset"])
-        if fields["is_parameter"]:
-            return torch.nn.Parameter(tensor, fields["requires_grad"])
-        return tensor.requires_grad_(fields["requires_grad"])
-    except (KeyError, TypeError, ValueError, AttributeError, RuntimeError) as error:
-        raise ValueError(f"A saved quantized tensor is damaged: {error}. Restore it from another copy.") from error
-
-
 def plain(tensor: Tensor) -> Tensor:
-    return tensor.dequantize() if isinstance(tensor, QuantizedTensor) else tensor
+    """The exact values, in the tensor's dtype."""
+    if not isinstance(tensor, QuantizedTensor):
+        return tensor
+    return tensor._exact().to(tensor.dtype) if tensor._payload.has_exact_value else tensor.dequantize()
 
 
-def raw_values(tensor: QuantizedTensor) -> Tensor | None:
-    """Decoded values, for the callers that only read a tensor's memory."""
-    if not compat.is_within(compat.Need.RAW_VALUES):
-        return None
-    warn_once(
-        "lowbit decodes quantized weights for nn.DataParallel's replicas and for offloading to disk, so those copies "
-        "have full size. DistributedDataParallel, fully_shard and offloading to the CPU keep the weights small."
-    )
-    return tensor.dequantize()
+def widened(tensor: Tensor) -> Tensor:
+    """The exact values in at least FP32, with nothing lost to a 16-bit appearance."""
+    dtype = torch.promote_types(tensor.dtype, torch.float32) if tensor.is_floating_point() else tensor.dtype
+    return (tensor._exact() if isinstance(tensor, QuantizedTensor) else tensor).to(dtype)
 
 
 def has_negatives(values: Tensor) -> bool:
@@ -425,5 +360,3 @@ def _refuse_as_plain_data(tensor: Tensor, value: Tensor) -> None:
 
 
 compat.check_data_assignments(_refuse_as_plain_data)
-rebuild.__module__ = "lowbit.tensor"
-compat.allow_unpickling(rebuild)

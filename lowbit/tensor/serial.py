@@ -16,34 +16,34 @@ from torch import Tensor
 from lowbit import compat
 from lowbit.formats.catalog import CODECS, FORMAT_VERSION, check_version
 from lowbit.formats.codec import Encoding
-from lowbit.formats.dtypes import dtype_name
+from lowbit.formats.dtypes import dtype_name, dtype_named
 from lowbit.formats.layout import Layout
 from lowbit.kernels.packed import outline
-from lowbit.tensor.quantized import QuantizedTensor, rebuild
+from lowbit.tensor.pickling import MASTER, fields_of, rebuild
+from lowbit.tensor.quantized import QuantizedTensor
 
 _MAGIC = b"lowbit"
 _VERSION = 2  # of the stored format that added this form
 _START = struct.Struct("<6sHI")  # the magic, the format version, and the length of the description
-_DESCRIBED = (
-    "kind",
-    "codec",
-    "block_size",
-    "layout",
-    "noise",
-    "shape",
-    "strides",
-    "offset",
-    "dtype",
-    "residual_bits",
-    "grid",
-)
+_NOT_DESCRIBED = ("format_version", "requires_grad", "is_parameter")
 
 
 def describe(tensor: QuantizedTensor) -> tuple[dict[str, Tensor], dict[str, Any]]:
     """The buffers, and what `from_description` needs beside them. That fits in JSON."""
-    fields = tensor._fields()
-    buffers = {name: fields[name] for name in CODECS[fields["codec"]].buffer_names}
-    return buffers, {name: fields[name] for name in _DESCRIBED if name in fields}
+    fields = {name: value for name, value in fields_of(tensor).items() if name not in _NOT_DESCRIBED}
+    buffers = {name: fields.pop(name) for name in list(fields) if isinstance(fields[name], Tensor)}
+    return buffers, fields | ({MASTER: dtype_name(buffers[MASTER].dtype)} if MASTER in buffers else {})
+
+
+def buffer_names(description: dict[str, Any]) -> list[str]:
+    return [*CODECS[description["codec"]].buffer_names, *[MASTER] * (MASTER in description)]
+
+
+def version_for(descriptions: Iterable[dict[str, Any]]) -> int:
+    """A file gets the oldest version that can hold it, so that as many releases as possible can open it."""
+    return max(
+        (4 if {MASTER, "transposed"} & x.keys() else CODECS[x["codec"]].version for x in descriptions), default=1
+    )
 
 
 def from_description(description: dict[str, Any], buffers: dict[str, Tensor]) -> Any:
@@ -55,7 +55,7 @@ def serialize(tensor: QuantizedTensor) -> Tensor:
     buffers, description = describe(tensor)
     data = [buffer.cpu().flatten().view(torch.uint8) for buffer in buffers.values()]
     text = json.dumps(description | {"crc32": _checksum(description, data)}).encode()
-    start = _START.pack(_MAGIC, max(_VERSION, CODECS[description["codec"]].version), len(text))
+    start = _START.pack(_MAGIC, max(_VERSION, version_for([description])), len(text))
     return torch.cat([torch.frombuffer(bytearray(start + text), dtype=torch.uint8), *data])
 
 
@@ -86,7 +86,9 @@ def deserialize(stored: Tensor, dtype: torch.dtype) -> QuantizedTensor:
     try:
         description = json.loads(bytes(stored[_START.size :][:length].tolist()))
         encoding = Encoding(CODECS[description["codec"]], description["block_size"])
-        expected = outline(encoding, Layout(*description["layout"]))
+        expected = outline(encoding, layout := Layout(*description["layout"]))
+        if MASTER in description:
+            expected = [*expected, (MASTER, dtype_named(description[MASTER]), (layout.numel,))]
         parts = stored[_START.size + length :].split([kind.itemsize * math.prod(shape) for _, kind, shape in expected])
         checksum = description.pop("crc32", None)  # version 2 has none
         if checksum not in (None, _checksum(description, parts)):

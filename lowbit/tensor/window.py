@@ -5,7 +5,8 @@ import math
 from typing import NamedTuple
 
 from lowbit import compat
-from lowbit.formats.layout import Layout, Region
+from lowbit.formats.codec import Encoding
+from lowbit.formats.layout import Layout, Region, ceil_div
 
 
 class Window(NamedTuple):
@@ -17,16 +18,20 @@ class Window(NamedTuple):
 
 
 @functools.lru_cache(maxsize=4096)  # each layer makes the same few views at every step
-def window_of(stored: Layout, block_size: int, shape: tuple[int, ...], strides: tuple[int, ...], start: int) -> Window:
+def window_of(
+    stored: Layout, encoding: Encoding, shape: tuple[int, ...], strides: tuple[int, ...], start: int
+) -> Window:
     numel, extent = math.prod(shape), compat.extent_of(shape, strides)
     if numel and start + extent > stored.numel:
         raise ValueError(f"a view of shape {tuple(shape)} reaches past the {stored.numel} stored values")
-    region = stored.cover(start, start + extent, block_size)
+    unit = math.prod(encoding.transposed) if encoding.transposed and numel else 1  # such a matrix cannot be cut
+    alignment = math.lcm(encoding.alignment, unit) if stored.rows == 1 else encoding.alignment
+    region = stored.cover(start - start % unit, ceil_div(start + extent, unit) * unit, alignment)
     is_row_major = all(size == 1 or strides[dim] == math.prod(shape[dim + 1 :]) for dim, size in enumerate(shape))
     return Window(
         region,
         start - stored.start_of(region) if numel else 0,
         is_dense=extent == numel,
         fills_region=extent == numel == region.layout.numel,
-        is_region=is_row_major and region.layout == Layout.of(shape),
+        is_region=is_row_major and region.layout == encoding.layout_of(shape),
     )

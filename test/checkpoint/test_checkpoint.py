@@ -129,8 +129,8 @@ DAMAGE = {
     "manifest.json is damaged: its checksum": lambda path: flip_a_bit(
         path / "manifest.json", (path / "manifest.json").read_text().index("0.999") + 4
     ),
-    "manifest.json has format version 4": lambda path: (path / "manifest.json").write_text(
-        json.dumps(json.loads((path / "manifest.json").read_text()) | {"format_version": 4})
+    "manifest.json has format version 99": lambda path: (path / "manifest.json").write_text(
+        json.dumps(json.loads((path / "manifest.json").read_text()) | {"format_version": 99})
     ),
 }
 

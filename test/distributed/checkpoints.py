@@ -15,6 +15,7 @@ from distributed.common import (
     line,
     push,
     scenario,
+    served,
     through_lowbit,
 )
 from helpers import ROUNDING_ERROR, assert_same, relative_error
@@ -30,7 +31,7 @@ from torch.distributed.tensor import DTensor, Shard
 from torch.nn.parallel import DistributedDataParallel
 
 import lowbit
-from lowbit import cli
+from lowbit import cli, compat
 from lowbit.checkpoint import folder
 
 
@@ -155,8 +156,7 @@ def no_failure_leaves_a_rank_waiting(path, kind):
 
 
 @scenario(["dcp", "full", "ddp"], worlds=[2])
-def plain_values_are_loaded_to_the_nearest_level(path, route):
-    """For the rows of `compat.CALLERS` that ask for it."""
+def plain_values_become_the_exact_ones_and_the_nearest_are_served(path, route):
     plain, (model, _) = build("fp32")[0], build("fp8+32", None if route == "ddp" else line(), seed=dist.get_rank())
     if route == "dcp":
         dcp_save(plain.state_dict(), path)
@@ -166,8 +166,9 @@ def plain_values_are_loaded_to_the_nearest_level(path, route):
         set_model_state_dict(model, {} if dist.get_rank() else plain.state_dict(), options=options)
     else:
         DistributedDataParallel(model)
-    weight = model.second.weight if route == "ddp" else model.second.weight.full_tensor()
-    assert_same(weight + 0, lowbit.quantize(plain.second.weight, "fp8") + 0)
+    weight = model.second.weight
+    assert_same(compat.gathered(weight) + 0, plain.second.weight + 0)
+    assert_same(served(weight), lowbit.quantize(plain.second.weight, "fp8").dequantize())
 
 
 @scenario(["bf16+32", "fp8+32", "int12", "nf4"], ["gather", "scatter"], worlds=[3])
@@ -188,7 +189,7 @@ def the_merge_command_gives_what_the_layers_see(path, route, recipe):
         lowbit.save_checkpoint(path, *run)
     else:
         dcp_save({"model": model} if route == "accelerate" else {"net": model, "optimizer": optimizer}, path)
-    served = {name: tensor.full_tensor() + 0 for name, tensor in run[0].state_dict().items()}
+    expected = {name: served(param) for name, param in run[0].named_parameters()}
     if dist.get_rank() == 0:
         command = [
             "merge",
@@ -200,7 +201,7 @@ def the_merge_command_gives_what_the_layers_see(path, route, recipe):
         ]
         assert cli.main(command) == 0
         merged = load_file(path / "merged/model.safetensors")
-        assert_same(merged, served)
+        assert_same(merged, expected)
         for refused in (command, ["merge", str(path if route == "dcp" else path.parent), str(path / "other")]):
             with pytest.raises(SystemExit, match="2"):
                 cli.main(refused)

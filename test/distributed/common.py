@@ -133,3 +133,10 @@ def assert_equal_on_all_ranks(tensors):
 def through_lowbit(path, saved, resumed):
     lowbit.save_checkpoint(path, *saved)
     lowbit.load_checkpoint(path, *resumed)
+
+
+def served(param):
+    """The whole weight, as its layer sees it."""
+    shard = lowbit.compat.local(param).detach()
+    shard = shard.dequantize() if isinstance(shard, lowbit.QuantizedWeight) else shard
+    return lowbit.compat.gathered(lowbit.compat.shard_like(param, shard))

@@ -23,7 +23,7 @@ CASES = {  # the model, the folder's format and layout, and the format to load i
     "nvfp4": ("tied", "nvfp4", "compressed-tensors", None),
     "experts": ("mixtral", "int4", "compressed-tensors", None),
     "gpt-oss": ("gpt-oss", "mxfp4", "mxfp4", None),
-    "bitsandbytes": ("gpt2", "nf4", "bitsandbytes", None),
+    "bitsandbytes": ("llama", "nf4", "bitsandbytes", None),
     "packed": ("llama", "fp8", "packed", None),
 }
 
@@ -115,3 +115,14 @@ def replicas_get_one_new_head_and_options_reach_fully_shard(path):
     ]:
         with pytest.raises((TypeError, ValueError), match=message):
             lowbit.load_pretrained(folder, **wrong)
+
+
+@scenario(worlds=[2])
+def blocks_that_run_down_the_columns_are_not_cut(path):
+    pytest.importorskip("transformers")
+    from pretrained_models import new_model
+
+    new_model("gpt2").save_pretrained(path)
+    dist.barrier()
+    with pytest.raises(NotImplementedError, match="Train it unsharded"):
+        lowbit.load_pretrained(path, "int4", mesh=line())

@@ -22,6 +22,7 @@ from distributed.common import (
     line,
     push,
     scenario,
+    served,
     through_lowbit,
 )
 from helpers import ROUNDING_ERROR, assert_same, drift, relative_error
@@ -113,7 +114,7 @@ def all_gather_sends_low_bit_bytes(_, format, reshard, short_rows):
     model.second.register_forward_hook(lambda layer, *_: gathered.append(layer.weight.dequantize()), prepend=True)
     for step in range(3):
         plain = Net(short_rows)
-        plain.load_state_dict({name: value.full_tensor() for name, value in model.state_dict().items()})
+        plain.load_state_dict({name: served(value) for name, value in model.state_dict().items()})
         loss, expected = model(batch(model, step)), plain.bfloat16()(batch(model, step).bfloat16())
         assert_same(gathered[-1], plain.second.weight.detach())
         loss.backward(), expected.backward()
@@ -287,3 +288,21 @@ def quantized_gradients_under_fsdp(path, recipe, kind):
     for each in (run, resumed):
         accumulate_clip_and_step(*each, 3, 2)
     assert_same(exact(resumed), exact(run))
+
+
+@scenario(worlds=[2])
+def gradients_stay_quantized_when_the_model_is_sharded_later(_):
+    model = lowbit.quantize_(Net(False), "int12")
+    lowbit.quantize_gradients_(model)
+    fully_shard(model.first, mesh=line())
+    fully_shard(model, mesh=line())
+    model(batch(model, 0)).backward()
+    assert [layer.weight.grad.to_local().format for layer in (model.first, model.second)] == ["8bit"] * 2
+
+
+@scenario(worlds=[2])
+def a_stock_optimizer_gives_shards_residuals_and_no_masters(_):
+    model = build("nf4", line())[0]
+    advance(model, torch.optim.AdamW(model.parameters()), 2)
+    assert lowbit.memory_report(model).bytes["masters"] == 0
+    assert model.second.weight.to_local().residual is not None

@@ -81,7 +81,7 @@ def test_accelerate_saves_and_loads_its_state(recipe, tmp_path):
     assert_same(snapshot(*advance(*resumed, 5, 2)), snapshot(*advance(*run, 5, 2)))
 
 
-def test_safetensors_and_the_hub_write_a_quantized_model_or_name_the_remedy(tmp_path):
+def test_safetensors_and_the_hub_write_a_quantized_model(tmp_path):
     model = lowbit.quantize_(tiny_model(), "nf4")
     safetensors.save_model(model, tmp_path / "own.safetensors")
     huggingface_hub.save_torch_model(model, tmp_path)
@@ -89,8 +89,6 @@ def test_safetensors_and_the_hub_write_a_quantized_model_or_name_the_remedy(tmp_
         other = lowbit.quantize_(tiny_model(seed=1), "nf4")
         safetensors.load_model(other, tmp_path / f"{name}.safetensors")
         assert_same(other.state_dict(), model.state_dict())
-    with pytest.raises(TypeError, match="use lowbit.save_safetensors"):
-        safetensors.save_file(model.state_dict(), tmp_path / "refused.safetensors")
 
 
 def test_accelerate_takes_a_converted_optimizer_with_frozen_weights():

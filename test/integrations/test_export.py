@@ -42,6 +42,8 @@ OPEN = """
     sys.modules["lowbit"] = None
     root = pathlib.Path(sys.argv[1])
     tokens = torch.load(root / "tokens.pt", weights_only=True)
+    import bitsandbytes
+    bitsandbytes.nn.modules.has_avx512bf16 = bool  # its path for such CPUs rounds
     for folder in filter(pathlib.Path.is_dir, root.iterdir()):
         model, info = transformers.AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
         assert not any(info.values()), (folder, info)

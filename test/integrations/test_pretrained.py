@@ -152,17 +152,17 @@ def test_the_trainer_fine_tunes_it_all_and_resumes_exactly_from_a_small_checkpoi
 
 
 @pytest.mark.parametrize("optimizer", [(AdamW8bit, {"lr": 1e-4}), (AdamW8bit, {"lr": 1e-4, "master_weight_bits": 32})])
-def test_after_quantize_the_trainers_checkpoints_are_exact_and_its_final_save_is_served(optimizer, tmp_path):
+def test_after_quantize_the_trainers_saves_are_exact_and_an_export_is_served(optimizer, tmp_path):
     source = published(tmp_path)
     model, resumed = (lowbit.quantize_(load(source), "nf4", preserve_init=True) for _ in range(2))
-    optimizers = []
     for each, folder, checkpoint in ((model, "a", None), (resumed, "b", tmp_path / "a/checkpoint-3")):
         trainer = trainer_for(each, tmp_path / folder, optimizer)
         trainer.train(resume_from_checkpoint=checkpoint)
-        optimizers.append(trainer.optimizer)  # they own the masters
     assert_same(*map(lowbit.full_precision_state_dict, (resumed, model)))
     trainer.save_model(tmp_path / "final")
-    assert_same(load(tmp_path / "final").state_dict(), lowbit.dequantize_state_dict(model.state_dict()))
+    assert_same(load(tmp_path / "final").state_dict(), lowbit.full_precision_state_dict(model))
+    lowbit.export_pretrained(model, tmp_path / "served", "plain")
+    assert_same(load(tmp_path / "served").state_dict(), lowbit.dequantize_state_dict(model.state_dict()))
 
     trainer.state.best_model_checkpoint = str(tmp_path / "a/checkpoint-3")
     trainer._load_best_model()
@@ -212,7 +212,7 @@ def test_a_qlora_script_gets_checkpointing_keeps_bf16_and_hears_of_a_rounded_mer
     expected = logits(model)
     for is_safe in (False, True):
         lowbit.notices.forget_warnings()
-        with pytest.warns(UserWarning, match="rounds nf4 weights again"):
+        with pytest.warns(UserWarning, match="rounds quantized weights again"):
             copy.deepcopy(model).merge_and_unload(safe_merge=is_safe)
     lowbit.notices.forget_warnings()
     merged = lowbit.dequantize_(model).merge_and_unload()

@@ -7,7 +7,6 @@ from torch import nn
 
 import lowbit
 from lowbit.tensor import quantized
-from lowbit.tensor.ops import layers
 
 matrices = lowbit.filters.matrices
 
@@ -70,14 +69,13 @@ def test_experts_decode_only_the_slices_in_use(implementation, monkeypatch):
     lowbit.quantize_(model, "int12", lambda _, name: name.endswith("experts"))
     plain = mixture_of_experts(experts_implementation=implementation)
     plain.load_state_dict(lowbit.dequantize_state_dict(model.state_dict()))
-    rows, decode = [], layers.decode
+    rows, decode = [], quantized.decode
 
     def counting(packed, *args):
         rows.append(packed.layout.rows)
         return decode(packed, *args)
 
-    for module in (layers, quantized):
-        monkeypatch.setattr(module, "decode", counting)
+    monkeypatch.setattr(quantized, "decode", counting)
     losses = [each(tokens, labels=tokens).loss for each in (model, plain)]
     sum(losses).backward()
     assert 0 < max(rows) <= 4  # of sixteen: two tokens choose two each

@@ -290,9 +290,10 @@ def test_parameters_that_come_later_are_reported_once_and_then_covered():
     model = tied_model()
     model.head.requires_grad_(False)
     quantize_gradients_(model, "8bit")
-    optimizer = AdamW8bit(model.requires_grad_().parameters())
-    loss_of(model).backward()
-    with pytest.warns(UserWarning, match="after you move, shard or unfreeze"):
+    optimizer = AdamW8bit(model.parameters())
+    optimizer.step()
+    loss_of(model.requires_grad_()).backward()
+    with pytest.warns(UserWarning, match="after you unfreeze or replace"):
         optimizer.step()
     optimizer.zero_grad()
     loss_of(model).backward()
@@ -340,8 +341,10 @@ def test_compiling_the_whole_model_is_right_and_warns(saving, whole, recwarn):
     layers = [torch.compile(each, backend="aot_eager") for each in ([model] if whole else model)]
     start = copy.deepcopy(list(model.parameters()))
     for net, own in ((nn.Sequential(*layers), optimizer), (reference, torch.optim.SGD(reference.parameters(), lr=0.1))):
-        net(inputs).square().sum().backward()
-        own.step()
+        for _ in range(2):
+            own.zero_grad()
+            net(inputs).square().mean().backward()
+            own.step()
     assert drift(model.parameters(), reference.parameters(), start) < ONE_ROUNDING
     assert sum("Compile each block" in str(each.message) for each in recwarn) == whole
 
@@ -382,3 +385,27 @@ def test_a_model_changes_its_dtype_with_its_gradients(dtype):
     layer.to(dtype)(inputs.to(dtype)).sum().backward()
     assert {x.dtype for param in layer.parameters() for x in (param, param.grad)} == {dtype}
     assert relative_error(layer.weight.grad, 2 * inputs.sum(0).expand(64, 128)) < 0.03
+
+
+def prepared(model):
+    accelerate = pytest.importorskip("accelerate")
+    try:
+        return accelerate.Accelerator(cpu=True).prepare(model)
+    finally:
+        accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+
+
+@pytest.mark.parametrize("move", [prepared, nn.Module.cpu, nn.Module.bfloat16, lambda x: x.to_empty(device="cpu")])
+@pytest.mark.parametrize("is_late", [False, True])
+def test_it_survives_prepare_and_moves(move, is_late):
+    model = lowbit.quantize_(
+        nn.Sequential(nn.Linear(128, 128), nn.Linear(128, 128)), "int12", lambda _, name: name == "0"
+    )
+    quantize_gradients_(model)
+    if is_late:
+        model(torch.ones(128)).sum().backward()
+        torch.optim.SGD(model.parameters()).step()
+        model.zero_grad()
+    model = move(model)
+    model(torch.ones(128, dtype=model[0].bias.dtype)).sum().backward()
+    assert [layer.weight.grad.format for layer in model] == ["8bit", "8bit"]

@@ -168,7 +168,7 @@ DAMAGE = {
     "parameter 4 .*is torch.uint8": lambda saved: saved["state"][4].update(exp_avg=torch.zeros(33, dtype=torch.uint8)),
     "parameter 4 .*meta device": lambda saved: saved["state"][4].update(exp_avg=torch.zeros(33, device="meta")),
     "parameter 5 .*no count": lambda saved: saved["state"][5]["step"].fill_(-1),
-    "format version 4.*Upgrade lowbit": lambda saved: saved["param_groups"][0].update(format_version=4),
+    "format version 99.*Upgrade lowbit": lambda saved: saved["param_groups"][0].update(format_version=99),
     "betas must be": lambda saved: saved["param_groups"][0].update(betas=(2, 3)),
     r"saved groups have \[6\] parameters": lambda saved: saved["param_groups"][0]["params"].pop(),
     "no group has the parameters": lambda saved: saved["state"].update({99: {}}),

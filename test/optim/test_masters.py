@@ -1,4 +1,5 @@
 import copy
+import gc
 import warnings
 
 import pytest
@@ -57,7 +58,7 @@ def test_fp32_weights_need_no_master_and_only_bf16_ones_take_24_bits():
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("on_meta", [False, True])
-def test_preserved_values_become_the_masters_and_are_freed(dtype, on_meta):
+def test_preserved_values_become_the_masters(dtype, on_meta):
     def initialise(layer):
         torch.manual_seed(1)
         layer.reset_parameters()
@@ -73,13 +74,13 @@ def test_preserved_values_become_the_masters_and_are_freed(dtype, on_meta):
     assert lowbit.memory_report(layer).bytes["masters"] == expected.weight.nbytes
     optimizer = train(AdamW8bit([layer.weight], lr=0, master_weight_bits=32), 1)
     assert_same(optimizer.state[layer.weight]["master_weight"], expected.weight.float())
-    assert lowbit.memory_report(layer).bytes["masters"] == 0
+    assert lowbit.memory_report(layer, optimizer).bytes["masters"] == 4 * expected.weight.numel()
 
 
 def test_preserved_values_follow_a_load_and_stay_on_the_cpu(second_device):
     layer, other = lowbit.quantize_(nn.Linear(300, 20), "fp8", preserve_init=True), nn.Linear(300, 20)
     layer.load_state_dict(other.state_dict())
-    assert layer.to(second_device).weight._payload.unrounded.is_cpu
+    assert layer.to(second_device).weight._payload.master.is_cpu
     assert_same(lowbit.full_precision_state_dict(layer.cpu()), dict(other.state_dict()))
 
 
@@ -188,3 +189,58 @@ def test_hand_written_updates_add_up_despite_preserved_values(update):
         weight.grad = torch.ones(64, 64, dtype=weight.dtype)
         update(weight)
     assert (start - weight.dequantize(torch.float32)).mean().item() == pytest.approx(0.005, rel=0.05)
+
+
+@pytest.mark.parametrize("format", ["int12", "fp8", "nf4", "mxfp4"])
+@pytest.mark.parametrize("successor", [{"master_weight_bits": 32}, {}, "stock"])
+def test_a_weight_keeps_what_it_has_learnt_when_its_optimizer_goes(format, successor):
+    layer = lowbit.quantize_(nn.Linear(256, 64, bias=False), format, preserve_init=True)
+    start = layer.weight.detach() + 0
+    optimizer = train(AdamW8bit(layer.parameters(), lr=1e-3, master_weight_bits=32), 20)
+    learnt = optimizer.state[layer.weight]["master_weight"].clone()
+    del optimizer
+    gc.collect()
+    assert_same(layer.weight.detach() + 0, learnt)
+    train(
+        torch.optim.SGD([layer.weight], lr=0) if successor == "stock" else AdamW8bit([layer.weight], 0, **successor), 1
+    )
+    has_master = successor not in ({}, "stock")
+    assert drift([layer.weight.detach() + 0], [learnt], [start]) <= (0 if has_master else 0.05)
+    assert lowbit.memory_report(layer).bytes["masters"] == learnt.nbytes * has_master
+
+
+@pytest.mark.parametrize("kind", ["nf4", "int4", torch.float16])
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda layer: setattr(layer.weight, "data", layer.weight.data + 0.01),
+        lambda layer: layer.double().float().weight.data.add_(0.01) if hasattr(layer.weight, "codes") else None,
+        lambda layer: layer.load_state_dict({"weight": layer.weight.data + 0.01}),
+    ],
+)
+def test_a_saved_master_is_never_stale(kind, change):
+    layer = nn.Linear(256, 64, bias=False)
+    lowbit.quantize_(layer, kind, preserve_init=True) if isinstance(kind, str) else layer.to(kind)
+    optimizer = train(AdamW8bit(layer.parameters(), master_weight_bits=32), 2)
+    optimizer.zero_grad()
+    change(layer)
+    (expected,) = exact([layer.weight], optimizer)
+    assert_same(through_file(optimizer.state_dict())["state"][0]["master_weight"], expected)
+
+
+@torch.no_grad()
+def test_a_master_starts_from_a_pruned_weights_exact_values():
+    layer = lowbit.quantize_(nn.Linear(256, 64, bias=False), "nf4")
+    train(AdamW8bit(layer.parameters()), 1)
+    expected = layer.weight.copy_(layer.weight * (layer.weight.abs() < 0.05)) + 0
+    train(AdamW8bit(layer.parameters(), lr=0, master_weight_bits=32), 1)
+    torch.testing.assert_close(layer.weight + 0, expected)
+
+
+@torch.no_grad()
+def test_a_loader_may_fill_the_master_before_the_weight():
+    layer, values = lowbit.quantize_(nn.Linear(256, 64), "nf4", preserve_init=True), torch.randn(64, 256)
+    optimizer = train(AdamW8bit([layer.weight], master_weight_bits=32), 1)
+    optimizer.state[layer.weight]["master_weight"].copy_(values)
+    layer.state_dict()["weight"].copy_(values)
+    assert_same([layer.weight + 0, layer.weight.dequantize()], [values, lowbit.quantize(values, "nf4").dequantize()])

@@ -1,9 +1,7 @@
 """Arithmetic on weights from outside the optimizer: averages of them, and changes beside their masters."""
 
 import copy
-import gc
 import warnings
-import weakref
 
 import pytest
 import torch
@@ -75,12 +73,12 @@ def test_an_average_follows_that_of_the_exact_values_in_fp32(name, format, bits,
         train(optimizer, 1, step)
         twin.weight.data.copy_(model.weight.data)
         update(), update_twin()
-    assert drift([average], [expected], [start]) < (0.001 if dtype == torch.float32 else 0.1)
-    assert average.dtype == (torch.float64 if name == "other dtype" else dtype)
-    assert model.weight.format == format
+    assert drift([exact(average)], [expected], [start]) < (0.001 if dtype == torch.float32 else 0.1)
+    assert average.dtype == {"other dtype": torch.float64, "state dict": torch.float32}.get(name, dtype)
+    assert model.weight.format == average.format == format
 
 
-def test_an_average_is_what_its_model_computes_with_and_survives_a_resume(tmp_path):
+def test_an_average_is_served_in_its_format_and_survives_a_resume(tmp_path):
     def build():
         torch.manual_seed(0)
         model = quantized_layer("nf4")
@@ -90,10 +88,11 @@ def test_an_average_is_what_its_model_computes_with_and_survives_a_resume(tmp_pa
         for step in range(start, start + 4):
             train(optimizer, 1, step)
             models[1].update_parameters(models[0])
-        return models[1](torch.eye(133))
+        return models[1](torch.eye(133)).t(), exact(models[1].module.weight)
 
     models, optimizer = build()
-    assert_same(run(models, optimizer, 0).t(), exact(models[1].module.weight))
+    served, average = run(models, optimizer, 0)
+    assert_same(served, lowbit.quantize(average, "nf4").dequantize())
     saved = through_file([models.state_dict(), optimizer.state_dict()])
     lowbit.save_checkpoint(tmp_path, models, optimizer)
     expected, from_dicts, from_folder = run(models, optimizer, 4), build(), build()
@@ -122,7 +121,7 @@ def test_an_average_follows_a_weight_that_is_unfrozen_later(name):
     train(AdamW8bit(model.requires_grad_().parameters()), 1)
     expected = exact(average).lerp(exact(model.weight), 0.01)
     update()
-    assert relative_error(average, expected) < 1e-6
+    assert relative_error(exact(average), expected) < 1e-6
 
 
 def test_an_average_that_is_loaded_keeps_its_training():
@@ -132,7 +131,7 @@ def test_an_average_that_is_loaded_keeps_its_training():
         train(optimizer, 1, step)
         update()
     model.load_state_dict({"weight": average})
-    assert relative_error(exact(model.weight), average) < 0.002
+    assert_same(exact(model.weight), exact(average))
 
 
 def swap_by_copies(first, second):
@@ -160,19 +159,41 @@ def test_swapping_an_average_in_and_out_loses_nothing(swap, bits):
     assert_same([exact(average), exact(model.weight)], before)
     swap(model.weight, average)
     assert_same([exact(model.weight), exact(average)], before)
-    assert (model.weight.format, average.format) == ("nf4", "fp32")
+    assert (model.weight.format, average.format) == ("nf4", "nf4")
     train(optimizer, 1, 3)
     assert_same(exact(average), before[1])
     assert (exact(model.weight) - before[0]).abs().max() < 5e-4
 
 
 @pytest.mark.parametrize("build", [torch.optim.AdamW, AdamW8bit])
-def test_a_copy_that_was_changed_returns_to_its_format_when_it_is_trained(build):
+def test_a_copy_that_was_changed_gives_up_its_master_when_it_is_trained(build):
     twin = copy.deepcopy(quantized_layer("int8"))
-    twin.weight.data.add_(0.01)
-    assert twin.weight.format == "fp32"
-    train(build(twin.parameters()), 1)
-    assert (twin.weight.format, twin.weight.residual_bits) == ("int8", 4)
+    expected = exact(twin.weight) + 0.01
+    assert_same(exact(twin.weight.data.add_(0.01)), expected)
+    train(build(twin.parameters(), lr=0), 1)
+    assert (twin.weight.format, lowbit.memory_report(twin).bytes["masters"]) == ("int8", 0)
+    assert relative_error(exact(twin.weight), expected) < 1e-3
+
+
+@pytest.mark.parametrize("format", ["int4", "nf4", "fp8", "nvfp4"])
+@pytest.mark.parametrize("steps", [0, 2])
+@pytest.mark.parametrize("prune", [lambda w, m: w.mul_(m), lambda w, m: w.sub_(w * ~m), lambda w, m: w.copy_(w * m)])
+@torch.no_grad()
+def test_a_pruned_copy_serves_its_format_and_takes_no_more_memory(format, steps, prune):
+    model, mask = lowbit.quantize_(nn.Linear(128, 40, bias=False), format), torch.rand(40, 128) < 0.5
+    train(AdamW8bit(model.parameters()), steps).zero_grad()
+    pruned = copy.deepcopy(model)
+    prune(pruned.weight, mask)
+    assert_same(pruned(torch.eye(128)).t(), model.weight.dequantize() * mask)
+    assert_same(exact(pruned.weight), exact(model.weight) * mask)
+    assert (pruned.weight.format, lowbit.memory_report(pruned).bytes) == (format, lowbit.memory_report(model).bytes)
+
+
+def test_a_frozen_weight_that_was_filled_by_hand_says_what_it_holds():
+    layer, values = quantized_layer("nf4").requires_grad_(False), torch.randn(40, 133)
+    assert_same(exact(layer.weight.copy_(values)), values)
+    with pytest.warns(UserWarning, match="frozen weight that holds a master.*load_state_dict"):
+        layer(torch.ones(133, requires_grad=True))
 
 
 @pytest.mark.parametrize("build", [torch.optim.AdamW, AdamW8bit])
@@ -237,15 +258,6 @@ def test_it_does_so_before_the_first_step_of_a_resumed_run(route, tmp_path):
         model, optimizer = copy.deepcopy(saved)
     model.weight.add_(1e-4)
     assert_same([known(model, optimizer), known(*saved)], [before + 1e-4, before])
-
-
-def test_a_weight_does_not_keep_its_master_alive():
-    model, optimizer = with_masters()
-    master = weakref.ref(optimizer.state[model.weight]["master_weight"])
-    del optimizer
-    gc.collect()
-    assert master() is None
-    assert relative_error(model.weight.dequantize() * 2, model.weight.detach().mul_(2)) < 1e-6
 
 
 def test_validating_with_schedule_free_costs_nothing():

@@ -104,8 +104,7 @@ def test_accelerate_offloads_the_codes_and_brings_them_back(tool, format):
 def test_offloading_to_disk_is_right_and_says_that_it_saves_nothing(dtype, tmp_path):
     accelerate, model = pytest.importorskip("accelerate"), build(dtype=dtype)
     expected = model(TOKENS)
-    with pytest.warns(UserWarning, match="lowbit decodes quantized weights"):
-        accelerate.dispatch_model(model, {"0": "cpu", "1": "disk", "2": "cpu", "3": "cpu"}, offload_dir=tmp_path)
+    accelerate.dispatch_model(model, {"0": "cpu", "1": "disk", "2": "cpu", "3": "cpu"}, offload_dir=tmp_path)
     with pytest.warns(UserWarning, match="replaced by a plain one"):
         assert_same(model(TOKENS), expected)
 

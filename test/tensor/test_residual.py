@@ -76,9 +76,8 @@ def test_it_comes_with_the_first_update_and_makes_twelve_bits(format, name):
     frozen = weight.stored_bytes
     layer(torch.randn(2, 256)).sum().backward()
     layer.load_state_dict({"weight": exact(weight) * 1.01})
-    weight.data.copy_(torch.randn(40, 256))
     weight.data = weight.data.clamp(-10, 10)
-    nn.init.orthogonal_(weight)
+    nn.init.kaiming_uniform_(weight)
     assert weight.stored_bytes == frozen == weight.numel() * (1 if "8" in format else 0.5) + scales
     train(OPTIMIZERS[name](layer.parameters(), lr=1e-4), 2)
     assert weight.stored_bytes == lowbit.memory_report(layer).bytes["weights"] == weight.numel() * 1.5 + scales
@@ -112,15 +111,15 @@ def test_a_master_takes_its_place_and_gives_it_back():
 
 
 @pytest.mark.parametrize("format", NARROW)
-def test_layers_see_only_the_format(format):
+def test_layers_see_the_served_value_and_arithmetic_the_exact_one(format):
     layer, inputs = trained(format), torch.randn(3, 256)
     served = lowbit.quantize(layer.weight.dequantize(), format).dequantize()
     assert relative_error(exact(layer.weight), served) > 0.003
     for mode in (torch.enable_grad, torch.no_grad, torch.inference_mode):
         with mode():
             torch.testing.assert_close(layer(inputs), inputs @ served.t())
-            torch.testing.assert_close(layer.weight * 2 + layer.weight, served * 3)
-            torch.testing.assert_close(layer.weight.t() * 2, served.t() * 2)
+            torch.testing.assert_close(layer.weight * 2 + layer.weight, exact(layer.weight) * 3)
+            torch.testing.assert_close(layer.weight.t() * 2, exact(layer.weight).t() * 2)
 
 
 def test_a_compiled_layer_is_not_compiled_again_when_the_residual_comes():
@@ -136,10 +135,11 @@ def test_a_compiled_layer_is_not_compiled_again_when_the_residual_comes():
 @pytest.mark.parametrize("format", NARROW)
 def test_codes_start_to_change_before_half_a_gap_is_crossed(format):
     weight = lowbit.quantize(torch.randn(256, 256, generator=torch.Generator().manual_seed(0)), format)
+    (weight := nn.Parameter(weight)).sum().backward()
     before, sign = weight.dequantize(), torch.randn(256, 256).sign()
     sign[before.abs() > 1] = 0  # so that no scale changes
     step = float((torch.randn(256, 256, generator=torch.Generator().manual_seed(0)) - before).std())
-    moved = (weight.add_(sign, alpha=step).dequantize() - before) * sign
+    moved = (weight.data.add_(sign, alpha=step).dequantize() - before) * sign
     assert 0.85 < moved.sum() / sign.abs().sum() / step < 1.15
 
 

@@ -5,7 +5,7 @@ import os
 import re
 import shutil
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,16 +17,18 @@ from lowbit import compat
 from lowbit.checkpoint.drafts import drafting
 from lowbit.checkpoint.ranks import Ranks
 from lowbit.checkpoint.run import Optimizers, Run
-from lowbit.integrations import transposed
 from lowbit.integrations.export import adapter, plan, tensors
 from lowbit.integrations.export.report import ExportReport
 from lowbit.integrations.export.skeleton import Skeleton, skeleton_of
 from lowbit.integrations.layouts import LAYOUTS, modelopt
 from lowbit.integrations.layouts.base import Config, PublishedLayout
-from lowbit.integrations.load import bitsandbytes, source
+from lowbit.integrations.load import source
+from lowbit.integrations.saving import FROM_BITSANDBYTES
 from lowbit.integrations.shards import write_shards
+from lowbit.nn.filters import has_inputs_first
 from lowbit.notices import warn_once
-from lowbit.tensor import QuantizedWeight
+from lowbit.tensor import QuantizedWeight, access
+from lowbit.tensor.transposed import swapped, transposition_of
 
 PLAIN = "plain"
 _WEIGHTS = r"(diffusion_)?(pytorch_)?model(-\d{5}-of-\d{5,6})?\.(safetensors|bin)(\.index\.json)?"
@@ -39,13 +41,17 @@ def export(
     layout_name: str | None,
     optimizer: Optimizers,
     is_alone: bool = False,
+    state_dict: Mapping[str, Tensor] | None = None,
 ) -> ExportReport:
-    """With `is_alone`, no other rank takes part."""
+    """With `is_alone`, no other rank takes part. `state_dict` has values to write in place of the model's."""
     if layout_name not in (None, PLAIN, *LAYOUTS):
         raise ValueError(f"Unknown layout {layout_name!r}. Choose one of {', '.join(map(repr, [*LAYOUTS, PLAIN]))}.")
     if os.path.isfile(path := os.path.expanduser(path)):
         raise ValueError(f"{path} is a file. Name a folder.")
-    job = _Export(Run(model, optimizer), layout_name)
+    run = Run(model, optimizer)
+    if state_dict is not None:
+        run.entries = _with_values(run.entries, state_dict)
+    job = _Export(run, layout_name)
     if not job.added:
         adapter.refuse_earlier_adapter(path)
     ranks, stream = Ranks(None, is_alone), job.tensors()
@@ -60,6 +66,19 @@ def export(
     if job.layout and (unpacked or job.report.largest_error):
         warn_once(f"lowbit cannot give {job.layout.name} these weights as they are. {job.report}")
     return job.report
+
+
+def _with_values(entries: dict[str, Any], state: Mapping[str, Tensor]) -> dict[str, Any]:
+    if strange := entries.keys() ^ state.keys():
+        raise ValueError(f"The state dict and the model differ in {min(strange)!r}. Pass all of the model's entries.")
+    new: dict[int, Tensor] = {}  # tied weights stay one tensor
+    for name, own in entries.items():
+        value = state[name]
+        if isinstance(own, QuantizedWeight) and id(own) not in new:
+            rounded: Any = value if access.has_same_format(own, value) else access.in_format_of(own, value)
+            value = access.appearing_as(rounded, own.dtype)
+        new.setdefault(id(own), value)
+    return {name: new[id(own)] for name, own in entries.items()}
 
 
 def check(model: nn.Module) -> None:
@@ -79,14 +98,17 @@ class _Export:
         self.base, self.added, replaced = _parts_of(run, self.skeleton)
         if offloaded := [name for name, tensor in self.base.items() if tensor.is_meta]:
             raise ValueError(f"{offloaded[0]!r} is offloaded or has no values. Load the whole model on the CPU first.")
-        self.held_transposed = {name for name in self.base if _is_held_transposed(model, self.skeleton, name)}
+        # These are taken as the file has them, (outputs, inputs), though the model's class has them the other way.
+        self.held_transposed = {name for name in self.base if _is_linear_now(model, self.skeleton, name)}
+        stored = {name: swapped(weight) for name, weight in self.base.items() if transposition_of(weight)}
+        self.base, self.held_transposed = self.base | stored, self.held_transposed | stored.keys()
         self.source = _source_of(model, self.skeleton, layout_name)
         packable = {name: tensor for name, tensor in self.base.items() if name not in replaced}
 
         origin = self.source and self.source.layout
         same = plan.as_in_source(self.skeleton, packable, self.source) if self.source and origin else None
         if layout_name is None:
-            came_from = "bitsandbytes" if vars(model).get(bitsandbytes.ORIGIN) else origin.name if origin else PLAIN
+            came_from = "bitsandbytes" if vars(model).get(FROM_BITSANDBYTES) else origin.name if origin else PLAIN
             layout_name = came_from if same or came_from == PLAIN else self._exact_layout(packable, came_from)
         self.is_as_source = bool(same and origin and origin.name == layout_name)
         self.layout: PublishedLayout | None = None if layout_name == PLAIN else LAYOUTS[layout_name]()
@@ -163,7 +185,7 @@ class _Export:
                 )
             written.add(key)
             yield key, tensor
-        for key, (matrices, shape) in tensors.packed(self.run, self.base, self.plan, self.report):
+        for key, (matrices, shape) in tensors.packed(self.base, self.plan, bool(self.run.optimizers), self.report):
             assert self.layout is not None
             original = same.parts_of(key) if same and same.shapes[key] == shape else {}
             for suffix, part in self.layout.write(matrices, shape, self.skeleton.dtype, original).items():
@@ -233,14 +255,14 @@ def _source_of(model: Any, skeleton: Skeleton, layout_name: str | None) -> sourc
         return opened
 
 
-def _is_held_transposed(model: nn.Module, skeleton: Skeleton, name: str) -> bool:
+def _is_linear_now(model: nn.Module, skeleton: Skeleton, name: str) -> bool:
     """bitsandbytes has turned GPT-2's layers into linear ones."""
-    if not transposed.has_inputs_first(skeleton.owner(name)):
+    if not has_inputs_first(skeleton.owner(name)):
         return False
     owner, _, own = name.rpartition(".")
     module = model.get_submodule(owner)
     module = getattr(module, "base_layer", module)
-    return transposed.is_held_transposed(module, own) or (isinstance(module, nn.Linear) and own == "weight")
+    return isinstance(module, nn.Linear) and own == "weight"
 
 
 def _parts_of(run: Run, skeleton: Skeleton) -> adapter.Parts:

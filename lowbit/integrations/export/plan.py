@@ -7,11 +7,11 @@ from torch import Tensor, nn
 
 from lowbit import compat
 from lowbit.formats.schemes import Scheme, scheme_of
-from lowbit.integrations import transposed
 from lowbit.integrations.export import readers
 from lowbit.integrations.export.skeleton import Skeleton
 from lowbit.integrations.layouts.base import Candidate, PublishedLayout
 from lowbit.integrations.load.source import Source
+from lowbit.nn.filters import has_inputs_first
 from lowbit.tensor import QuantizedWeight, access
 
 
@@ -62,7 +62,7 @@ def for_layout(
         weight, module = compat.local(tensor), skeleton.owner(name)
         if not isinstance(weight, QuantizedWeight) or name in tied or module is skeleton.head:
             continue
-        needs_transposing = transposed.has_inputs_first(module) and name not in held_transposed
+        needs_transposing = has_inputs_first(module) and name not in held_transposed
         shape = (tensor.mT if needs_transposing else tensor).shape
         if _holds(layout, module, len(shape), skeleton.is_rearranged(name)) and (
             pieces := skeleton.pieces(name, shape)
@@ -75,7 +75,7 @@ def for_layout(
 
 
 def _holds(layout: PublishedLayout, module: nn.Module, dims: int, is_rearranged: bool) -> bool:
-    if transposed.has_inputs_first(module):
+    if has_inputs_first(module):
         return layout.holds_transposed and (dims == 2) == layout.holds_linears and not is_rearranged
     if dims == 3:
         return layout.holds_experts and is_rearranged

@@ -9,12 +9,10 @@ from torch import Tensor
 
 from lowbit import compat
 from lowbit.checkpoint.plain import full_precision
-from lowbit.checkpoint.run import Run
 from lowbit.formats.schemes import Scheme, storage_for
 from lowbit.integrations.export import readers
 from lowbit.integrations.export.plan import Packing
 from lowbit.integrations.export.report import ExportReport
-from lowbit.optim.state.spec import MASTER
 from lowbit.tensor import QuantizedWeight, access
 from lowbit.tensor.all_gather import gather_whole
 from lowbit.tensor.matrices import Matrices, as_matrices
@@ -46,7 +44,7 @@ def _served(weight: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def packed(
-    run: Run, weights: dict[str, Tensor], plan: dict[str, Packing], report: ExportReport
+    weights: dict[str, Tensor], plan: dict[str, Packing], from_masters: bool, report: ExportReport
 ) -> Iterator[tuple[str, Piece]]:
     """Layers that a server joins come together."""
     waiting = dict(plan)
@@ -54,14 +52,14 @@ def packed(
         siblings = [f"{name}.weight" for name in readers.joined_with(first.removesuffix(".weight"))]
         pieces: dict[str, Piece] = {}
         for name in (name for name in dict.fromkeys([first, *siblings]) if name in waiting):
-            own, report.errors[name] = _pieces(name, weights[name], run.state_of(weights[name]), waiting.pop(name))
+            own, report.errors[name] = _pieces(name, weights[name], waiting.pop(name), from_masters)
             pieces |= own
         for key, (matrices, shape) in pieces.items():
             others = (pieces.get(f"{name}.weight") for name in readers.joined_with(key.removesuffix(".weight")))
             yield key, (_under_one_tensor_scale(matrices, [each[0] for each in others if each]), shape)
 
 
-def _pieces(name: str, weight: Tensor, state: dict[str, Any], packing: Packing) -> tuple[dict[str, Piece], float]:
+def _pieces(name: str, weight: Tensor, packing: Packing, from_master: bool) -> tuple[dict[str, Piece], float]:
     """With their error. They are rounded only if the scheme cannot hold them as they are, and then from a master."""
     shape = tuple((weight.mT if packing.needs_transposing else weight).shape)
     shapes = {
@@ -77,7 +75,8 @@ def _pieces(name: str, weight: Tensor, state: dict[str, Any], packing: Packing) 
         }
         if None not in found.values():
             return {key: (_on_cpu(found[key]), shapes[key]) for key in found}, 0.0
-    values = full_precision(weight, state) if MASTER in state else _served(weight, torch.float32)
+    has_master = from_master and access.master_of(compat.local(weight)) is not None
+    values = full_precision(weight, {}) if has_master else _served(weight, torch.float32)
     values = (values.mT.contiguous() if packing.needs_transposing else values).reshape(-1, shape[-1])
     pieces, error = {}, 0.0
     refuse_nan(values, name)

@@ -6,11 +6,10 @@ from torch import nn
 
 from lowbit.integrations.layouts.base import refuse
 from lowbit.integrations.layouts.bitsandbytes import BitsAndBytes
+from lowbit.integrations.saving import FROM_BITSANDBYTES
 from lowbit.nn.convert import note_new_weights
 from lowbit.tensor import QuantizedWeight
 from lowbit.tensor.matrices import as_weight
-
-ORIGIN = "_lowbit_came_from_bitsandbytes"  # an attribute of a model
 
 
 def import_layers(model: nn.Module) -> None:
@@ -28,7 +27,7 @@ def import_layers(model: nn.Module) -> None:
             vars(module.config).pop("quantization_config", None)
             for name in ("hf_quantizer", "quantization_method", "is_loaded_in_4bit", "is_4bit_serializable"):
                 vars(module).pop(name, None)
-            vars(module).update({"is_quantized": False, ORIGIN: bool(quantizer)})
+            vars(module).update({"is_quantized": False, FROM_BITSANDBYTES: bool(quantizer)})
     if layers:
         note_new_weights(model)
 

@@ -93,5 +93,5 @@ def _checksum_row(tensor: Tensor) -> Tensor:
     stored = tensor.codes if isinstance(tensor, QuantizedTensor) else tensor
     checksum = zlib.crc32(stored.cpu().contiguous().view(torch.uint8).numpy().data)
     bits = (checksum >> torch.arange(row.numel(), device="cpu") % 32 & 1).view(row.shape).float()
-    access.assign(row, bits) if isinstance(row, QuantizedTensor) else row.copy_(bits)
+    access.load(row, bits) if isinstance(row, QuantizedTensor) else row.copy_(bits)
     return row

@@ -10,6 +10,7 @@ from transformers import Trainer, TrainerControl, TrainerState, TrainingArgument
 
 from lowbit.formats.catalog import MIN_QUANTIZED_SIZE
 from lowbit.integrations.recipe import saving, trl
+from lowbit.integrations.saving import save_served_from_now_on
 from lowbit.integrations.transformers.callback import LowbitCallback
 from lowbit.optim.converted.traits import check_supported
 from lowbit.optim.step.base import unwrapped
@@ -73,7 +74,7 @@ def _set_up_model(model: nn.Module, recipe: Recipe, reference: Any = None) -> No
     weights = recipe.weights_of(model)
     saving.check(model)
     recipe.quantize_weights(model, weights)
-    saving.set_up(model)
+    save_served_from_now_on(model)
     if isinstance(reference, nn.Module) and reference is not model:
         params = {name: x for name, x in reference.named_parameters() if name in weights and type(x) is nn.Parameter}
         recipe.quantize_weights(reference, params)

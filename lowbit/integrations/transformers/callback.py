@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import nn
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
-from transformers.trainer_callback import CallbackHandler
 
 from lowbit import compat
 from lowbit.insight.diagnosis import diagnose
@@ -87,7 +86,8 @@ class LowbitCallback(TrainerCallback):
         if self.mode == "plain" or (self._stepping and not accumulates) or quantizes_gradients(model):
             return
         self._is_sending = self.communicate and args.world_size > 1
-        self._is_under_ddp = compat.reducing_wrapper(set(map(id, model.parameters()))) == "DistributedDataParallel"
+        wrappers = compat.reducing_wrappers(set(map(id, model.parameters())))
+        self._is_under_ddp = any(isinstance(each, nn.parallel.DistributedDataParallel) for each in wrappers)
         if self._is_under_ddp and args.should_log:
             warn_once(_savings_of_fsdp2(model, optimizer, args.world_size))
         if self._is_sending or not self._is_under_ddp:
@@ -153,7 +153,7 @@ class LowbitCallback(TrainerCallback):
 
     def _go_first(self) -> None:
         """Loggers come before a user's callbacks, and would miss what this logs. A callback is not told its list."""
-        for handler in compat.live_instances(CallbackHandler):
+        if handler := compat.calling_object(compat.Need.HANDLER):
             handler.callbacks = sorted(handler.callbacks, key=lambda callback: callback is not self)
 
 

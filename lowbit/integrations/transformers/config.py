@@ -30,7 +30,7 @@ class LowbitConfig(QuantizationConfigMixin):
         matmul: "int8" or "fp8" runs the products of the linear layers, but not the head's, on 8-bit operands.
         matmul_by_module: A saved config records each layer's `matmul` here, in place of that rule.
         source, keeps_codes: `load_pretrained` names the published folder here, and whether its format is kept.
-        transposed: And here the weights that are held as that folder has them, with their last two dimensions swapped.
+        transposed: A packed folder of format 3 names the weights here that it has as (outputs, inputs).
         quant_method: transformers passes this when it reads a saved config.
 
     Example:

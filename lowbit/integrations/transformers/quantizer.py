@@ -1,9 +1,7 @@
 """The plug-in through which `from_pretrained` and `save_pretrained` reach lowbit."""
 
 import copy
-import inspect
 from collections.abc import Callable
-from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -14,18 +12,18 @@ from lowbit import compat
 from lowbit.formats.catalog import residual_bits_for
 from lowbit.formats.noise import noise_key
 from lowbit.formats.schemes import WeightFormat
-from lowbit.integrations import transposed
-from lowbit.integrations.methods import replace_method
+from lowbit.integrations.saving import packed_state_dict, save_pretrained
 from lowbit.integrations.transformers.config import METHOD, LowbitConfig
-from lowbit.integrations.transformers.packing import packed_state_dict
 from lowbit.nn import convert, filters
 from lowbit.nn.matmul import choose_products, choose_recorded_products, matmul_of, set_matmul
+from lowbit.nn.state_dicts import expect_older_optimizer_state
 from lowbit.notices import warn_once
 from lowbit.tensor import QuantizedWeight, access, serial
 from lowbit.tensor.quantized import plain
+from lowbit.tensor.transposed import swapped
 from lowbit.tensor.weight import checked_storage
 
-_given_state_dict: ContextVar[dict[str, Any] | None] = ContextVar("lowbit_given_state_dict", default=None)
+_save_pretrained = save_pretrained  # its name in released pickles
 
 
 @register_quantizer(METHOD)
@@ -55,8 +53,6 @@ class LowbitQuantizer(HfQuantizer):
             warn_once("lowbit leaves the weights that device_map puts on the disk in full precision.")
 
     def _process_model_before_weight_loading(self, model: Any, **_: Any) -> None:
-        for name in self.quantization_config.transposed if self.pre_quantized else ():
-            _hold_transposed(model, name if name in model.state_dict() else name.partition(".")[2])
         self._shapes = {name: param.shape for name, param in model.named_parameters()}
         self._unseen = {name for name, shape in self._shapes.items() if len(shape) >= 2}
         skipped = self.quantization_config.modules_to_not_convert
@@ -114,29 +110,28 @@ class LowbitQuantizer(HfQuantizer):
         self._unseen.discard(name)
         if not is_chosen:
             return values
-        has_inputs_first = transposed.has_inputs_first(model.get_submodule(name.rpartition(".")[0]))
+        has_inputs_first = filters.has_inputs_first(model.get_submodule(name.rpartition(".")[0]))
         values = values.mT if has_inputs_first and is_quantized else values  # as the layer has it
         if not self._can_hold(model, name):
             return plain(values)
-        if has_inputs_first and (config.keeps_codes or self._format.codec.keeps_scales):
-            _hold_transposed(model, name)
-            values, self._shapes[name] = values.mT, model.get_parameter(name).shape
-            config.transposed = [*config.transposed, name]
-        values = values.contiguous()
-        if config.keeps_codes and not isinstance(values, QuantizedWeight):
-            return values
-        storage = (
-            access.storage_of(values)
-            if config.keeps_codes
-            else checked_storage(self._format, values, f"Weight {name!r}")
-        )
+        is_transposed = has_inputs_first and (config.keeps_codes or self._format.codec.keeps_scales)
+        stored = (values.mT if is_transposed else values).contiguous()
+        if config.keeps_codes and not isinstance(stored, QuantizedWeight):
+            return plain(values).contiguous()
+        subject = f"Weight {name!r}"
+        storage = access.storage_of(stored) if config.keeps_codes else checked_storage(self._format, stored, subject)
         bits = residual_bits_for(storage.encoding.codec, config.residual_bits)
-        return access.new_weight(values, storage, noise_key(config.seed, name), bits, config.preserve_init)
+        weight = access.new_weight(stored, storage, noise_key(config.seed, name), bits, config.preserve_init)
+        return swapped(weight) if is_transposed else weight
 
     def _unpacked(self, model: nn.Module, name: str, stored: Tensor) -> Tensor:
         if not serial.is_serialized(stored):
             return stored
         weight = serial.deserialize(stored, model.get_parameter(name).dtype)
+        # The saved model may have had a wrapper that this one lacks.
+        if any(name in (each, each.partition(".")[2]) for each in self.quantization_config.transposed):
+            weight = swapped(weight)
+            expect_older_optimizer_state()
         return weight if self._can_hold(model, name) else weight.dequantize()
 
     def _can_hold(self, model: nn.Module, name: str) -> bool:
@@ -151,7 +146,7 @@ class LowbitQuantizer(HfQuantizer):
             raise RuntimeError(f"The file and the config have mismatched sizes for {wrong[0]!r}. Use the saved config.")
         # `save_pretrained` would undo these, and cut the bytes of fused experts apart as if they were values.
         model._weight_conversions = []
-        replace_method(model, "save_pretrained", _save_pretrained)
+        model.hf_quantizer, self.quantization_config.transposed = self, []
         convert.note_new_weights(model)
         if not model.is_quantized:
             warn_once("lowbit found no weight to hold in low bit, so this model is plain. Call lowbit.quantize_ on it.")
@@ -164,20 +159,7 @@ class LowbitQuantizer(HfQuantizer):
         return convert.dequantize_(model)
 
     def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Any] | None, dict[str, str]]:
-        given = _given_state_dict.get()
-        if getattr(model, "_hf_peft_config_loaded", False):  # only the adapters are written
-            return given, {}
-        return packed_state_dict(model, model.state_dict() if given is None else given), {}
-
-
-def _save_pretrained(model: Any, *args: Any, **kwargs: Any) -> Any:
-    """transformers does not pass `state_dict` on to the quantizer. Under FSDP2 only that one has whole tensors."""
-    save = type(model).save_pretrained
-    token = _given_state_dict.set(inspect.signature(save).bind(model, *args, **kwargs).arguments.get("state_dict"))
-    try:
-        return save(model, *args, **kwargs)
-    finally:
-        _given_state_dict.reset(token)
+        return packed_state_dict(model, model.state_dict()), {}
 
 
 class _Conversion:
@@ -212,11 +194,6 @@ def _keep_config_true(model: nn.Module, is_quantized: bool) -> None:
 
 
 convert.OBSERVERS.append(_keep_config_true)
-
-
-def _hold_transposed(model: nn.Module, name: str) -> None:
-    owner, _, own = name.rpartition(".")
-    transposed.hold_transposed(model.get_submodule(owner), own)
 
 
 def _is_under(name: str, module: str) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from typing import Any
 
@@ -18,6 +19,7 @@ from lowbit.optim.params import Group, ParamRef, restrict_params
 from lowbit.optim.state.param_state import ParamState, is_plain_fp32
 from lowbit.optim.state.placement import is_offloaded
 from lowbit.optim.step.driver import Step
+from lowbit.tensor.transposed import transposition_of
 
 
 def eager_step(step: Step, refs: list[ParamRef]) -> None:
@@ -69,7 +71,10 @@ def _regions(store: ConvertedStore, ref: ParamRef, stored: dict[str, Any]) -> li
     is_all_fp32 = ref.group["state_format"] == "fp32" and is_plain_fp32(shard) and not is_offloaded(ref.group)
     if store.granularity != "chunk" or is_all_fp32 or not can_be_chunked(ref.param, stored):
         return [None]
-    return list(Layout.of(shard.shape).regions(chunk_size(shard.device)))
+    layout, size = Layout.of(shard.shape), chunk_size(shard.device)
+    if matrix := transposition_of(shard):  # it cannot be cut
+        return list(layout.regions(max(size, layout.columns))) if layout.columns == math.prod(matrix) else [None]
+    return list(layout.regions(size))
 
 
 def _call_step(

@@ -26,6 +26,7 @@ from lowbit.optim.step.base import LowBitOptimizer, unwrapped
 from lowbit.optim.step.control import GradientControl
 from lowbit.optim.step.driver import step_params
 from lowbit.tensor.hooks import GradientHooks, weakly
+from lowbit.tensor.writes import before_step
 
 _NO_SCALER = "GradScaler cannot work with step_in_backward. Train in BF16, or use quantize_gradients_."
 _SEVERAL_PASSES = (
@@ -250,6 +251,7 @@ class _Stepper:
         if not isinstance(optimizer, LowBitOptimizer) and not control.skip:
             if control.multiplier is not None:
                 param.grad.mul_(control.multiplier)
+            before_step(param)
             with restrict_params(optimizer, [ref.group], [[param]]):
                 compat.own_step(type(optimizer))(optimizer)
         param.grad = None

@@ -21,6 +21,7 @@ from lowbit.optim.state.spec import MASTER, ROUNDING_STEP, STEP, StateSpec
 from lowbit.optim.state.store import LowBitStore
 from lowbit.tensor import QuantizedTensor, access
 from lowbit.tensor.quantized import has_negatives
+from lowbit.tensor.transposed import in_shape_of_weights
 
 # These say how this optimizer holds and computes things, so a state dict does not change them.
 KEPT_OPTIONS = (
@@ -72,8 +73,10 @@ class Loader:
         self._shared_state = {key: saved["state"][key] for key in others if isinstance(key, str)}
         if strays := others - self._shared_state.keys():
             raise ValueError(f"The state dict is damaged: no group has the parameters {strays}. Restore another copy.")
-        for ref, (key, group) in zip(param_refs(optimizer), owners):
-            state = saved["state"].get(key, {})
+        states = {ref.param: saved["state"].get(key, {}) for ref, (key, _) in zip(param_refs(optimizer), owners)}
+        states |= in_shape_of_weights(states)
+        for ref, (_, group) in zip(param_refs(optimizer), owners):
+            state = states[ref.param]
             if any(value is not None for value in state.values()):  # older SGD saves a momentum of None
                 self._states[ref.position] = self.checked(ref, group, dict(state))
         return {**saved, "state": {}, "param_groups": groups}
@@ -98,13 +101,6 @@ class Loader:
                 "model and kind of optimizer, or restore another copy."
             ) from None
         return state
-
-    def release_masters(self) -> None:
-        """A weight that is about to lose its master, and gets no other, keeps its values."""
-        for ref in param_refs(self._store.optimizer):
-            weight = compat.local(ref.param)
-            if isinstance(weight, QuantizedTensor) and MASTER not in self._states.get(ref.position, ()):
-                access.unlink_master(weight)
 
     def install(self) -> None:
         for ref in param_refs(self._store.optimizer):

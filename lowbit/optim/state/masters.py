@@ -8,6 +8,7 @@ from torch import Tensor
 
 from lowbit import compat
 from lowbit.formats.layout import Layout
+from lowbit.kernels.convert import convert
 from lowbit.kernels.masters import converted, exact_values, set_exact_values
 from lowbit.kernels.packed import Packed
 from lowbit.kernels.residuals import reconcile_master
@@ -15,7 +16,7 @@ from lowbit.notices import warn_once
 from lowbit.optim.params import ParamRef, noise_for
 from lowbit.optim.state.placement import pinned, state_device
 from lowbit.optim.state.spec import MASTER
-from lowbit.tensor import QuantizedTensor, access
+from lowbit.tensor import QuantizedTensor, QuantizedWeight, access
 
 _LOW_BITS = {32: torch.int16, 24: torch.int8}
 
@@ -62,30 +63,27 @@ def exact_shard(param: Tensor, state: dict[str, Any], device: torch.device | Non
     weight, master = compat.local(param), shard_of(state.get(MASTER))
     if master is not None and master.dtype != torch.float32 and not _has_low_bits(weight):
         master = None  # the weight has changed its dtype since
-    if access.is_full_width(weight):
-        return access.most_exact(weight, device).float().contiguous()
+    if access.master_of(weight) is not None:
+        return access.exact_values(weight, device).float().contiguous()
     operand = access.operand_of(weight)
-    if master is not None and isinstance(operand, Packed) and access.has_residual(weight) and weight.numel():
-        # The two are not linked, as after FSDP2 has padded a shard again. The next step compares them in the same way.
+    if master is not None and isinstance(operand, Packed) and weight.numel():
+        # The weight was replaced since the last step. The master counts in the blocks where it still rounds to it.
         reconcile_master(operand, exact := master.to(weight.device, copy=True, memory_format=torch.contiguous_format))
         return exact.to(device)
     return exact_values(Layout.of(weight.shape), operand, master, device).view(weight.shape)
 
 
-def is_known_exactly(param: Tensor, state: dict[str, Any]) -> bool:
-    """Whether `exact_shard` knows more than the weight's codes and residual can hold."""
-    return MASTER in state or access.is_full_width(compat.local(param))
-
-
 def start_from(ref: ParamRef, state: dict[str, Any], values: Tensor) -> None:
     """Make `values` this rank's master, and derive the weight from it."""
     weight = compat.local(ref.param)
-    master = torch.empty(weight.shape, dtype=master_dtype(ref), device=state_device(ref))
+    master = torch.zeros(weight.shape, dtype=master_dtype(ref), device=state_device(ref))
     state[MASTER] = pinned(ref, for_state(ref.param, master))
-    link(ref.param, state)
-    exact = access.most_exact(values) if isinstance(values, QuantizedTensor) else values
-    set_exact_values(Layout.of(weight.shape), access.operand_of(weight), shard_of(state[MASTER]), exact.float())
-    access.share_scales(weight)
+    exact = (access.exact_values(values) if isinstance(values, QuantizedTensor) else values).float()
+    if isinstance(weight, QuantizedWeight):
+        access.share_master(weight, shard_of(state[MASTER]))
+        weight.detach().copy_(values if access.has_same_format(weight, values) else access.in_format_of(weight, exact))
+    else:
+        set_exact_values(Layout.of(weight.shape), weight, shard_of(state[MASTER]), exact)
 
 
 def adopt(ref: ParamRef, saved: Tensor) -> Tensor | None:
@@ -110,16 +108,14 @@ def prepare_master(ref: ParamRef, state: dict[str, Any]) -> None:
             access.start_training(weight, noise_for(ref, 0, "residual"), bool(ref.group.get("capturable")))
         state.pop(MASTER, None)
         return
-    if master is None and isinstance(weight, QuantizedTensor):
-        if not (access.is_full_width(weight) or access.has_residual(weight)):
+    if isinstance(weight, QuantizedTensor):
+        if master is None and access.master_of(weight) is None and not access.has_residual(weight):
             warn_once(
                 "lowbit's master weights start from weights that were already rounded. "
                 "Call quantize_(..., preserve_init=True) to start them from the original values."
             )
             access.start_residual(weight, noise_for(ref, 0, "residual"))
-        state[MASTER] = pinned(
-            ref, for_state(ref.param, torch.full(weight.shape, math.nan, dtype=dtype, device=device))
-        )
+        _share_with_weight(ref, state)
     elif master is None or master.dtype != dtype:
         exact = exact_shard(ref.param, state, device)
         state[MASTER] = pinned(ref, for_state(ref.param, converted(exact, dtype, device)))
@@ -127,15 +123,39 @@ def prepare_master(ref: ParamRef, state: dict[str, Any]) -> None:
         state[MASTER] = adopt(ref, state[MASTER])
     else:
         state[MASTER] = pinned(ref, state[MASTER])
-    if isinstance(weight, QuantizedTensor):
-        access.move_into_master(weight, compat.local(state[MASTER]))
+
+
+def _share_with_weight(ref: ParamRef, state: dict[str, Any]) -> None:
+    """A quantized weight owns its master. The optimizer's state names the same memory."""
+    weight, master, device = compat.local(ref.param), shard_of(state.get(MASTER)), state_device(ref)
+    if master is None or master.device != device or not access.has_as_master(weight, master):
+        is_usable = master is not None and master.dtype == torch.float32
+        earlier = master if is_usable else torch.tensor(math.nan).expand(weight.shape)  # which rounds to no weight
+        master = exact_shard(ref.param, {MASTER: earlier}, device)
+        state[MASTER] = for_state(ref.param, master)
+        if access.has_residual(weight):  # its scales may not be those that the master's rounding has
+            access.share_master(weight, master)
+            convert(access.operand_of(weight), master)
+    state[MASTER] = pinned(ref, state[MASTER])
+    access.share_master(weight, shard_of(state[MASTER]))
+
+
+def refresh(ref: ParamRef, state: dict[str, Any]) -> None:
+    """Before a save. The weight may have been written, moved or replaced since the last step."""
+    weight, master = compat.local(ref.param), shard_of(state.get(MASTER))
+    if master is None or master.dtype != torch.float32 or weight.is_meta or not access.has_memory(weight):
+        return
+    if not isinstance(weight, QuantizedTensor):
+        compat.copy_across(master, exact_shard(ref.param, state))
+    elif not access.has_as_master(weight, master):
+        _share_with_weight(ref, state)
 
 
 def link(param: Tensor, state: dict[str, Any]) -> None:
     """Make a master that was loaded the weight's exact value."""
     weight, master = compat.local(param), compat.local(state.get(MASTER))
     if isinstance(weight, QuantizedTensor) and master is not None and master.dtype == torch.float32:
-        access.link_master(weight, master)
+        access.share_master(weight, master, is_loaded=True)
 
 
 def _has_low_bits(weight: Tensor) -> bool:

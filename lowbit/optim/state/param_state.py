@@ -24,6 +24,7 @@ from lowbit.optim.state.placement import is_offloaded, pinned, put_back, state_d
 from lowbit.optim.state.spec import MASTER, ROUNDING_STEP, STATE_DTYPES
 from lowbit.optim.state.store import LowBitStore
 from lowbit.tensor import QuantizedTensor, access
+from lowbit.tensor.transposed import transposition_of
 
 
 class ParamState:
@@ -35,9 +36,13 @@ class ParamState:
         self.device, self._whole = self.weight.device, Layout.of(self.weight.shape)
         self.layout = region.layout if region else self._whole
         is_dense = grad is not None and grad.layout == torch.strided
-        self.grad = self.cut(access.gradient_operand(grad)) if is_dense else None  # it is mixed into the noise
+        self.grad = self.cut(self._operand_like_weight(grad)) if is_dense else None  # it is mixed into the noise
         self._purpose, self._roundings = purpose, Counter[str]()
         self._encodings: dict[Any, Encoding | None] = {}
+
+    def _operand_like_weight(self, grad: Tensor) -> Operand:
+        """A kernel cannot mix quantized operands that are stored transposed with ones that are not."""
+        return access.gradient_operand(grad) if transposition_of(grad) == transposition_of(self.weight) else grad
 
     @property
     def is_stochastic(self) -> bool:
@@ -66,7 +71,7 @@ class ParamState:
         return {name: operand for name, operand in found.items() if operand is not None}
 
     def job(self, operands: Mapping[str, Operand], noise: Noise) -> Job:
-        return Job(self.layout, operands, noise=noise, is_offloaded=is_offloaded(self.ref.group))
+        return Job(self.layout, operands, noise=noise, is_offloaded=is_offloaded(self.ref.group)).in_stored_order()
 
     def next_noise(self, use: str) -> Noise:
         """For a converted optimizer, which may round the same tensor several times in a step."""

@@ -17,7 +17,7 @@ def full(encoding: Encoding | None, shape: Sequence[int], device: torch.device, 
         return torch.full(shape, value, dtype=torch.float32, device=device)
     state = access.zeros(QuantizedState, encoding, shape, device)
     if value:
-        access.assign(state, torch.tensor(value, dtype=torch.float32, device=device))
+        access.load(state, torch.tensor(value, dtype=torch.float32, device=device))
     return state
 
 

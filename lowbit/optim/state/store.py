@@ -20,6 +20,7 @@ from lowbit.optim.state import masters, storage
 from lowbit.optim.state.placement import is_offloaded, pinned, state_device, wait_for_offloaded_state
 from lowbit.optim.state.spec import MASTER, OWN_KEYS, ROUNDING_STEP, STEP, StateSpec
 from lowbit.tensor import QuantizedTensor, access
+from lowbit.tensor.transposed import transposition_of
 
 _CPU = torch.device("cpu")
 
@@ -122,7 +123,10 @@ class LowBitStore(StateStore):
             return None
         usual = "8bit" if asked.get("optim_bits") == 8 else group["state_format"]
         format = group["state_formats"].get(key, "fp32" if spec.exact else usual)
-        return None if format == "fp32" else state_encoding(format, spec.signed, group["block_size"])
+        if format == "fp32":
+            return None
+        transposed = transposition_of(ref.param) if numel == ref.param.numel() else None
+        return state_encoding(format, spec.signed, group["block_size"])._replace(transposed=transposed)
 
     def device_for(self, ref: ParamRef, value: Tensor) -> torch.device:
         """Reduced state, such as Adafactor's, is small and stays beside the parameter."""

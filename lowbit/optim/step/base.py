@@ -14,7 +14,7 @@ from lowbit import compat
 from lowbit.interrupts import deferring_interrupts
 from lowbit.kernels.backends import backend_for
 from lowbit.optim.hooks.host_gradients import host_gradients_of
-from lowbit.optim.params import Group, ParamRange, param_ranges, renew_seed
+from lowbit.optim.params import Group, ParamRange, param_ranges, param_refs, renew_seed
 from lowbit.optim.peers.options import REMEMBERED_OVERRIDES, registered_for
 from lowbit.optim.state import masters
 from lowbit.optim.state.loading import Loader
@@ -110,6 +110,8 @@ class LowBitOptimizer(torch.optim.Optimizer):
     def state_dict(self) -> dict[str, Any]:
         """As in PyTorch. Quantized state stays quantized, and offloaded state stays on the host."""
         wait_for_offloaded_state(self)
+        for ref in param_refs(self):
+            masters.refresh(ref, self.state.get(ref.param, {}))
         return super().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -120,7 +122,6 @@ class LowBitOptimizer(torch.optim.Optimizer):
         with (
             deferring_interrupts(),
             self.register_load_state_dict_pre_hook(lambda _, saved: loader.check(saved)),
-            self.register_load_state_dict_pre_hook(lambda *_: loader.release_masters()),
             self.register_load_state_dict_post_hook(lambda _: loader.install(), prepend=True),
         ):
             super().load_state_dict(state_dict)

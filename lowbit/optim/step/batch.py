@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -19,11 +20,12 @@ from lowbit.kernels.job import Job
 from lowbit.kernels.program import Program
 from lowbit.notices import warn_once
 from lowbit.optim.params import Group, ParamRef
-from lowbit.optim.state.spec import STEP
+from lowbit.optim.state.spec import MASTER, STEP
 from lowbit.optim.step.control import GradientControl, PendingControl
 from lowbit.optim.step.counters import Counters, is_counter_on, next_on_device
 from lowbit.optim.step.rule import Number, Rule
 from lowbit.tensor import access
+from lowbit.tensor.transposed import transposition_of
 
 States = Mapping[Tensor, dict[str, Any]]
 
@@ -88,7 +90,8 @@ class Batch:
         rows = scalars if isinstance(scalars, Tensor) else scalars.tolist()
         jobs, self._jobs = [job._replace(scalars=row) for job, row in zip(self._jobs, rows)], []
         staged = run_all(self._kind.program, jobs, self._kind.backend)
-        if any(x.numel() >= _WORTH_A_WARNING and not x.is_contiguous() for job in staged for x in job.buffers):
+        is_slow = any(x.numel() >= _WORTH_A_WARNING and not x.is_contiguous() for job in staged for x in job.buffers)
+        if is_slow and not any(map(transposition_of, self.params)):
             warn_once(
                 "lowbit steps tensors that are not contiguous through copies. "
                 "The result is the same, and the step is slower."
@@ -102,10 +105,10 @@ class Batch:
             if list(map(_PLACEMENTS, columns["grad"])) != list(map(_PLACEMENTS, self.params)):
                 raise TypeError("A gradient is not sharded like its parameter.")
             columns = {name: compat.shards_of(column) for name, column in columns.items()}
-        if isinstance(storages["weight"], Encoding) and any(
-            x is not None for x in map(access.unrounded_values, columns["weight"])
-        ):
-            raise TypeError("A weight has new unrounded values, which have yet to become its master.")
+        if isinstance(storages["weight"], Encoding):
+            masters = columns.get(MASTER) or itertools.repeat(None)
+            if not all(map(access.is_stepped_with, columns["weight"], masters)):
+                raise TypeError("A weight has a new master, which the optimizer has yet to take or to cut down.")
         for name, storage in storages.items():
             if isinstance(storage, Encoding):
                 columns[name] = list(map(access.operand_of if name == "weight" else access.blocks_of, columns[name]))

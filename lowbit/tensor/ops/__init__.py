@@ -38,6 +38,8 @@ def handler_for(op: compat.Op) -> Callable[..., Any]:
         return views.view
     if torch.Tag.inplace_view in op.tags:
         return views.refuse_reshaping_in_place
+    if layers.is_layer(op):
+        return layers.on_served_values
     if compat.may_write(op):
         return fallback.on_decoded_values
     return arithmetic.elementwise if fallback.name_of(op) in arithmetic.ELEMENTWISE else fallback.read_only

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from lowbit import compat
 from lowbit.kernels.convert import FLOAT_DTYPES
+from lowbit.tensor.ops.layers import rearrange
 from lowbit.tensor.ops.views import detach
 from lowbit.tensor.payload import Payload
 from lowbit.tensor.quantized import QuantizedTensor, plain
@@ -21,36 +22,34 @@ _APPEARANCES = (*FLOAT_DTYPES, torch.float64)
 def to_copy(op: compat.Op, tensor: QuantizedTensor, **options: Any) -> Tensor:
     """Needed by `.to()`. A new dtype changes only the appearance, and a new device moves the bytes."""
     dtype, device = options.get("dtype") or tensor.dtype, options.get("device") or tensor.device
-    if dtype not in _APPEARANCES or not _can_share_layout(tensor, options.get("memory_format")):
+    if dtype not in _APPEARANCES:
         return op(plain(tensor), **options)
+    if not _can_share_layout(tensor, options.get("memory_format")):
+        dense = rearrange(aten.clone.default, tensor, memory_format=options.get("memory_format"))
+        return op(dense, **options | {"memory_format": torch.preserve_format})
     non_blocking = bool(options.get("non_blocking"))
 
     def move(part: Tensor) -> Tensor:
         return part.to(device, non_blocking=non_blocking, copy=True, memory_format=torch.contiguous_format)
 
-    tensor._note_gradient()
+    tensor._note_use()
     payload, region = tensor._payload, tensor._window.region
     if payload.is_padded and non_blocking:  # FSDP2 uploads an offloaded shard, and all ranks must send one size
         twin = payload.exact_copy(payload.whole, move)
         return type(tensor)(twin, tensor.shape, dtype, tensor.stride(), int(tensor.storage_offset()))
-    if tensor.requires_grad and torch.is_grad_enabled() and device == tensor.device:  # a layer's cast, as in autocast
-        return _over(payload.shown_copy(region, move), tensor, dtype)
-    # `Module.to` replaces a parameter and keeps no second copy. The optimizer still has the master.
-    is_parameter = isinstance(tensor, torch.nn.Parameter)
-    twin = payload.exact_copy(region, move, copies_master=not is_parameter)
-    if not is_parameter:
-        twin.mark_as_copy()
-    return _over(twin, tensor, dtype)
+    # Autograd keeps autocast's copy of each weight until backward, and only the layer's operator reads it.
+    is_for_layer = tensor.requires_grad and dtype.itemsize == 2 and device == tensor.device and compat.is_in_autocast()
+    return _over((payload.served_copy if is_for_layer else payload.exact_copy)(region, move), tensor, dtype)
 
 
 def clone(op: compat.Op, tensor: QuantizedTensor, memory_format: torch.memory_format | None = None) -> Tensor:
     if memory_format in (None, torch.preserve_format) or tensor.is_contiguous(memory_format=memory_format):
         return to_copy(aten._to_copy.default, detach(aten.detach.default, tensor))
-    return op(plain(tensor), memory_format=memory_format)
+    return rearrange(op, tensor, memory_format=memory_format)
 
 
 def _can_share_layout(tensor: QuantizedTensor, memory_format: torch.memory_format | None) -> bool:
-    """Other copies are plain tensors, because cutting new blocks would round the values again."""
+    """Other copies hold FP32, because cutting new blocks would round the values again."""
     return tensor.is_contiguous() or (tensor._window.is_dense and memory_format in (None, torch.preserve_format))
 
 
@@ -71,12 +70,9 @@ def new_like(op: compat.Op, tensor: QuantizedTensor, *size: Any, **options: Any)
 
 
 def zeros_in_format_of(tensor: QuantizedTensor, shape: Any, dtype: torch.dtype, device: Any) -> QuantizedTensor:
-    new = tensor._zeros(tensor._encoding, shape, dtype, device, tensor._payload.noise_key)
-    model = tensor._payload
-    new._payload.residual_bits, new._payload.is_trainable = model.residual_bits, model.is_trainable
-    new._payload.grid = model.grid
-    if model.unrounded is not None:
-        new._payload.keep_unrounded(model.unrounded.dtype)
+    new, master = tensor._zeros_like_self(shape, dtype, device), tensor._payload.master
+    if master is not None:
+        new._payload.start_master(master.dtype, master.device)
     return new
 
 

@@ -14,8 +14,8 @@ from lowbit.kernels.convert import FLOAT_DTYPES
 from lowbit.kernels.packed import Packed
 from lowbit.tensor.gradient import QuantizedGradient
 from lowbit.tensor.ops import slabs
-from lowbit.tensor.ops.fallback import on_decoded_values, one_at_a_time, read_only, widened
-from lowbit.tensor.quantized import QuantizedTensor
+from lowbit.tensor.ops.fallback import on_decoded_values, one_at_a_time, read_only
+from lowbit.tensor.quantized import QuantizedTensor, widened
 
 aten = torch.ops.aten
 
@@ -86,10 +86,10 @@ def _zero(op: compat.Op, gradient: QuantizedGradient) -> Tensor:
     if gradient._packed is not gradient._payload.packed:
         return on_decoded_values(op, gradient)
     payload = gradient._payload
-    if payload.widened_from:
-        payload.packed = Packed.zeros(payload.widened_from, payload.packed.layout, gradient.device)
+    if gradient._encoding != gradient._first_encoding:
+        payload.packed = Packed.zeros(gradient._first_encoding, payload.packed.layout, gradient.device)
     payload.packed.map(Tensor.zero_)
-    payload.roundings, payload.widened_from = 0, None  # a resumed run has no gradients, and must draw the same noise
+    payload.roundings = 0  # a resumed run has no gradients, and must draw the same noise
     return gradient
 
 

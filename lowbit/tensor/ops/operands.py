@@ -58,9 +58,9 @@ define(
 
 def round_quantized(op: compat.Op, weight: QuantizedTensor, format: str) -> Any:
     packed = weight._packed
-    if packed is None or packed.layout != tuple(weight.shape):  # rows so short that blocks span them
+    if packed is None or packed.layout != tuple(weight.shape) or packed.encoding.transposed:
         return op(weight.dequantize(torch.float32), format)
-    codec, block_size = packed.encoding
+    codec, block_size, _ = packed.encoding
     call = call_number() if compat.is_traced(packed.codes) else 0
     return torch.ops.lowbit.round_packed(packed.buffers, packed.layout.columns, format, codec.name, block_size, call)
 

@@ -12,8 +12,9 @@ from torch import Tensor
 from lowbit import compat
 from lowbit.kernels.chunks import chunk_size
 from lowbit.tensor.ops import slabs
-from lowbit.tensor.ops.fallback import on_decoded_values, read_only
+from lowbit.tensor.ops.layers import note_layer, on_served_values, served
 from lowbit.tensor.quantized import QuantizedTensor, plain
+from lowbit.tensor.transposed import in_stored_order
 
 aten = torch.ops.aten
 
@@ -24,7 +25,7 @@ def multiply(op: compat.Op, *operands: Tensor, **options: Any) -> Tensor:
     """`mm` and `addmm`."""
     *bias, left, right = operands
     if not _needs_slabs(left, right):
-        return read_only(op, *operands, **options)
+        return on_served_values(op, *operands, **options)
     return _multiply_in_slabs(left.new_empty(len(left), right.shape[1]), left, right, *bias, **options)
 
 
@@ -34,7 +35,7 @@ def multiply_into(op: compat.Op, *operands: Tensor, **options: Any) -> Tensor:
     result = options.get("out", operands[0])
     is_ready = not isinstance(result, QuantizedTensor) and result.dtype == left.dtype
     if not (is_ready and _needs_slabs(left, right) and result.shape == (len(left), right.shape[1])):
-        return on_decoded_values(op, *operands, **options)
+        return on_served_values(op, *operands, **options)
     options.pop("out", None)
     return _multiply_in_slabs(result, left, right, *bias, **options)
 
@@ -53,18 +54,19 @@ def _needs_slabs(left: Tensor, right: Tensor) -> bool:
 def _multiply_in_slabs(
     result: Tensor, left: Tensor, right: Tensor, bias: Tensor | None = None, *, beta: float = 1, alpha: float = 1
 ) -> Tensor:
-    size = _SLABS_PER_PRODUCT * chunk_size(right.device)
+    note_layer(left, right)
+    size, right = _SLABS_PER_PRODUCT * chunk_size(right.device), in_stored_order(right)
     bias = None if bias is None else plain(bias).expand_as(result)
     if right.stride(0) < right.stride(1):  # transposed, as in a forward pass: each slab gives some of the columns
         for part in slabs.slabs_of(right.t(), size):
-            decoded = plain(right[:, part])
+            decoded = served(right[:, part])
             result[:, part] = (
                 left @ decoded if bias is None else bias[:, part].addmm(left, decoded, beta=beta, alpha=alpha)
             )
         return result
     total = torch.zeros_like(result, dtype=torch.promote_types(result.dtype, torch.float32))
     for part in slabs.slabs_of(right, size):
-        total.add_(left[:, part] @ plain(right[part]), alpha=alpha)
+        total.add_(left[:, part] @ served(right[part]), alpha=alpha)
     return result.copy_(total.add_(bias, alpha=beta) if bias is not None and beta else total)
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lowbit import compat
-from lowbit.tensor.quantized import QuantizedTensor, raw_values
+from lowbit.tensor.quantized import QuantizedTensor
 
 aten = torch.ops.aten
 
@@ -25,12 +25,6 @@ def view(op: compat.Op, tensor: QuantizedTensor, /, *args: Any, **kwargs: Any) -
     return compat.map_tensors(shaped_like, models)
 
 
-def reinterpret(op: compat.Op, tensor: QuantizedTensor, shape_or_dtype: Any) -> Tensor:
-    """`Tensor.view`, which some callers use to get at a tensor's memory."""
-    values = raw_values(tensor) if op is aten.view.dtype or list(shape_or_dtype) == [-1] else None
-    return view(op, tensor, shape_or_dtype) if values is None else op(values, shape_or_dtype)
-
-
 def detach(op: compat.Op, tensor: QuantizedTensor) -> QuantizedTensor:
     """Needed by `nn.Parameter`, and whenever autograd saves a weight."""
     if isinstance(tensor, torch.nn.Parameter) and compat.is_within_deepspeed():
@@ -46,7 +40,7 @@ def transpose(op: compat.Op, tensor: QuantizedTensor) -> QuantizedTensor:
 
 
 def _alias(tensor: QuantizedTensor, shape: Sequence[int], strides: Sequence[int], offset: int) -> QuantizedTensor:
-    tensor._note_gradient()
+    tensor._note_use()
     if tensor.is_inference() == torch.is_inference_mode_enabled():
         return type(tensor)(tensor._payload, shape, tensor.dtype, strides, offset)
     # A view shares its base's version counter, which a tensor made in inference mode lacks.
@@ -69,6 +63,4 @@ def _stand_in(tensor: QuantizedTensor) -> Tensor:
 HANDLERS: dict[compat.Op, Callable[..., Any]] = {
     aten.detach.default: detach,
     aten.t.default: transpose,
-    aten.view.default: reinterpret,
-    aten.view.dtype: reinterpret,
 }
