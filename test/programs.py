@@ -27,7 +27,7 @@ def with_residual(format, bits):
 
 
 def published(*format):
-    codec, block_size = WeightFormat(*format).storage((256, 256), BF16).encoding
+    codec, block_size, _ = WeightFormat(*format).storage((256, 256), BF16).encoding
     return Encoding(RESIDUAL_CODECS[codec, 8], block_size)
 
 
