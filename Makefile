@@ -20,6 +20,7 @@ test-all: test test-slow
 # Runs the GPU's kernels under Triton's interpreter, and compiles them for NVIDIA and AMD. It needs no GPU.
 test-gpu-code: $(VENV)/.dev
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 -m gpu_code test/kernels $(ARGS)
+	TRITON_INTERPRET=1 $(BIN)/python -m pytest -q test/kernels/test_triton_products.py $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -37,7 +38,5 @@ $(VENV)/.tutorials $(VENV)/.dev: $(VENV)/.%: $(VENV)/.torch pyproject.toml
 
 .PHONY: benchmarks
 benchmarks: $(VENV)/.dev
-	for each in step cpu_speed overhead workloads weights converted training_memory trainer_memory planned_memory training_time checkpoint gpu_code \
-	    sharded sharded_loading planned_shards communication \
-	    drift long_run weight_noise gradients other_optimizers quality finetune published merge loading products product_traffic product_loss plots; \
-	    do $(BIN)/python -m benchmarks.$$each || exit; done
+	for each in $$(grep -l '^if __name__' benchmarks/*/*.py | grep -v -e census -e tables) benchmarks/plots.py; \
+	    do $(BIN)/python -m $$(echo $${each%.py} | tr / .) || exit; done

@@ -1,4 +1,4 @@
-"""Scripts that measure speed, memory and accuracy. Run each as `python -m benchmarks.NAME`."""
+"""Scripts that measure speed, memory and accuracy. Run each as `python -m benchmarks.FOLDER.NAME`."""
 
 import sys
 from pathlib import Path

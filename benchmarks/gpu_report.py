@@ -26,7 +26,7 @@ class Part(NamedTuple):
 
 def parts(is_tiny: bool) -> list[Part]:
     def table(name: str) -> list[str]:
-        return ["benchmarks.gpu_tables", name, *["--tiny"] * is_tiny]
+        return ["benchmarks.gpu.tables", name, *["--tiny"] * is_tiny]
 
     return [
         Part("Installation", ["lowbit", "--require-fused"], 60),
@@ -35,7 +35,7 @@ def parts(is_tiny: bool) -> list[Part]:
         Part("FSDP2 and DDP", [*_PYTEST, "test/gpu/test_sharded.py"], 80),
         Part("Step", table("step"), 110, is_markdown=True),
         Part("Decode", table("decode"), 40, is_markdown=True),
-        Part("8-bit products", ["benchmarks.products", *["--tiny"] * is_tiny], 55, is_markdown=True),
+        Part("8-bit products", ["benchmarks.speed.products", *["--tiny"] * is_tiny], 55, is_markdown=True),
         Part("Peak memory", table("peak"), 50, is_markdown=True),
         Part("Peers", table("peers"), 45, is_markdown=True),
     ]

@@ -1,4 +1,4 @@
-"""Draws the plots in docs/ from what the `step` and `finetune` benchmarks last measured."""
+"""Draws the plot in docs/ from what the `finetune` benchmark last measured."""
 
 import json
 from pathlib import Path
@@ -7,21 +7,10 @@ import matplotlib.pyplot as plt
 import numpy as np
 
 from benchmarks.common import CACHE
-from benchmarks.finetune import MEASURED_AT
+from benchmarks.quality.finetune import MEASURED_AT
 
 DOCS = Path(__file__).parent.parent / "docs"
 LINES = {"": "-", "torch AdamW": "-", "masters": "--"}
-
-
-def time_against_memory() -> None:
-    figure, axes = plt.subplots(figsize=(7, 3.6), layout="constrained")
-    for name, (ratio, size) in json.loads((CACHE / "step.json").read_text()).items():
-        marker = {"lowbit": "o", "torchao": "s", "torch": "*"}.get(name.split()[0], "^")
-        axes.scatter(size, ratio, label=name, marker=marker, s=60)
-    axes.set(xlabel="State bytes per parameter", ylabel="Step time over fused FP32 AdamW", yscale="log", xlim=(0, 8.5))
-    axes.yaxis.set_major_formatter("{x:g}×")
-    figure.legend(loc="outside right center", frameon=False)
-    figure.savefig(DOCS / "time-and-memory.png", dpi=110)
 
 
 def finetune_curves() -> None:
@@ -38,5 +27,4 @@ def finetune_curves() -> None:
 
 
 if __name__ == "__main__":
-    time_against_memory()
     finetune_curves()

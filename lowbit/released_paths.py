@@ -7,8 +7,26 @@ from types import ModuleType
 from typing import Any
 
 # For each module that a release had, where its names are now. All paths are inside lowbit.
+_SAVE, _SERVE = "pretrained.save_pretrained.save_pretrained", "pretrained.save_pretrained.save_served"
 MOVED = {
-    "integrations.transposed": {"_show": "integrations.methods.nothing", "_hide": "integrations.methods.nothing"},
+    "integrations.layouts.bitsandbytes": {"BitsAndBytes": "pretrained.layouts.bitsandbytes.BitsAndBytes"},
+    "integrations.layouts.compressed_tensors": {
+        "CompressedTensors": "pretrained.layouts.compressed_tensors.CompressedTensors"
+    },
+    "integrations.layouts.fp8": {"FineGrainedFP8": "pretrained.layouts.fp8.FineGrainedFP8"},
+    "integrations.layouts.modelopt": {"ModelOpt": "pretrained.layouts.modelopt.ModelOpt"},
+    "integrations.layouts.mxfp4": {"GptOssMXFP4": "pretrained.layouts.mxfp4.GptOssMXFP4"},
+    "integrations.load.source": {"Source": "pretrained.load.source.Source"},
+    "integrations.methods": {"Method": "pretrained.methods.Method"},
+    "integrations.recipe.saving": {"_export": _SERVE, "_save_in_own_dtype": _SERVE},
+    "integrations.registry": {"_footprint": "pretrained.adapt._footprint"},
+    "integrations.saving": {"save_pretrained": _SAVE},
+    "integrations.transformers.config": {"LowbitConfig": "pretrained.load.config.LowbitConfig"},
+    "integrations.transformers.quantizer": {
+        "LowbitQuantizer": "pretrained.load.quantizer.LowbitQuantizer",
+        "_save_pretrained": _SAVE,
+    },
+    "integrations.transposed": {"_show": "pretrained.methods.nothing", "_hide": "pretrained.methods.nothing"},
 }
 
 

@@ -25,21 +25,36 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 SLOW = """
     distributed gpu kernels test_gpu_report.py test_self_check.py test_tutorials.py test_callers.py test_launcher.py
     checkpoint/test_peers.py checkpoint/test_sharing.py integrations/test_ecosystem.py integrations/test_export.py
-    integrations/test_published.py integrations/test_deepspeed.py integrations/test_plugins.py
+    integrations/test_published.py integrations/test_plugins.py
     integrations/test_recipe.py integrations/test_plan.py tensor/test_published.py
     nn/test_convert.py nn/test_matmul.py optim/test_bias.py optim/test_every_optimizer.py optim/test_recording.py
     tensor/test_operators.py tensor/test_weight.py checkpoint/test_contents.py integrations/test_pretrained.py
 """.split()  # noqa: SIM905
 
 
+# What depends on PyTorch's version: its private API, operators and optimizers. CI repeats these on other releases.
+VERSIONS = """
+    gpu/test_recipes.py test_callers.py test_golden.py nn/test_convert.py nn/test_gradients.py optim/test_converted.py
+    optim/test_recording.py tensor/test_one_rule.py tensor/test_products.py
+""".split()  # noqa: SIM905
+
+# These need what the suite does not set up, so they run only when they are named. docs/architecture.md says how.
+collect_ignore = """
+    gpu/test_streams.py integrations/test_deepspeed.py integrations/test_tools.py kernels/test_triton_products.py
+    optim/test_huge.py
+""".split()  # noqa: SIM905
+
+
 def pytest_addoption(parser):
-    parser.addoption("--tier", choices=["quick", "slow"], help="run only the quick files, or only the slow ones")
+    parser.addoption("--tier", choices=["quick", "slow", "versions"], help="run only the files of this tier")
 
 
 def pytest_ignore_collect(collection_path, config):
-    if config.getoption("tier") and collection_path.name.startswith("test_"):
-        is_slow = any(collection_path.is_relative_to(Path(__file__).parent / each) for each in SLOW)
-        return is_slow != (config.getoption("tier") == "slow") or None
+    tier = config.getoption("tier")
+    if tier and collection_path.name.startswith("test_"):
+        listed = VERSIONS if tier == "versions" else SLOW
+        is_listed = any(collection_path.is_relative_to(Path(__file__).parent / each) for each in listed)
+        return is_listed == (tier == "quick") or None
     return None
 
 

@@ -9,13 +9,13 @@ from lowbit import quantize_optimizer_
 from lowbit.formats.catalog import FP32_CODEC, RESIDUAL_CODECS, gradient_encoding, state_encoding, weight_encoding
 from lowbit.formats.codec import Encoding
 from lowbit.formats.schemes import WeightFormat
-from lowbit.kernels import convert, operands, residuals
+from lowbit.kernels.library import conversions, residuals, row_rounding
 from lowbit.kernels.program import record
 from lowbit.optim.adam import AdamRule
-from lowbit.optim.converted.recording import kernel
+from lowbit.optim.converted.recording import tape_kernel
 from lowbit.optim.lion import LionRule
 from lowbit.optim.sgd import SGDRule
-from lowbit.optim.step.kernel import StepKernel
+from lowbit.optim.step.step_kernel import StepKernel
 
 BF16, FP16, FP32, GRADIENT = torch.bfloat16, torch.float16, torch.float32, gradient_encoding("8bit")
 AVERAGE = Encoding(FP32_CODEC, 64)
@@ -41,7 +41,7 @@ def adamw(format, weight, grad, master=None, amsgrad=False, **options):
 def recorded(cls):
     """The kernel that a class's second step becomes."""
     optimizer = train(quantize_optimizer_(cls(make_params([(16, 256)])), "8bit"), 1)
-    with mock.patch.object(kernel, "run_all") as run:
+    with mock.patch.object(tape_kernel, "run_all") as run:
         train(optimizer, 1)
     return run.call_args.args[0]
 
@@ -69,13 +69,13 @@ PROGRAMS = {
     "int12": adamw("4bit", weight_encoding("int12"), GRADIENT, multiplies_gradient=True, can_skip=True),
     "fp8 residual": adamw("fp8", with_residual("fp8", 4), BF16),
     "nvfp4": adamw("4bit", published("nvfp4"), GRADIENT),
-    "zero points": record(convert._round_stochastically, target=published("int4", "row", True), source=FP32),
-    "nf4 residual": record(convert._round_stochastically, target=with_residual("nf4", 8), source=AVERAGE),
+    "zero points": record(conversions._round_stochastically, target=published("int4", "row", True), source=FP32),
+    "nf4 residual": record(conversions._round_stochastically, target=with_residual("nf4", 8), source=AVERAGE),
     "new residual": record(residuals._randomize, weight=with_residual("fp4", 8)),
     "new master": record(residuals._reconcile, weight=with_residual("int8", 4), master=FP32),
-    "accumulate": record(convert._add_stochastically, target=GRADIENT, source=BF16),
-    "encode": record(convert._round_stochastically, target=state_encoding("4bit", None), source=FP32),
-    "row scales": record(operands.find_scales, target=weight_encoding("int8", 128), source=BF16),
-    "row codes": record(operands.round_to_scales, target=weight_encoding("fp8"), source=weight_encoding("int12")),
-    "decode": record(convert._round_to_nearest, target=BF16, source=weight_encoding("int8")),
+    "accumulate": record(conversions._add_stochastically, target=GRADIENT, source=BF16),
+    "encode": record(conversions._round_stochastically, target=state_encoding("4bit", None), source=FP32),
+    "row scales": record(row_rounding.find_scales, target=weight_encoding("int8", 128), source=BF16),
+    "row codes": record(row_rounding.round_to_scales, target=weight_encoding("fp8"), source=weight_encoding("int12")),
+    "decode": record(conversions._round_to_nearest, target=BF16, source=weight_encoding("int8")),
 }

@@ -5,7 +5,7 @@ The rows for distributed training are in `distributed/`, and those for late deco
 
 import contextlib
 import copy
-import importlib
+import importlib.util
 
 import pytest
 import torch
@@ -113,9 +113,11 @@ def test_a_triton_kernel_is_refused_a_quantized_weight():
         convert_argument(layer().weight)
 
 
-@pytest.mark.parametrize("row", CALLERS, ids=lambda row: f"{row.module}.{row.function}")
+INSTALLED = [row for row in CALLERS if importlib.util.find_spec(row.module.partition(".")[0])]
+
+
+@pytest.mark.parametrize("row", INSTALLED, ids=lambda row: f"{row.module}.{row.function}")
 def test_each_row_names_code_that_exists(row):
-    pytest.importorskip(row.module.partition(".")[0])
     if torch.__version__ >= "2.13":
         importlib.import_module(row.module)
     assert row not in compat.stale_callers()

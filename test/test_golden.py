@@ -20,7 +20,7 @@ from lowbit.formats.codec import Encoding
 from lowbit.formats.layout import Layout
 from lowbit.formats.mixed import MixedCodec
 from lowbit.kernels.backends import use_backend
-from lowbit.kernels.convert import decode
+from lowbit.kernels.library.conversions import decode
 from lowbit.kernels.packed import Packed
 from lowbit.tensor import access, serial
 
@@ -75,7 +75,9 @@ def test_packed_weights_open(version, folder):
 def test_every_published_codec_opens():
     weights = lowbit.load_safetensors(ROOT / "test/golden/v3/published.safetensors")
     expected = load_file(ROOT / "test/golden/v3/published-values.safetensors")["values"]
-    assert sorted(weights) == sorted(name for name, codec in CODECS.items() if codec.keeps_scales)
+    assert sorted(weights) == sorted(
+        name for name, codec in CODECS.items() if codec.keeps_scales and codec.version == 3
+    )
     with use_backend("reference"):  # compiling a kernel for each would take minutes
         for name, values in zip(sorted(weights), expected, strict=True):
             assert access.operand_of(weights[name]).encoding.codec.name == name
@@ -85,7 +87,7 @@ def test_every_published_codec_opens():
 
 def test_the_golden_files_use_every_codec():
     files = [torch.load(path, weights_only=True) for path in (ROOT / "test/golden").glob("v*/state_dicts.pt")]
-    stored = [access.operand_of(each) for each in compat.tensors_in(files) if access.encoding_of(each)]
+    stored = [access.operand_of(each) for each in compat.tensors_in(files) if isinstance(each, lowbit.QuantizedTensor)]
     expected = {name for name, codec in CODECS.items() if not codec.keeps_scales} - {"gradient8"}  # no file holds that
     assert {packed.encoding.codec.name for packed in stored} == expected
     for packed in (each for each in stored if isinstance(each.encoding.codec, MixedCodec)):
@@ -196,3 +198,26 @@ def test_weights_of_a_packed_folder_open(version, folder):
     assert stored.keys() == set(WEIGHT_FORMATS[version])
     for format, data in stored.items():
         assert_same(exact(serial.deserialize(data, torch.float32)), expected[format])
+
+
+RELEASED_PATHS = """
+    formats.absmax:E4M3Codec,Int12Codec,LinearCodec formats.codec:Encoding formats.schemes:Scheme,WeightFormat
+    formats.tabular:E2M1Codec,NF4Codec integrations.layouts.bitsandbytes:BitsAndBytes
+    integrations.layouts.compressed_tensors:CompressedTensors integrations.layouts.fp8:FineGrainedFP8
+    integrations.layouts.modelopt:ModelOpt integrations.layouts.mxfp4:GptOssMXFP4 integrations.load.source:Source
+    integrations.methods:Method integrations.recipe.saving:_export,_save_in_own_dtype integrations.registry:_footprint
+    integrations.saving:save_pretrained integrations.transformers.config:LowbitConfig
+    integrations.transformers.quantizer:LowbitQuantizer,_save_pretrained integrations.transposed:_hide,_show
+    nn.matmul:_blank_layer nn.printing:Description nn.state_dicts:_decode_for_hugging_face,_round_incoming_weights
+    optim.adam:Adam4bit,Adam8bit,AdamFp8,AdamW4bit,AdamW8bit,AdamWFp8 optim.ademamix:AdEMAMix8bit
+    optim.converted:_blank_converted optim.lion:Lion4bit,Lion8bit,LionFp8 optim.muon:Muon4bit,Muon8bit,MuonFp8
+    optim.paged:PagedAdEMAMix8bit,PagedAdam8bit,PagedAdamW8bit,PagedLion8bit optim.sgd:SGD4bit,SGD8bit,SGDFp8
+    optim.torchao_names:_AdamW tensor:rebuild
+"""
+
+
+def test_every_path_that_a_released_pickle_names_is_found():
+    pytest.importorskip("transformers")
+    for module, names in (each.split(":") for each in RELEASED_PATHS.split()):
+        for name in names.split(","):
+            assert callable(pickle.loads(f"clowbit.{module}\n{name}\n.".encode()))

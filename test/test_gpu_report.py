@@ -18,10 +18,10 @@ def test_a_failure_or_a_hang_keeps_its_output_and_stops_nothing_else(tmp_path):
 
 def test_a_row_that_fails_does_not_stop_its_table():
     code = """
-        from benchmarks import gpu_tables
-        quantize = gpu_tables.lowbit.quantize
-        gpu_tables.lowbit.quantize = lambda values, format: quantize(values, format.replace("int8", "int7"))
-        print("exit", gpu_tables.main())
+        from benchmarks.gpu import tables
+        quantize = tables.lowbit.quantize
+        tables.lowbit.quantize = lambda values, format: quantize(values, format.replace("int8", "int7"))
+        print("exit", tables.main())
     """
     output = run_python(code, "decode", "--tiny")
     assert "| int8 | **FAILED**" in output

@@ -8,6 +8,7 @@ import re
 import shutil
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -16,8 +17,8 @@ from helpers import ROOT, run_python
 
 import lowbit
 
-ORDER = ["compat interrupts notices", "ir", "formats", "kernels", "tensor", "tracing", "nn optim"]
-ORDER += ["recipes", "checkpoint insight", "integrations", "cli"]
+ORDER = ["compat interrupts notices released_paths", "ir", "formats", "kernels", "tensor", "tracing", "nn optim"]
+ORDER += ["checkpoint insight", "pretrained", "conversion", "recipes", "planning", "integrations", "cli"]
 LAYERS = {name: level for level, names in enumerate(ORDER) for name in names.split()}
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -37,6 +38,15 @@ def test_imports_point_down_the_layers():
                     ):
                         upward.append((path.name, layer))
     assert upward == []
+
+
+def test_the_folders_of_optim_and_kernels_import_in_one_direction():
+    orders = {"optim": ["peers", "state", "step", "converted", "hooks"], "kernels": ["cpu", "triton", "library"]}
+    for package, order in orders.items():
+        for path in (ROOT / "lowbit" / package).rglob("*.py"):
+            own = path.relative_to(ROOT / "lowbit" / package).parts[0]
+            later = order[order.index(own) + 1 :] if own in order else ["library"] * (package == "kernels")
+            assert [name for name in later if f"lowbit.{package}.{name}" in path.read_text()] == [], path
 
 
 def sources_outside(package):
@@ -89,10 +99,10 @@ def test_only_compat_uses_private_api_and_only_tensor_looks_inside_a_tensor():
     assert found == []
 
 
-def test_only_integrations_name_hugging_faces_libraries():
+def test_only_the_upper_layers_and_compat_name_hugging_faces_libraries():
     libraries = ("transformers", "peft", "accelerate", "diffusers", "trl", "huggingface_hub")
-    for path, tree in sources_outside("integrations").items():
-        if path.parent.name == "compat":
+    for path, tree in sources_outside("compat").items():
+        if LAYERS.get(path.relative_to(ROOT / "lowbit").parts[0], 0) >= LAYERS["pretrained"]:
             continue
         words = [getattr(node, key, None) for node in ast.walk(tree) for key in ("value", "module", "name")]
         assert not [word for word in words if isinstance(word, str) and word.split(".")[0] in libraries], path
@@ -221,3 +231,46 @@ def test_links_lead_somewhere_and_examples_run(page, tmp_path, monkeypatch):
     )
     for example in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
         exec(example, namespace)
+
+
+def test_the_documented_steps_add_a_format(tmp_path):
+    text = (ROOT / "docs/architecture.md").read_text().partition("## Adding a format")[2]
+    file, line = re.findall(r"```py\n(.*?)```", text, re.DOTALL)[:2]
+    shutil.copytree(ROOT / "lowbit", tmp_path / "lowbit", ignore=shutil.ignore_patterns("__pycache__"))
+    (tmp_path / "lowbit/formats/apot4.py").write_text(file)
+    catalog = tmp_path / "lowbit/formats/catalog.py"
+    catalog.write_text(catalog.read_text().replace("_TABLE = {\n", "_TABLE = {\n" + line))
+    code = """
+        import torch, lowbit
+        from helpers import assert_same, drift, exact, through_file, train
+        from lowbit.formats.apot4 import APOT4_LEVELS
+        layer = lowbit.quantize_(torch.nn.Linear(256, 64, bias=False), "apot4")
+        optimizer = train(lowbit.optim.AdamW8bit(layer.parameters(), lr=0), 1)
+        start, optimizer.param_groups[0]["lr"] = exact(layer.weight), 1e-3
+        twin = train(lowbit.optim.AdamW8bit([torch.nn.Parameter(start.clone())], lr=0), 1)
+        twin.param_groups[0]["lr"] = 1e-3
+        train(optimizer, 5, 1), train(twin, 5, 1)
+        assert drift([exact(layer.weight)], twin.param_groups[0]["params"], [start]) < 0.05
+        levels = layer(torch.eye(256)).t().reshape(64, 4, 64) / layer.weight.scales
+        assert (levels.abs()[..., None] - torch.tensor(APOT4_LEVELS)).abs().amin(-1).max() < 1e-6
+        assert_same(through_file(layer.weight), layer.weight)
+        print(layer.weight.format, layer.weight.stored_bytes)
+    """
+    assert run_python(code, cwd=tmp_path) == f"apot4 {64 * 256 * 25 // 16}\n"
+
+
+@pytest.mark.parametrize(
+    ("library", "version", "use", "wanted"),
+    [
+        ("transformers", "4.46.0", lambda: lowbit.apply_recipe(None, "smallest"), ">=5.6,<6"),
+        ("transformers", "5.0.0", lambda: lowbit.load_pretrained("name"), ">=5.16,<6"),
+        ("transformers", "6.0.0.dev0", lambda: lowbit.plan("name"), ">=5.16,<6"),
+        ("peft", "0.10.0", lambda: lowbit.merge_adapter(mock.Mock(), []), ">=0.18,<1"),
+    ],
+)
+def test_a_release_outside_the_range_is_refused_by_name(library, version, use, wanted, monkeypatch):
+    pytest.importorskip("packaging")
+    monkeypatch.setattr("importlib.metadata.version", lambda _: version)
+    lowbit.compat.require_library.cache_clear()
+    with pytest.raises(ImportError, match=f"needs {library}{wanted}, not {version}"):
+        use()

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from lowbit.checkpoint.run import Optimizers
+from lowbit.checkpoint.run_parts import Optimizers
 
 
 def save_checkpoint(

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from lowbit.checkpoint import folder, sharing
+from lowbit.checkpoint import folder, leases
 from lowbit.interrupts import deferring_interrupts
 
 _PREFIX = ".lowbit-"
@@ -18,9 +18,9 @@ def drafting(root: Path, is_outdated: Callable[[Path], bool] = lambda _: False) 
     """Yields an empty folder whose files then replace those in `root`. Outdated ones go too, unless replaced."""
     for earlier in root.glob(f"{_PREFIX}*"):
         _delete_if_abandoned(earlier)
-    home = root / f"{_PREFIX}{sharing.signed(secrets.token_hex(8))}"
+    home = root / f"{_PREFIX}{leases.signed(secrets.token_hex(8))}"
     try:
-        with sharing.lease(home):
+        with leases.lease(home):
             (draft := home / "draft").mkdir(parents=True)
             yield draft
             _commit(draft, root, is_outdated)
@@ -50,5 +50,5 @@ def _commit(draft: Path, root: Path, is_outdated: Callable[[Path], bool]) -> Non
 def _delete_if_abandoned(home: Path) -> None:
     """A writer that was killed has left it, and its lease has ended with it."""
     with suppress(OSError):
-        if sharing.is_signed(home.name.removeprefix(_PREFIX)) and not home.is_symlink() and not sharing.is_leased(home):
+        if leases.is_signed(home.name.removeprefix(_PREFIX)) and not home.is_symlink() and not leases.is_leased(home):
             shutil.rmtree(home)

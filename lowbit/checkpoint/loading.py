@@ -1,7 +1,5 @@
 """Loads a run: checks every name, shape and byte first, and then fills one tensor at a time."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
@@ -12,15 +10,15 @@ import torch
 from torch import Tensor, nn
 
 from lowbit import compat
-from lowbit.checkpoint import folder, manifest, sharing, tree
+from lowbit.checkpoint import folder, leases, manifest, tree
 from lowbit.checkpoint.ranks import Ranks
-from lowbit.checkpoint.run import Optimizers, Run
+from lowbit.checkpoint.run_parts import Optimizers, Run
 from lowbit.checkpoint.stored import Stored, SwappedStored
 from lowbit.interrupts import deferring_interrupts
 from lowbit.optim.options import OWN_OPTIONS
 from lowbit.optim.params import ParamRef, param_refs
 from lowbit.optim.state import masters
-from lowbit.optim.state.loading import KEPT_OPTIONS, Loader
+from lowbit.optim.state.loader import KEPT_OPTIONS, Loader
 from lowbit.optim.state.store import LowBitStore
 from lowbit.optim.step.base import LowBitOptimizer, store_of
 from lowbit.tensor import QuantizedWeight, access
@@ -36,7 +34,7 @@ def load(path: str | os.PathLike[str], model: nn.Module, optimizers: Optimizers,
 def _load(path: Any, model: nn.Module, optimizers: Optimizers, ranks: Ranks, closing: ExitStack) -> Any:
     with ranks.failing_together():
         root = Path(path)
-        data = closing.enter_context(sharing.loading(root)) if ranks.rank == 0 else None
+        data = closing.enter_context(leases.loading(root)) if ranks.rank == 0 else None
     data = ranks.broadcast(data)  # if each rank read the manifest itself, a save could get in between them
     with ranks.failing_together():
         contents, files = manifest.parse(data, root / manifest.MANIFEST), folder.DataFiles(root, closing)

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from lowbit import compat
-from lowbit.checkpoint.run import Optimizers, Run
-from lowbit.kernels.convert import FLOAT_DTYPES
+from lowbit.checkpoint.run_parts import Optimizers, Run
+from lowbit.kernels.library.conversions import FLOAT_DTYPES
 from lowbit.optim.options import OWN_OPTIONS
 from lowbit.optim.state.masters import exact_shard
 from lowbit.optim.state.spec import OWN_KEYS

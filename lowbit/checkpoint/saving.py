@@ -1,7 +1,5 @@
 """Saves a run. Rank 0 decides who writes what, each rank writes its own file, and rank 0 commits them."""
 
-from __future__ import annotations
-
 import functools
 import os
 from collections.abc import Callable
@@ -13,11 +11,11 @@ import torch
 from torch import Tensor, nn
 
 from lowbit import compat
-from lowbit.checkpoint import folder, manifest, sharing, tree
+from lowbit.checkpoint import folder, leases, manifest, tree
 from lowbit.checkpoint.manifest import Json
 from lowbit.checkpoint.ranks import Ranks
 from lowbit.checkpoint.records import check_savable, take_apart
-from lowbit.checkpoint.run import Optimizers, Run
+from lowbit.checkpoint.run_parts import Optimizers, Run
 from lowbit.optim.params import param_refs
 from lowbit.optim.state import masters
 from lowbit.optim.state.spec import MASTER
@@ -45,7 +43,7 @@ def _save(path: Any, model: nn.Module, optimizers: Optimizers, extra: Any, ranks
     with ranks.failing_together():
         if ranks.rank == 0:
             names_by_rank = _share_out(offsets)
-            data_folder = closing.enter_context(sharing.saving(root))
+            data_folder = closing.enter_context(leases.saving(root))
             tasks = [(f"{data_folder}/rank{rank}.bin", names) for rank, names in enumerate(names_by_rank)]
     file_name, names = ranks.scatter(tasks)
     snapshot.gather_irregular_state()

@@ -1,7 +1,5 @@
 """A saved tensor, from which any rank can read its own shard."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lowbit import compat
-from lowbit.optim.peers.state import TORCHAO_CLASSES, decode_torchao, is_torchao
+from lowbit.optim.peers.foreign_state import TORCHAO_CLASSES, decode_torchao, is_torchao
 
 _PACKAGES = ("torchao.optim", "torchao.prototype.low_bit_optim")
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from lowbit.checkpoint import merging
+from lowbit.checkpoint import consolidation
 from lowbit.checkpoint.drafts import drafting
 from lowbit.tensor import QuantizedTensor
 
@@ -20,13 +20,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    from lowbit.integrations.shards import write_shards
+    from lowbit.pretrained.safetensors_writer import write_shards
 
     output = arguments.output.expanduser()
     try:
         if earlier := next(output.glob("model*.safetensors"), None):
             raise FileExistsError(f"{earlier} exists already. Remove it, or name another folder.")
-        with torch.no_grad(), merging.opened(arguments.checkpoint.expanduser(), arguments.key) as readers:
+        with torch.no_grad(), consolidation.opened(arguments.checkpoint.expanduser(), arguments.key) as readers:
             output.mkdir(parents=True, exist_ok=True)
             with drafting(output) as draft:
                 write_shards(

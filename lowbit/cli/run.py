@@ -7,7 +7,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from lowbit.integrations.recipe import launch
+from lowbit.integrations import launcher
 from lowbit.recipes import RECIPES
 
 
@@ -25,7 +25,10 @@ def main(arguments: argparse.Namespace) -> int:
         arguments.parser.error("name the script to run")
     mark = os.path.join(tempfile.gettempdir(), f"lowbit-run-{os.urandom(8).hex()}")
     runner, kind = Path(__file__).with_name("runner.py"), "module" if arguments.is_module else "script"
-    command, environment = [sys.executable, str(runner), mark, kind, *words], launch.environment(arguments.recipe, mark)
+    command, environment = (
+        [sys.executable, str(runner), mark, kind, *words],
+        launcher.environment(arguments.recipe, mark),
+    )
     if os.name != "nt":  # Windows cannot replace a process
         os.execve(sys.executable, command, environment)
     return subprocess.call(command, env=environment)

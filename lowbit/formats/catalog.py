@@ -1,16 +1,18 @@
 """The formats that users name, and the codecs behind them."""
 
+import importlib
 from collections.abc import Collection
 
 from lowbit.formats.absmax import E4M3Codec, Int12Codec, LinearCodec, SquareRootCodec
 from lowbit.formats.codec import Codec, Encoding
+from lowbit.formats.elements import Element
 from lowbit.formats.fp32 import FP32Codec
-from lowbit.formats.gradient import GradientCodec
+from lowbit.formats.gradient_codec import GradientCodec
 from lowbit.formats.layout import check_block_size
 from lowbit.formats.logarithmic import LogCodec
 from lowbit.formats.mixed import MixedCodec
-from lowbit.formats.published import PUBLISHED_CODECS, PublishedCodec, PublishedResidual
-from lowbit.formats.residual import with_residual
+from lowbit.formats.published import PublishedCodec, PublishedResidual, published_codecs
+from lowbit.formats.residual import ABSMAX_RESIDUALS
 from lowbit.formats.tabular import E2M1Codec, NF4Codec
 
 # The newest that this release reads. Each version only adds to the one before.
@@ -45,6 +47,8 @@ STATE_FORMATS = {
     ),
 }
 
+# These fit a block's scale to its largest value at every write, so plain exact values give the same codes back. The
+# published formats below must keep the scales that they were loaded with, and so are a family of their own.
 WEIGHT_FORMATS = {
     "fp8": Encoding(E4M3Codec("e4m3-weight", bits=8, flushes_small_values=False), block_size=128),
     "int8": Encoding(LinearCodec("int8", bits=8), block_size=64),
@@ -53,18 +57,29 @@ WEIGHT_FORMATS = {
     "int12": Encoding(Int12Codec("int12", bits=12), block_size=64),
 }
 
-# Each with its element, its type of scale if that is not the weight's, and its block size.
-PUBLISHED_FORMATS = {
-    "int4": ("int4", None, 32),
-    "mxfp4": ("e2m1", "e8m0", 32),
-    "mxfp8": ("e4m3", "e8m0", 32),
-    "nvfp4": ("e2m1", "e4m3", 16),
-    "bnb-fp4": ("bnb-fp4", "fp32", 64),
+# Each format's element, as the path of an `Element` in this package, its type of scale if that is not the weight's
+# dtype, and its block size. A new format is one line here.
+_TABLE = {
+    "int4": ("elements.INT4", None, 32),
+    "mxfp4": ("elements.E2M1", "e8m0", 32),
+    "mxfp8": ("elements.E4M3", "e8m0", 32),
+    "nvfp4": ("elements.E2M1", "e4m3", 16),
+    "bnb-fp4": ("elements.BNB_FP4", "fp32", 64),
 }
+
+
+def _element_at(path: str) -> Element:
+    module, _, name = path.rpartition(".")
+    return getattr(importlib.import_module(f"{__package__}.{module}"), name)
+
+
+PUBLISHED_FORMATS = {name: (_element_at(path).name, scale, size) for name, (path, scale, size) in _TABLE.items()}
+# The table's kinds, and those that only files or `quantize_`'s options have.
+PUBLISHED_CODECS = published_codecs((_element_at(path), scale) for path, scale, _ in _TABLE.values())
 
 TRAINED_BITS = 12  # of a trained weight's code and residual together, by default
 RESIDUAL_CODECS = {
-    (encoding.codec, bits): with_residual(encoding.codec, bits)
+    (encoding.codec, bits): ABSMAX_RESIDUALS[type(encoding.codec)](encoding.codec, bits)
     for encoding in WEIGHT_FORMATS.values()
     for bits in (4, 8)
 }
@@ -79,7 +94,9 @@ def _format_of(codec: PublishedCodec) -> str:
     element, scale_type = codec.element.name, codec.scale_type.name
     if element == "e4m3":
         return "mxfp8" if scale_type == "e8m0" and not codec.is_shared else "fp8"
-    return ("nvfp4" if codec.has_tensor_scale else "mxfp4") if element == "e2m1" else element
+    if element == "e2m1":
+        return "nvfp4" if codec.has_tensor_scale else "mxfp4"
+    return next((name for name, (own, *_) in PUBLISHED_FORMATS.items() if own == element), element)
 
 
 FORMAT_NAMES = {codec: name for name, format in STATE_FORMATS.items() for codec in format.codecs.values()}

@@ -15,6 +15,7 @@ class Element(ABC):
     """A residual reaches half a gap past the first and the last level, so updates can add up there too."""
 
     is_sign_and_magnitude = False
+    version = 3  # of the stored format that added it
 
     def __init__(self, name: str, bits: int, ends: tuple[float, float], gaps: tuple[float, float]) -> None:
         self.name, self.bits, (self.lowest, self.highest), self.gaps = name, bits, ends, gaps
@@ -70,13 +71,16 @@ class Float(Element):
 
 
 class Table(Element):
-    """Sixteen sorted levels, or eight magnitudes and a sign."""
+    """Sixteen ascending levels on both sides of zero, or eight magnitudes from zero up and a sign."""
 
-    def __init__(self, name: str, levels: Sequence[float]) -> None:
-        gaps = [high - low for low, high in pairwise(levels)]
-        self.is_sign_and_magnitude = len(levels) == 8
-        super().__init__(name, 4, (-1.0, 1.0), (gaps[-1] if self.is_sign_and_magnitude else gaps[0], gaps[-1]))
-        self._levels, self._gaps = levels, [*gaps, gaps[-1]]
+    def __init__(self, name: str, levels: Sequence[float], version: int = 3) -> None:
+        gaps = [float(high - low) for low, high in pairwise(levels)]
+        self.is_sign_and_magnitude, self.version = len(levels) == 8, version
+        ends = float(-levels[-1] if self.is_sign_and_magnitude else levels[0]), float(levels[-1])
+        if len(levels) not in (8, 16) or min(gaps) <= 0 or not ends[0] < 0 < ends[1]:
+            raise ValueError(f"{name!r} needs 16 ascending levels on both sides of zero, or 8 ascending magnitudes.")
+        super().__init__(name, 4, ends, (gaps[-1] if self.is_sign_and_magnitude else gaps[0], gaps[-1]))
+        self._levels, self._gaps = [*map(float, levels)], [*gaps, gaps[-1]]
 
     def code_of(self, value: Expr, extra: int, rounding: Rounding) -> Expr:
         own = abs(value) if self.is_sign_and_magnitude else value
@@ -107,16 +111,10 @@ def _rounded(position: Expr, first: int, last: int, extra: int, rounding: Roundi
     return nearest + where(rest > threshold, 1, where(-rest > threshold, -1, 0))
 
 
+INT4, INT8 = Integer(4), Integer(8)
+E2M1 = Float("e2m1", 4, E2M1Codec.magnitudes, top=6.0, top_code=7, gap=2.0)
+E4M3 = Float("e4m3", 8, E4M3Codec.magnitudes, top=448.0, top_code=126, gap=32.0)
+NF4 = Table("nf4", NF4_LEVELS)
 # bitsandbytes' FP4 differs from E2M1 in its smallest level above zero.
 BNB_FP4_LEVELS = (0.0, 0.0625 / 12, 2 / 12, 3 / 12, 4 / 12, 6 / 12, 8 / 12, 1.0)
-ELEMENTS = {
-    each.name: each
-    for each in (
-        Integer(4),
-        Integer(8),
-        Float("e2m1", 4, E2M1Codec.magnitudes, top=6.0, top_code=7, gap=2.0),
-        Float("e4m3", 8, E4M3Codec.magnitudes, top=448.0, top_code=126, gap=32.0),
-        Table("nf4", NF4_LEVELS),
-        Table("bnb-fp4", BNB_FP4_LEVELS),
-    )
-}
+BNB_FP4 = Table("bnb-fp4", BNB_FP4_LEVELS)

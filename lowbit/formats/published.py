@@ -3,12 +3,13 @@
 A published scale is not its block's largest magnitude's, so fitting it again would round every code again.
 """
 
-from __future__ import annotations
+import itertools
+from collections.abc import Iterable
 
 import torch
 
 from lowbit.formats.codec import Buffer, Codec, Encoded, Items
-from lowbit.formats.elements import ELEMENTS, Element
+from lowbit.formats.elements import E2M1, E4M3, INT8, NF4, Element, Integer
 from lowbit.formats.noise import NEAREST, Rounding, second_fraction_of
 from lowbit.formats.residual import ResidualCodec
 from lowbit.formats.scale_types import FLOAT_SCALES, SCALE_TYPES, TWO_LEVEL_SCALES, ScaleType
@@ -40,10 +41,10 @@ class PublishedCodec(Codec):
     """Decodes to `(level - zero point) * scale`. An `Encoded` has the bits of the block's items as its scales.
 
     Where several blocks share a scale, each has a copy. A kernel lets a block's copy grow alone, and
-    `lowbit.kernels.scales` then makes them equal again.
+    `lowbit.kernels.library.shared_scales` then makes them equal again.
     """
 
-    version, scale_count, keeps_scales = 3, 1, True
+    scale_count, keeps_scales = 1, True
     residual_bits = 0
 
     def __init__(self, element: Element, scale_type: ScaleType, has_zero_point: bool, is_shared: bool) -> None:
@@ -51,7 +52,7 @@ class PublishedCodec(Codec):
         self.has_zero_point, self.is_shared = has_zero_point, is_shared
         self.has_tensor_scale = scale_type.name in TWO_LEVEL_SCALES
         self.name = ":".join([element.name, scale_type.name, *["zero"] * has_zero_point, *["shared"] * is_shared])
-        self.bits = element.bits
+        self.bits, self.version = element.bits, element.version
 
     @property
     def buffers(self) -> tuple[Buffer, ...]:
@@ -190,18 +191,12 @@ class PublishedResidual(ResidualCodec, PublishedCodec):
         return where((self.element.level_of(base_code, 0) == 0.0) & (residual < 0), ~residual, residual)
 
 
-_KINDS = [
-    *((element, scale, False) for element in ("int4", "int8", "e4m3") for scale in FLOAT_SCALES.values()),
-    *((element, scale, True) for element in ("int4", "int8") for scale in FLOAT_SCALES.values()),
-    *((element, "fp32", False) for element in ("nf4", "bnb-fp4")),
-    ("e4m3", "e8m0", False),
-    ("e2m1", "e8m0", False),
-]
-# By element, type of scale, whether it has zero points, and whether several blocks share a scale.
-PUBLISHED_CODECS = {
-    key: PublishedCodec(ELEMENTS[key[0]], SCALE_TYPES[key[1]], *key[2:])
-    for key in (
-        *((*kind, is_shared) for kind in _KINDS for is_shared in (False, True)),
-        *(("e2m1", scale, False, False) for scale in TWO_LEVEL_SCALES),
-    )
-}
+def published_codecs(kinds: Iterable[tuple[Element, str | None]]) -> dict[tuple[str, str, bool, bool], PublishedCodec]:
+    """By element, type of scale, whether it has zero points, and whether several blocks share a scale."""
+    codecs = {}
+    for element, scale in (*kinds, (INT8, None), (E4M3, None), (NF4, "fp32"), (E2M1, "e4m3-over")):
+        scales = [scale] if scale else FLOAT_SCALES.values()
+        zero_points = {False, isinstance(element, Integer)}
+        for key in itertools.product(scales, zero_points, {False, scale not in TWO_LEVEL_SCALES}):
+            codecs[(element.name, *key)] = PublishedCodec(element, SCALE_TYPES[key[0]], *key[1:])
+    return codecs

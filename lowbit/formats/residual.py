@@ -4,14 +4,13 @@ The codes and scales are the format's own, so without the residual the same buff
 residual is a signed fraction of the gap to the next level. Small updates add up in it until the code changes.
 """
 
-from __future__ import annotations
-
 from abc import abstractmethod
 from itertools import pairwise
+from typing import Any
 
 import torch
 
-from lowbit.formats.absmax import AbsmaxCodec, E4M3Codec, LinearCodec
+from lowbit.formats.absmax import AbsmaxCodec, E4M3Codec, Int12Codec, LinearCodec
 from lowbit.formats.codec import Buffer, Codec, Encoded, Items
 from lowbit.formats.floats import apply_sign_bit, with_sign_bit
 from lowbit.formats.noise import Rounding, fraction_of
@@ -35,9 +34,8 @@ from lowbit.ir import (
 class ResidualCodec(Codec):
     """Its code is `base`'s code times 2 ** `residual_bits`, plus the residual."""
 
-    version = 3
-
     def __init__(self, base: Codec, residual_bits: int) -> None:
+        self.version = max(base.version, 3)
         self.name, self.bits = f"{base.name}+{residual_bits}", base.bits + residual_bits
         self.base, self.residual_bits = base, residual_bits
         self._steps = 1 << residual_bits  # from one level to the next
@@ -147,14 +145,11 @@ class _NF4Residual(_AbsmaxResidual, FullCodec):
         return fma(to_float(code & (self._steps - 1)), step, lookup(NF4_LEVELS, below))
 
 
-def with_residual(base: Codec, residual_bits: int) -> ResidualCodec:
-    match base:
-        case LinearCodec():
-            return _LinearResidual(base, residual_bits)
-        case E4M3Codec():
-            return _FloatResidual(base, residual_bits)
-        case E2M1Codec():
-            return _E2M1Residual(base, residual_bits)
-        case NF4Codec():
-            return _NF4Residual(base, residual_bits)
-    raise TypeError(f"{base} is no weight codec.")
+# By the class of the codec that each extends. A published codec gets its residual from its `Element`.
+ABSMAX_RESIDUALS: dict[type, Any] = {
+    LinearCodec: _LinearResidual,
+    Int12Codec: _LinearResidual,
+    E4M3Codec: _FloatResidual,
+    E2M1Codec: _E2M1Residual,
+    NF4Codec: _NF4Residual,
+}

@@ -1,17 +1,22 @@
 """From the format that a user names, or that a file has, to the way in which one weight is stored."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
-from lowbit.formats.catalog import PUBLISHED_FORMATS, WEIGHT_FORMATS, check_format, weight_encoding
+from lowbit.formats.catalog import (
+    PUBLISHED_CODECS,
+    PUBLISHED_FORMATS,
+    WEIGHT_FORMATS,
+    check_format,
+    residual_bits_for,
+    weight_encoding,
+)
 from lowbit.formats.codec import Codec, Encoding
 from lowbit.formats.layout import BLOCK_SIZES, Layout, are_counts, check_block_size
-from lowbit.formats.published import PUBLISHED_CODECS, TENSOR_SCALE_SPAN, PublishedCodec
+from lowbit.formats.published import TENSOR_SCALE_SPAN, PublishedCodec
 from lowbit.formats.scale_types import FLOAT_SCALES, TWO_LEVEL_SCALES
 
 BlockSize = int | str | Sequence[int] | None
@@ -57,23 +62,29 @@ class Storage(NamedTuple):
 class WeightFormat:
     """The checked options of `quantize_`."""
 
-    def __init__(self, format: str, block_size: BlockSize = None, zero_point: bool = False) -> None:
+    def __init__(
+        self, format: str, block_size: BlockSize = None, zero_point: bool = False, residual_bits: int | None = None
+    ) -> None:
         check_format(format, [*WEIGHT_FORMATS, *PUBLISHED_FORMATS])
         if zero_point not in (False, True) or (zero_point and format not in ("int4", "int8")):
             raise ValueError(f"zero_point is True or False, and only int4 and int8 can have one, not {format!r}.")
         tile = _tile_of(block_size)
         if tile and format not in _ELEMENTS:
             raise ValueError(f"{format!r} cannot have block_size={block_size!r}. Only int4, int8 and fp8 take that.")
-        self._encoding, self._scheme = None, None
-        if format in WEIGHT_FORMATS and not tile and not zero_point:
-            self._encoding = weight_encoding(format, block_size)  # type: ignore[arg-type]
-            return
+        self.name, self.has_default_scales = format, block_size is None and not zero_point
+        is_absmax = format in WEIGHT_FORMATS and not tile and not zero_point
+        self._encoding = weight_encoding(format, block_size) if is_absmax else None  # type: ignore[arg-type]
+        self._scheme = None if is_absmax else self._published_scheme(block_size, tile, zero_point)
+        self.residual_bits = residual_bits_for(self.codec, residual_bits)
+
+    def _published_scheme(self, block_size: Any, tile: tuple[int, int] | None, zero_point: bool) -> Scheme:
+        format = self.name
         element, scale_type, size = PUBLISHED_FORMATS.get(format) or (_ELEMENTS[format], None, 64)
         if not tile and block_size is not None:
             check_block_size(block_size)
             if scale_type not in (None, "fp32") and block_size != size:
                 raise ValueError(f"{format!r} has blocks of {size} by its definition. Leave out block_size.")
-        self._scheme = Scheme(element, scale_type or "", tile or (1, block_size or size), zero_point)  # type: ignore[arg-type]
+        return Scheme(element, scale_type or "", tile or (1, block_size or size), zero_point)
 
     @property
     def codec(self) -> Codec:

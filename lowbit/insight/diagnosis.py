@@ -1,7 +1,5 @@
 """Whether low bit puts any parameter's training at risk."""
 
-from __future__ import annotations
-
 import math
 import os
 from collections import Counter
@@ -21,8 +19,7 @@ from lowbit.optim.params import Group, param_refs
 from lowbit.optim.state.placement import wait_for_offloaded_state
 from lowbit.optim.state.spec import MASTER
 from lowbit.optim.step.base import LowBitOptimizer, store_of, unwrapped
-from lowbit.recipes import format_of
-from lowbit.tensor import QuantizedWeight
+from lowbit.tensor import QuantizedWeight, access
 
 # Noise is a risk when it is over both of these shares: of the weight, and of the length of the path that it has taken.
 _NOISE_OF_WEIGHT, _NOISE_OF_PATH = 0.05, 0.2
@@ -184,7 +181,7 @@ def _finding(param: Tensor, sums: Any, reason: str, steps: int, optimizer: Any, 
         (math.inf if not_finite else 0.0, _NOT_FINITE.format(" and ".join(not_finite))),
     )
     return Finding(
-        format=format_of(weight),
+        format=access.format_of(weight),
         bytes=sums["bytes"],
         why_plain=None if isinstance(weight, QuantizedWeight) else reason,
         rounding_error=math.sqrt(sums["served error²"] / sums["weight²"]) if sums["weight²"] else 0.0,
@@ -218,7 +215,7 @@ def _updates_of(param: Tensor, sums: Any, steps: int, optimizer: Any, group: Gro
         risk = gap / 2 / update
         noise = movement if risk > 1 else math.sqrt(steps / 12) * gap
         cure = "Leave out bf16_stochastic_round=False" if is_low_bit else "Use a lowbit optimizer or a recipe"
-        problem = _LOST.format(format_of(weight), cure)
+        problem = _LOST.format(access.format_of(weight), cure)
     return _Updates(update / gap, noise / size, noise / movement if movement else None, risk, problem)
 
 

@@ -1,7 +1,5 @@
 """Sums over one rank's part of a parameter, from which `diagnose` makes its figures. Nothing here changes a run."""
 
-from __future__ import annotations
-
 from collections import Counter
 from typing import Any
 
@@ -10,13 +8,12 @@ from torch import Tensor
 
 from lowbit import compat
 from lowbit.formats.layout import Layout
-from lowbit.kernels.chunks import chunk_size
-from lowbit.kernels.convert import FLOAT_DTYPES, convert, decode
+from lowbit.kernels.chunks import chunk_size, slabs_of
+from lowbit.kernels.library.conversions import FLOAT_DTYPES, convert, decode
 from lowbit.kernels.packed import Packed
 from lowbit.optim.params import Group
 from lowbit.optim.state.spec import MASTER
 from lowbit.tensor import QuantizedTensor, access
-from lowbit.tensor.ops.slabs import slabs_of
 
 _GOLDEN_RATIO = 0.6180339887
 _SAMPLE = 1 << 16  # elements of each slab from which the gaps between levels are measured

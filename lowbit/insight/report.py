@@ -1,7 +1,5 @@
 """Where the bytes of a training run are."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -15,7 +13,7 @@ from lowbit.insight.forecast import state_to_come
 from lowbit.nn.gradients import gradient_to_come
 from lowbit.optim.hooks.backward import steps_in_backward
 from lowbit.optim.params import ParamRef, param_refs
-from lowbit.optim.peers.options import overrides_of
+from lowbit.optim.peer_options import overrides_of
 from lowbit.optim.state import storage
 from lowbit.optim.state.placement import state_device
 from lowbit.optim.state.spec import MASTER

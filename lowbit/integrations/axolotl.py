@@ -9,7 +9,7 @@ from typing import Any, Literal
 from axolotl.integrations.base import BasePlugin
 from pydantic import BaseModel
 
-from lowbit.integrations.recipe.trainer import apply_when_it_trains
+from lowbit.integrations.transformers.trainer import apply_when_it_trains
 from lowbit.recipes import recipe_named
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from swift.callbacks import TrainerCallback, callbacks_map
 
-from lowbit.integrations.recipe.trainer import apply_when_it_trains
+from lowbit.integrations.transformers.trainer import apply_when_it_trains
 from lowbit.recipes import RECIPES, Recipe
 
 

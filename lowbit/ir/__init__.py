@@ -1,47 +1,5 @@
 """The language in which codecs and update rules are written once, for all back ends."""
 
-from lowbit.ir.expr import (
-    SIGN_BIT,
-    UNIFORM,
-    Expr,
-    Value,
-    as_float,
-    as_int,
-    bits_of,
-    constant,
-    dependents,
-    in_order,
-    same_kind,
-)
-from lowbit.ir.functions import (
-    INFINITY_BITS,
-    ROUNDER,
-    block_any,
-    block_max,
-    block_min,
-    block_sum,
-    clamp,
-    divide_by_integer,
-    fma,
-    is_finite,
-    limit_magnitude,
-    lookup,
-    magnitude_bits,
-    maximum,
-    minimum,
-    plus,
-    reciprocal,
-    round_product_to_int,
-    round_to_int,
-    shift_in_zeros,
-    shortcut,
-    sign,
-    sign_extend,
-    sqrt,
-    times,
-    to_float,
-    truncate,
-    where,
-    with_sign_of,
-)
-from lowbit.ir.operations import NEUTRAL, Op, Promise
+from lowbit.ir.expr import *
+from lowbit.ir.functions import *
+from lowbit.ir.operations import *

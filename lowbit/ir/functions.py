@@ -83,10 +83,6 @@ def block_min(x: Expr, block_size: int) -> Expr:
     return Expr(Op.REDUCE, "int", block_size, (x,), "min")
 
 
-def block_sum(x: Expr, block_size: int) -> Expr:
-    return Expr(Op.REDUCE, "int", block_size, (x,), "sum")
-
-
 def block_any(condition: Expr, block_size: int) -> Expr:
     return block_max(where(condition, 1, 0), block_size) > 0
 

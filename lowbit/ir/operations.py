@@ -39,7 +39,7 @@ class Op(str, enum.Enum):
     TO_FLOAT = "to_float"
     TRUNCATE = "truncate"
     LOOKUP = "lookup"  # detail: a table of two, four or eight floats
-    REDUCE = "reduce"  # over each block of `span` elements; detail: "max", "min" or "sum"
+    REDUCE = "reduce"  # over each block of `span` elements; detail: "max" or "min"
     SHORTCUT = "shortcut"  # a rewrite removes it before a back end sees it
 
 
@@ -50,7 +50,7 @@ class Promise(str, enum.Enum):
     ROUGH = "rough"  # a root of zero or a normal number, whose two last bits change nothing that is stored
 
 
-NEUTRAL = {"max": -(1 << 31), "min": (1 << 31) - 1, "sum": 0}  # what each reduction ignores
+NEUTRAL = {"max": -(1 << 31), "min": (1 << 31) - 1}  # what each reduction ignores
 
 _ARITHMETIC = ("float float -> float", "int int -> int")
 _LOGIC = ("int int -> int", "bool bool -> bool")

@@ -1,1 +1,1 @@
-"""Runs codecs and update rules over tensors: with plain PyTorch anywhere, and fused on CPUs."""
+"""The runtime, which runs a recorded function over tensors: in plain PyTorch, with Numba or with Triton."""

@@ -1,7 +1,5 @@
 """Jobs that are prepared once and launched together at every step."""
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Mapping, Sequence
 from itertools import chain

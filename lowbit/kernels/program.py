@@ -1,7 +1,5 @@
 """A recorded kernel function, in the form that back ends translate."""
 
-from __future__ import annotations
-
 import functools
 import hashlib
 from collections.abc import Callable, Mapping

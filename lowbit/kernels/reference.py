@@ -54,7 +54,7 @@ _OPERATIONS: dict[Op, Callable[..., Tensor]] = {
     Op.TO_FLOAT: lambda x: x.to(torch.float32),
     Op.TRUNCATE: lambda x: x.to(torch.int32),
 }
-_REDUCTIONS: dict[str, Callable[..., Tensor]] = {"max": torch.amax, "min": torch.amin, "sum": torch.sum}
+_REDUCTIONS: dict[str, Callable[..., Tensor]] = {"max": torch.amax, "min": torch.amin}
 _INTEGERS = {4: torch.uint8, 8: torch.uint8, 16: torch.int16, 32: torch.int32}
 
 

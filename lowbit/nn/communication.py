@@ -11,8 +11,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from lowbit import compat
 from lowbit.formats.codec import Encoding
-from lowbit.kernels.convert import FLOAT_DTYPES
-from lowbit.nn.collectives import Collectives
+from lowbit.kernels.library.conversions import FLOAT_DTYPES
+from lowbit.nn.eight_bit_collectives import Collectives
 
 _HOOK = "_lowbit_communication"  # an attribute of a DDP wrapper, which takes only one hook in its life
 

@@ -1,12 +1,14 @@
 """Functions that choose which modules `quantize_` converts."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
+
+from lowbit.compat import ADAPTER_NAMES, TRANSPOSED_LINEARS, output_embeddings
 
 __all__ = ["matrices"]
 
@@ -15,15 +17,6 @@ _ROUTER_NAMES = ("gate", "router", "gating", "shared_expert_gate", "wg")
 _HEAD_NAMES = ("lm_head", "classifier", "score", "qa_outputs")
 _LAST_HEAD_NAMES = ("head", "heads", "fc", "output")  # inner layers have these names too
 _sensitive_modules: ContextVar[frozenset[nn.Module]] = ContextVar("lowbit_sensitive_modules", default=frozenset())
-
-# Other libraries' layers that compute `x @ weight + bias`, each as its package and its name, so that none is imported.
-TRANSPOSED_LINEARS: set[tuple[str, str]] = set()
-# The names under which other libraries put the small layers that they add in order to train them.
-ADAPTER_NAMES: set[str] = set()
-# The attributes by which they mark a model that has such layers.
-ADAPTER_MARKS: set[str] = set()
-# Each returns a module's output head, if it knows how that module's library names one.
-HEAD_FINDERS: list[Callable[[nn.Module], nn.Module | None]] = []
 
 
 def is_linear(module: nn.Module, name: str) -> bool:
@@ -98,7 +91,7 @@ def reasons_to_leave_plain(model: nn.Module) -> dict[Tensor, str]:
 
 def heads_of(model: nn.Module) -> list[nn.Module]:
     heads = [module for name, module in model.named_modules() if name.rpartition(".")[2] in _HEAD_NAMES]
-    heads += [head for module in model.modules() for find in HEAD_FINDERS if (head := find(module)) is not None]
+    heads += [head for module in model.modules() if (head := output_embeddings(module)) is not None]
     children = [(name, child) for name, child in model.named_children() if next(child.parameters(), None) is not None]
     return heads + [child for name, child in children[1:][-1:] if name in _LAST_HEAD_NAMES]
 

@@ -15,7 +15,7 @@ from lowbit import compat
 from lowbit.formats.catalog import MIN_QUANTIZED_SIZE, gradient_encoding
 from lowbit.formats.codec import Encoding
 from lowbit.formats.noise import noise_key
-from lowbit.kernels.convert import FLOAT_DTYPES
+from lowbit.kernels.library.conversions import FLOAT_DTYPES
 from lowbit.notices import warn_once
 from lowbit.tensor import QuantizedGradient, access
 from lowbit.tensor.hooks import GradientHooks

@@ -12,10 +12,9 @@ import torch
 from torch import Tensor
 
 from lowbit import compat
-from lowbit.kernels.chunks import chunk_size
-from lowbit.nn.functions import product_dtype, refuse_second_derivative
-from lowbit.tensor.ops import slabs
-from lowbit.tensor.quantized import plain
+from lowbit.kernels.chunks import chunk_size, slabs_of
+from lowbit.nn.autograd_helpers import product_dtype, refuse_second_derivative
+from lowbit.tensor.ops.layers import served
 
 _REDUCTIONS = ("mean", "sum", "none")
 _FEWEST_ROWS = 256  # in a slab, so that its products still run at full speed
@@ -89,8 +88,8 @@ class _Logits(NamedTuple):
 
     def by_slab(self, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Iterator[tuple[slice, Tensor, Tensor]]:
         count = max(chunk_size(hidden.device) // max(hidden.shape), _FEWEST_ROWS)
-        for rows in slabs.slabs_of(weight, count * weight.shape[1]):
-            slab = plain(weight[rows]).to(hidden.dtype)
+        for rows in slabs_of(weight, count * weight.shape[1]):
+            slab = served(weight[rows]).to(hidden.dtype)
             logits = (hidden @ slab.t()).to(_wide(hidden))
             logits = logits if bias is None else logits.add_(bias[rows])
             logits = logits if self.scale == 1 else logits.mul_(self.scale)

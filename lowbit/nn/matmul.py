@@ -12,10 +12,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import is_parametrized
 
-from lowbit.kernels.convert import FLOAT_DTYPES
-from lowbit.kernels.operands import CODE_DTYPES
+from lowbit.kernels.library.conversions import FLOAT_DTYPES
+from lowbit.kernels.library.row_rounding import CODE_DTYPES
 from lowbit.nn import filters
-from lowbit.nn.functions import product_dtype, refuse_second_derivative
+from lowbit.nn.autograd_helpers import product_dtype, refuse_second_derivative
 from lowbit.notices import warn_once
 from lowbit.tensor import QuantizedWeight
 

@@ -31,5 +31,5 @@ class Description:
 def update_description(module: nn.Module) -> None:
     if isinstance(vars(module).get("extra_repr"), Description):
         del vars(module)["extra_repr"]
-    if any(isinstance(param, QuantizedWeight) for param in module.parameters(recurse=False)):
+    if any(isinstance(compat.local(param), QuantizedWeight) for param in module.parameters(recurse=False)):
         vars(module).setdefault("extra_repr", Description(module))

@@ -31,12 +31,12 @@ from lowbit.ir import (
 from lowbit.kernels.trace import PackedSlot, Slot, Trace
 from lowbit.optim.options import require_betas, require_non_negative
 from lowbit.optim.params import Group
-from lowbit.optim.peers.options import PEER_KEYWORDS, has_l2_decay, warn_of_l2_decay
+from lowbit.optim.peer_options import PEER_KEYWORDS, has_l2_decay, warn_of_l2_decay
 from lowbit.optim.state.spec import StateSpec
+from lowbit.optim.step.fused_optimizer import FusedOptimizer
 from lowbit.optim.step.keywords import SharedOptions
-from lowbit.optim.step.optimizer import FusedOptimizer
-from lowbit.optim.step.registry import replaces_step_of
 from lowbit.optim.step.rule import CappedStep, Number, Rule, store_momentum
+from lowbit.optim.step.stock_steps import replaces_step_of
 
 # Feeding back a rounding error never makes a step longer than this many learning rates.
 _LONGEST_CORRECTED_STEP = 3.0
@@ -228,61 +228,25 @@ class _AdamW(FusedOptimizer):
             group["decoupled_weight_decay"] = True
 
 
-class Adam8bit(_Adam):
-    """`torch.optim.Adam` with 8-bit state.
-
-    Example:
-        >>> optimizer = lowbit.optim.Adam8bit(model.parameters(), lr=1e-3)
-    """
-
-    default_format = "8bit"
+class Adam8bit(_Adam, format="8bit"):
+    """`torch.optim.Adam` with 8-bit state."""
 
 
-class AdamFp8(_Adam):
-    """`torch.optim.Adam` with FP8 state.
-
-    Example:
-        >>> optimizer = lowbit.optim.AdamFp8(model.parameters(), lr=1e-3)
-    """
-
-    default_format = "fp8"
+class AdamFp8(_Adam, format="fp8"):
+    """`torch.optim.Adam` with FP8 state."""
 
 
-class Adam4bit(_Adam):
-    """`torch.optim.Adam` with 4-bit state.
-
-    Example:
-        >>> optimizer = lowbit.optim.Adam4bit(model.parameters(), lr=1e-3)
-    """
-
-    default_format = "4bit"
+class Adam4bit(_Adam, format="4bit"):
+    """`torch.optim.Adam` with 4-bit state."""
 
 
-class AdamW8bit(_AdamW):
-    """`torch.optim.AdamW` with 8-bit state.
-
-    Example:
-        >>> optimizer = lowbit.optim.AdamW8bit(model.parameters(), lr=1e-3, weight_decay=0.1)
-    """
-
-    default_format = "8bit"
+class AdamW8bit(_AdamW, format="8bit"):
+    """`torch.optim.AdamW` with 8-bit state."""
 
 
-class AdamWFp8(_AdamW):
-    """`torch.optim.AdamW` with FP8 state.
-
-    Example:
-        >>> optimizer = lowbit.optim.AdamWFp8(model.parameters(), lr=1e-3, weight_decay=0.1)
-    """
-
-    default_format = "fp8"
+class AdamWFp8(_AdamW, format="fp8"):
+    """`torch.optim.AdamW` with FP8 state."""
 
 
-class AdamW4bit(_AdamW):
-    """`torch.optim.AdamW` with 4-bit state.
-
-    Example:
-        >>> optimizer = lowbit.optim.AdamW4bit(model.parameters(), lr=1e-3, weight_decay=0.1)
-    """
-
-    default_format = "4bit"
+class AdamW4bit(_AdamW, format="4bit"):
+    """`torch.optim.AdamW` with 4-bit state."""

@@ -15,8 +15,8 @@ from lowbit.optim.adam import AdamRule, adam_ratio
 from lowbit.optim.options import require_betas, require_non_negative
 from lowbit.optim.params import Group
 from lowbit.optim.state.spec import StateSpec
+from lowbit.optim.step.fused_optimizer import FusedOptimizer
 from lowbit.optim.step.keywords import SharedOptions
-from lowbit.optim.step.optimizer import FusedOptimizer
 from lowbit.optim.step.rule import Number, Rule
 
 
@@ -62,11 +62,7 @@ def _progress(step: Number, length: float) -> Number:
 
 
 class AdEMAMix8bit(FusedOptimizer):
-    """AdamW with a second, slow momentum, and 3 bytes of state for each weight.
-
-    Example:
-        >>> optimizer = lowbit.optim.AdEMAMix8bit(model.parameters(), lr=1e-3)
-    """
+    """AdamW with a second, slow momentum, and 3 bytes of state for each weight."""
 
     rule_class = AdEMAMixRule
 

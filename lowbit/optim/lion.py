@@ -13,8 +13,8 @@ from lowbit.kernels.trace import Slot, Trace
 from lowbit.optim.options import require_betas, require_non_negative
 from lowbit.optim.params import Group
 from lowbit.optim.state.spec import StateSpec
+from lowbit.optim.step.fused_optimizer import FusedOptimizer
 from lowbit.optim.step.keywords import SharedOptions
-from lowbit.optim.step.optimizer import FusedOptimizer
 from lowbit.optim.step.rule import Number, Rule
 
 
@@ -73,31 +73,13 @@ class _Lion(FusedOptimizer):
         super().__init__(params, {"lr": lr, "betas": betas, "weight_decay": weight_decay}, **options)
 
 
-class Lion8bit(_Lion):
-    """Lion with 8-bit momentum.
-
-    Example:
-        >>> optimizer = lowbit.optim.Lion8bit(model.parameters(), lr=1e-4)
-    """
-
-    default_format = "8bit"
+class Lion8bit(_Lion, format="8bit"):
+    """Lion with 8-bit momentum."""
 
 
-class LionFp8(_Lion):
-    """Lion with FP8 momentum.
-
-    Example:
-        >>> optimizer = lowbit.optim.LionFp8(model.parameters(), lr=1e-4)
-    """
-
-    default_format = "fp8"
+class LionFp8(_Lion, format="fp8"):
+    """Lion with FP8 momentum."""
 
 
-class Lion4bit(_Lion):
-    """Lion with 4-bit momentum.
-
-    Example:
-        >>> optimizer = lowbit.optim.Lion4bit(model.parameters(), lr=1e-4)
-    """
-
-    default_format = "4bit"
+class Lion4bit(_Lion, format="4bit"):
+    """Lion with 4-bit momentum."""

@@ -18,8 +18,8 @@ from lowbit.ir import fma
 from lowbit.kernels.backends import use_backend
 from lowbit.kernels.dispatch import run
 from lowbit.kernels.job import Operand
-from lowbit.kernels.masters import read_weight, write_weight
-from lowbit.kernels.orthogonal import matrix_shape, orthogonalised
+from lowbit.kernels.library.newton_schulz import matrix_shape, orthogonalised
+from lowbit.kernels.library.through_masters import read_weight, write_weight
 from lowbit.kernels.program import KernelFunction
 from lowbit.kernels.trace import Slot, Trace
 from lowbit.optim.adam import AdamRule
@@ -29,9 +29,9 @@ from lowbit.optim.state.param_state import ParamState
 from lowbit.optim.state.spec import STEP, StateSpec
 from lowbit.optim.step.counters import place_counter
 from lowbit.optim.step.driver import Step
+from lowbit.optim.step.fused_optimizer import FusedOptimizer, RuleStore
+from lowbit.optim.step.fused_step import FusedRange, check_fused, fused_step
 from lowbit.optim.step.keywords import SharedOptions
-from lowbit.optim.step.optimizer import FusedOptimizer, RuleStore
-from lowbit.optim.step.plan import FusedRange, check_fused, fused_step
 from lowbit.optim.step.rule import Number, store_momentum
 
 _STATE = {"momentum_buffer": StateSpec()}
@@ -218,31 +218,13 @@ class _Muon(FusedOptimizer):
             orthogonalised(matrices, matrix_step.update_of, matrix_step.apply)
 
 
-class Muon8bit(_Muon):
-    """Muon with 8-bit momentum, for a whole model.
-
-    Example:
-        >>> optimizer = lowbit.optim.Muon8bit(model.parameters(), lr=1e-3, adjust_lr_fn="match_rms_adamw")
-    """
-
-    default_format = "8bit"
+class Muon8bit(_Muon, format="8bit"):
+    """Muon with 8-bit momentum, for a whole model."""
 
 
-class MuonFp8(_Muon):
-    """Muon with FP8 momentum, for a whole model.
-
-    Example:
-        >>> optimizer = lowbit.optim.MuonFp8(model.parameters(), lr=1e-3, adjust_lr_fn="match_rms_adamw")
-    """
-
-    default_format = "fp8"
+class MuonFp8(_Muon, format="fp8"):
+    """Muon with FP8 momentum, for a whole model."""
 
 
-class Muon4bit(_Muon):
-    """Muon with 4-bit momentum, for a whole model.
-
-    Example:
-        >>> optimizer = lowbit.optim.Muon4bit(model.parameters(), lr=1e-3, adjust_lr_fn="match_rms_adamw")
-    """
-
-    default_format = "4bit"
+class Muon4bit(_Muon, format="4bit"):
+    """Muon with 4-bit momentum, for a whole model."""

@@ -10,7 +10,7 @@ from lowbit.formats.catalog import STATE_FORMATS, check_format
 from lowbit.formats.layout import check_block_size
 from lowbit.notices import warn_once
 from lowbit.optim.params import Group
-from lowbit.optim.peers.options import PEER_OPTIONS, without_unsupported
+from lowbit.optim.peer_options import PEER_OPTIONS, without_unsupported
 
 GIVEN_BY_GROUP = "_lowbit_given_by_group"  # an attribute of an optimizer: the names of each group's own options
 

@@ -1,7 +1,5 @@
 """bitsandbytes' paged optimizers, with its defaults and its weight decay. Their state is in pinned host memory."""
 
-from __future__ import annotations
-
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
@@ -15,11 +13,7 @@ _PAGED = {name: value for name, value in SHARED_DEFAULTS.items() if name != "off
 
 
 class PagedAdam8bit(AdamW8bit):
-    """`PagedAdamW8bit` with no decay by default. Unlike `Adam8bit`, it decays as AdamW does, as in bitsandbytes.
-
-    Example:
-        >>> optimizer = lowbit.optim.PagedAdam8bit(model.parameters(), lr=1e-4)
-    """
+    """`PagedAdamW8bit` with no decay by default. Unlike `Adam8bit`, it decays as AdamW does, as in bitsandbytes."""
 
     shared_defaults = _PAGED
 
@@ -37,30 +31,18 @@ class PagedAdam8bit(AdamW8bit):
 
 
 class PagedAdamW8bit(AdamW8bit):
-    """`AdamW8bit` with its state in host memory.
-
-    Example:
-        >>> optimizer = lowbit.optim.PagedAdamW8bit(model.parameters(), lr=1e-4)
-    """
+    """`AdamW8bit` with its state in host memory."""
 
     shared_defaults = _PAGED
 
 
 class PagedLion8bit(Lion8bit):
-    """`Lion8bit` with its state in host memory.
-
-    Example:
-        >>> optimizer = lowbit.optim.PagedLion8bit(model.parameters(), lr=1e-4)
-    """
+    """`Lion8bit` with its state in host memory."""
 
     shared_defaults = _PAGED
 
 
 class PagedAdEMAMix8bit(AdEMAMix8bit):
-    """`AdEMAMix8bit` with its state in host memory.
-
-    Example:
-        >>> optimizer = lowbit.optim.PagedAdEMAMix8bit(model.parameters(), lr=1e-4)
-    """
+    """`AdEMAMix8bit` with its state in host memory."""
 
     shared_defaults = _PAGED

@@ -11,8 +11,8 @@ from torch import Tensor
 from lowbit import compat
 from lowbit.formats.layout import Layout
 from lowbit.formats.noise import noise_key
-from lowbit.kernels.convert import FLOAT_DTYPES
 from lowbit.kernels.job import Noise
+from lowbit.kernels.library.conversions import FLOAT_DTYPES
 from lowbit.tensor import QuantizedTensor, access
 
 Group = dict[str, Any]

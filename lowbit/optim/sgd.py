@@ -14,10 +14,10 @@ from lowbit.kernels.trace import Slot, Trace
 from lowbit.optim.options import require_momentum, require_non_negative
 from lowbit.optim.params import Group
 from lowbit.optim.state.spec import StateSpec
+from lowbit.optim.step.fused_optimizer import FusedOptimizer
 from lowbit.optim.step.keywords import SharedOptions
-from lowbit.optim.step.optimizer import FusedOptimizer
-from lowbit.optim.step.registry import replaces_step_of
 from lowbit.optim.step.rule import Number, Rule, store_momentum
+from lowbit.optim.step.stock_steps import replaces_step_of
 
 
 @dataclass(frozen=True)
@@ -103,31 +103,13 @@ class _SGD(FusedOptimizer):
         super().__init__(params, own | {"nesterov": nesterov}, **options)
 
 
-class SGD8bit(_SGD):
-    """`torch.optim.SGD` with 8-bit momentum.
-
-    Example:
-        >>> optimizer = lowbit.optim.SGD8bit(model.parameters(), lr=0.1, momentum=0.9)
-    """
-
-    default_format = "8bit"
+class SGD8bit(_SGD, format="8bit"):
+    """`torch.optim.SGD` with 8-bit momentum."""
 
 
-class SGDFp8(_SGD):
-    """`torch.optim.SGD` with FP8 momentum.
-
-    Example:
-        >>> optimizer = lowbit.optim.SGDFp8(model.parameters(), lr=0.1, momentum=0.9)
-    """
-
-    default_format = "fp8"
+class SGDFp8(_SGD, format="fp8"):
+    """`torch.optim.SGD` with FP8 momentum."""
 
 
-class SGD4bit(_SGD):
-    """`torch.optim.SGD` with 4-bit momentum.
-
-    Example:
-        >>> optimizer = lowbit.optim.SGD4bit(model.parameters(), lr=0.1, momentum=0.9)
-    """
-
-    default_format = "4bit"
+class SGD4bit(_SGD, format="4bit"):
+    """`torch.optim.SGD` with 4-bit momentum."""

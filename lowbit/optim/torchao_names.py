@@ -1,7 +1,5 @@
 """The names of `torchao.optim` that are not one of its six low-bit classes."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -9,21 +7,19 @@ import torch
 from torch.optim.optimizer import ParamsT
 
 from lowbit.optim import adam
-from lowbit.optim.converted.optimizer import quantize_optimizer_
+from lowbit.optim.converted.conversion import quantize_optimizer_
 from lowbit.optim.hooks.backward import can_step_alone
-from lowbit.optim.hooks.host_gradients import HostGradients
 from lowbit.optim.options import MINIMAL_OFFLOADED_SIZE
 from lowbit.optim.step.base import LowBitOptimizer
+from lowbit.optim.step.offloaded_gradients import HostGradients
 
 
-class _AdamW(adam._AdamW):
+class _AdamW(adam._AdamW, format="fp32"):
     """`torch.optim.AdamW` with FP32 state, for BF16 and quantized weights, which it rounds stochastically.
 
     Example:
         >>> optimizer = lowbit.optim._AdamW(model.bfloat16().parameters(), lr=1e-5)
     """
-
-    default_format = "fp32"
 
 
 class _RecognisesItsResults(type):

@@ -12,6 +12,7 @@ from torch import Tensor
 from lowbit import compat
 from lowbit.formats.catalog import RESIDUAL_CODECS
 from lowbit.formats.codec import Encoding
+from lowbit.formats.dtypes import dtype_name
 from lowbit.formats.layout import Layout, Region
 from lowbit.formats.schemes import Storage
 from lowbit.kernels.job import Noise, Operand
@@ -47,14 +48,14 @@ def gradient_operand(gradient: Tensor) -> Operand:
     return (isinstance(gradient, QuantizedTensor) and gradient._packed) or gradient
 
 
-def encoding_of(tensor: Any) -> Encoding | None:
-    return tensor._encoding if isinstance(tensor, QuantizedTensor) else None
-
-
 def encodings_of(weight: QuantizedTensor) -> tuple[Encoding, Encoding]:
     """The one that layers see, and the one that holds its updates once it is trained without a master."""
     served, bits = weight._encoding, weight._payload.residual_bits
     return served, served._replace(codec=RESIDUAL_CODECS.get((served.codec, bits), served.codec))
+
+
+def format_of(tensor: Tensor) -> str:
+    return tensor.format if isinstance(tensor, QuantizedTensor) else dtype_name(tensor.dtype)
 
 
 def storage_of(tensor: Any) -> Storage:
@@ -70,6 +71,12 @@ def share_scales(tensor: Tensor) -> None:
 def stored_blocks(tensor: QuantizedTensor) -> Packed:
     """All of them, even if this is a view."""
     return tensor._payload.packed
+
+
+def replace_blocks(weight: QuantizedTensor, packed: Packed) -> None:
+    """Give it these codes and scales, in place. They are its exact value too."""
+    weight._payload.copy_from(weight._payload.whole, Payload(packed), weight._payload.whole)
+    compat.bump_versions([weight])
 
 
 def has_memory(tensor: Tensor) -> bool:
@@ -189,20 +196,15 @@ def without_shared_master(weight: QuantizedWeight) -> QuantizedWeight:
     return type(weight)(payload, weight.shape, weight.dtype, weight.stride(), int(weight.storage_offset()))
 
 
-def has_as_master(weight: Tensor, master: Tensor | None) -> bool:
-    """Whether the weight's master lies in this memory. With None, whether it has none."""
-    own = weight._payload.master if isinstance(weight, QuantizedTensor) else None
-    if own is None or master is None:
-        return own is master
-    return own.data_ptr() == master.data_ptr() and own.device == master.device and bool(own.data_ptr() or own.is_meta)
+def has_as_master(weight: Any, master: Tensor | None) -> bool:
+    """Whether a quantized weight's master lies in this memory. With None, whether it has none."""
+    own = weight._payload.master
+    return own is master if own is None or master is None else own.data_ptr() == master.data_ptr()
 
 
 def is_stepped_with(weight: Any, master: Tensor | None) -> bool:
-    """A quick `has_as_master`, for each step. It is false too after a load."""
-    payload = weight._payload
-    if payload.master is None or master is None:
-        return payload.master is master
-    return payload.master.data_ptr() == master.data_ptr() and not payload.master_is_new
+    """Whether a step can go ahead. It cannot after a load, or after the weight has got another master."""
+    return has_as_master(weight, master) and not weight._payload.master_is_new
 
 
 def exact_values(tensor: QuantizedTensor, device: torch.device | None = None) -> Tensor:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lowbit.formats.catalog import FP32_CODEC, GRADIENT_FORMATS
 from lowbit.formats.codec import Encoding
-from lowbit.kernels.convert import accumulate, convert
+from lowbit.kernels.library.conversions import accumulate, convert
 from lowbit.kernels.packed import Packed
 from lowbit.tensor.quantized import QuantizedTensor, plain
 

@@ -31,7 +31,7 @@ class GradientHooks:
         return next((each for each in hooks if each.feature == feature), None)
 
     def watch(self, params: Iterable[Tensor], takes_over: bool = True) -> None:
-        """Call it again after the parameters may have been moved, which leaves them without their hooks."""
+        """Call it again after the parameters may have been replaced."""
         for param in params:
             earlier = self.of(self.feature, param)
             if earlier is None or (earlier is not self and takes_over):
@@ -39,7 +39,7 @@ class GradientHooks:
                     earlier._handles.pop(id(param)).remove()
                 self._handles[id(param)] = param.register_post_accumulate_grad_hook(_Hook(self))
                 self._sizes[id(param)], self._is_checked = param.numel(), False
-            compat.reattach_gradient_hooks(param)
+            compat.reattach_gradient_hooks(param)  # a DTensor that was moved has lost them
 
     def remove(self) -> None:
         while self._handles:

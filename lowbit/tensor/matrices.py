@@ -1,7 +1,5 @@
 """Quantized weights as published files have them: codes, and one scale for each tile. No value is rounded here."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -12,8 +10,8 @@ from torch import Tensor
 from lowbit.formats.catalog import residual_bits_for, weight_encoding
 from lowbit.formats.layout import Layout, ceil_div
 from lowbit.formats.schemes import Grid, Scheme, Storage, scheme_of, storage_for
+from lowbit.kernels.library.shared_scales import Tiles
 from lowbit.kernels.packed import Packed
-from lowbit.kernels.scales import Tiles
 from lowbit.tensor.payload import Payload
 from lowbit.tensor.weight import QuantizedWeight
 

@@ -18,12 +18,12 @@ from lowbit import compat
 from lowbit.formats.layout import Layout, Region
 from lowbit.formats.noise import noise_key
 from lowbit.formats.schemes import Grid
-from lowbit.kernels import scales
-from lowbit.kernels.convert import convert, decode
 from lowbit.kernels.job import Noise
-from lowbit.kernels.masters import exact_values
+from lowbit.kernels.library import shared_scales
+from lowbit.kernels.library.conversions import convert, decode
+from lowbit.kernels.library.residuals import fit_residual, randomize_residual, reconcile_master, with_residual
+from lowbit.kernels.library.through_masters import exact_values
 from lowbit.kernels.packed import Packed
-from lowbit.kernels.residuals import fit_residual, randomize_residual, reconcile_master, with_residual
 
 
 @dataclass(eq=False)
@@ -89,7 +89,7 @@ class Payload:
         is_whole = self._has_whole_grid and region == self.whole
         if is_whole:
             assert self.grid is not None
-            scales.fit_shared_scales(self.exact, self.grid, values)
+            shared_scales.fit_shared_scales(self.exact, self.grid, values)
         self._write(region, values, stochastic)
         self.scales_need_sync = self.grid is not None
         if is_whole:
@@ -161,10 +161,10 @@ class Payload:
         if self.grid is None or not self._has_whole_grid:
             return
         if "tensor_scales" in self.packed.encoding.codec.buffer_names:
-            scales.grow_tensor_scales(self.packed, self.grid)
-        elif scales.need_sync(self.packed, self.grid):
+            shared_scales.grow_tensor_scales(self.packed, self.grid)
+        elif shared_scales.need_sync(self.packed, self.grid):
             values = self.exact_in(self.whole)
-            scales.fit_shared_scales(self.exact, self.grid, values)
+            shared_scales.fit_shared_scales(self.exact, self.grid, values)
             self._write(self.whole, values, stochastic := is_update and not self.has_exact_value)
             if stochastic:  # that may have made a scale grow again
                 self.share_scales(is_update)

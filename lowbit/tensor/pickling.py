@@ -12,8 +12,8 @@ from lowbit.formats.dtypes import dtype_name, dtype_named
 from lowbit.formats.layout import Layout, are_counts, check_block_size
 from lowbit.formats.residual import ResidualCodec
 from lowbit.formats.schemes import Grid
+from lowbit.kernels.library.residuals import without_residual
 from lowbit.kernels.packed import Packed
-from lowbit.kernels.residuals import without_residual
 from lowbit.tensor.payload import Payload
 
 CLASSES: dict[str, Any] = {}  # the subclasses of `QuantizedTensor`, by the kind that files name

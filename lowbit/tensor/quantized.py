@@ -15,7 +15,7 @@ from lowbit.formats.catalog import CODECS, FORMAT_NAMES, FORMAT_VERSION
 from lowbit.formats.codec import Codec, Encoding
 from lowbit.formats.layout import Layout
 from lowbit.formats.schemes import Storage, block_size_of
-from lowbit.kernels.convert import decode
+from lowbit.kernels.library.conversions import decode
 from lowbit.kernels.packed import Packed
 from lowbit.notices import warn_once
 from lowbit.tensor import pickling

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from lowbit import compat
-from lowbit.formats.catalog import FP32_CODEC, WEIGHT_CODECS, residual_bits_for
+from lowbit.formats.catalog import FP32_CODEC, WEIGHT_CODECS
 from lowbit.formats.codec import Encoding
 from lowbit.formats.noise import noise_key
 from lowbit.formats.schemes import BlockSize, Storage, WeightFormat
-from lowbit.kernels.convert import FLOAT_DTYPES
+from lowbit.kernels.library.conversions import FLOAT_DTYPES
 from lowbit.tensor import all_gather, writes
 from lowbit.tensor.quantized import QuantizedTensor, plain
 
@@ -155,10 +155,9 @@ def quantize(
         >>> lowbit.quantize(torch.randn(8, 128), "nf4").stored_bytes
         576
     """
-    chosen = WeightFormat(format, block_size, zero_point)
-    residual_bits = residual_bits_for(chosen.codec, residual_bits)
+    chosen = WeightFormat(format, block_size, zero_point, residual_bits)
     storage = checked_storage(chosen, tensor, "The tensor")
-    return QuantizedWeight._from_values(tensor.detach(), storage, noise_key(seed), residual_bits)
+    return QuantizedWeight._from_values(tensor.detach(), storage, noise_key(seed), chosen.residual_bits)
 
 
 def checked_storage(format: WeightFormat, tensor: Tensor, name: str) -> Storage:

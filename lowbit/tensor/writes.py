@@ -13,8 +13,8 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from lowbit import compat
 from lowbit.formats.layout import Region
-from lowbit.kernels.convert import convert_under_held_scales, decode
-from lowbit.kernels.residuals import with_residual
+from lowbit.kernels.library.conversions import convert_under_held_scales, decode
+from lowbit.kernels.library.residuals import with_residual
 from lowbit.notices import warn_once
 from lowbit.tensor.payload import Payload
 

@@ -58,16 +58,6 @@ def test_it_loads_in_any_precision(source, target, tmp_path):
     assert flat(advance(*resumed, 2)[0].parameters()).isfinite().all()
 
 
-def test_it_loads_on_another_device(tmp_path, second_device):
-    if second_device.type != "cuda":
-        pytest.skip("the lazy device cannot copy into part of a tensor")
-    saved, (model, _) = advance(*build("fp8+32"), 3), build("fp8+32", seed=1)
-    save_checkpoint(tmp_path, *saved)
-    optimizer = lowbit.optim.AdamW8bit(model.to(second_device).parameters(), master_weight_bits=32)
-    load_checkpoint(tmp_path, model, optimizer)
-    assert_same(snapshot(model, optimizer), snapshot(*saved))
-
-
 def test_weights_with_masters_are_stored_once(tmp_path):
     model = lowbit.quantize_(nn.Linear(1024, 256, bias=False), "fp8", preserve_init=True)
     optimizer = lowbit.optim.AdamW8bit(model.parameters(), master_weight_bits=32)

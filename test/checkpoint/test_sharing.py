@@ -12,7 +12,7 @@ from helpers import ROOT, run_python
 from torch import nn
 
 from lowbit import load_checkpoint, save_checkpoint
-from lowbit.checkpoint import folder, sharing
+from lowbit.checkpoint import folder, leases
 
 
 def filled(number):
@@ -50,7 +50,7 @@ def no_locks(monkeypatch):
     def refuse(*_, **__):
         raise OSError(errno.ENOLCK, "No locks available")
 
-    monkeypatch.setattr(sharing.FileLock, "acquire", refuse)
+    monkeypatch.setattr(leases.FileLock, "acquire", refuse)
 
 
 @pytest.mark.parametrize("moment", ["append", "flush", "check_sizes", "commit", "flush_folder"])

@@ -18,7 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import lowbit
 from lowbit import compat
 from lowbit.formats.catalog import gradient_encoding
-from lowbit.nn.collectives import Collectives
+from lowbit.nn.eight_bit_collectives import Collectives
 
 KINDS = ["fsdp2", "replicas", "replicate", "ddp", "ddp views"]  # "replicas" is HSDP with shards of one rank
 NCCL_DTYPES = {torch.uint8, torch.int8, torch.int32, torch.int64, torch.float16, torch.bfloat16, torch.float32}

@@ -81,7 +81,7 @@ def a_head_in_the_file_is_tied_only_if_it_equals_the_embedding(path, differs):
 
 @scenario(["plain", "converted", "int4"], worlds=[2])
 def only_one_whole_matrix_is_alive_at_a_time(path, name):
-    from lowbit.integrations.load.source import Source
+    from lowbit.pretrained.load.source import Source
 
     folder, load, alive = folder_for(path, name), Source.load, []
 

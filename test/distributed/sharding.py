@@ -32,7 +32,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
 import lowbit
-from lowbit.kernels import orthogonal
+from lowbit.kernels.library import newton_schulz
 from lowbit.optim import AdamW8bit, Muon8bit
 
 
@@ -233,7 +233,7 @@ def muon_orthogonalises_each_matrix_whole_and_once(path, recipe):
         return build(recipe, mesh, optimizer=lambda params: Muon8bit(params, master_weight_bits=RECIPES[recipe][2]))
 
     sharded, resumed = start(line()), start(line())
-    with mock.patch.object(orthogonal, "newton_schulz", wraps=orthogonal.newton_schulz) as iteration:
+    with mock.patch.object(newton_schulz, "newton_schulz", wraps=newton_schulz.newton_schulz) as iteration:
         push(*sharded, 2)
     dist.all_reduce(calls := torch.tensor(iteration.call_count))
     assert calls == 2 * 3

@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lowbit import QuantizedState
-from lowbit.kernels.convert import convert
 from lowbit.kernels.job import Noise
+from lowbit.kernels.library.conversions import convert
 
 quantize = QuantizedState.from_tensor
 finite_blocks = st.lists(st.floats(width=32, allow_nan=False, allow_infinity=False), min_size=1, max_size=70)

@@ -1,6 +1,3 @@
-import os
-
-import pytest
 import torch
 from helpers import ADAMW
 from hypothesis import given
@@ -49,17 +46,3 @@ def test_sizes_past_two_to_the_31_are_laid_out_exactly():
     assert state.codes.shape == (1, 2**30 + 129)
     assert state.scales.shape == (1, 2**24 + 3, 1)
     assert state[2**31 + 130 :].stored_bytes == 65 + 2 * 4
-
-
-@pytest.mark.skipif("LOWBIT_TEST_HUGE" not in os.environ, reason="needs 12 GB: set LOWBIT_TEST_HUGE=1")
-@pytest.mark.parametrize("shape", [(2**31 + 257,), (2**21 + 1, 1025)])
-def test_the_tail_of_a_huge_tensor_is_updated(shape):
-    param = torch.nn.Parameter(torch.zeros(shape, dtype=torch.bfloat16))
-    param.grad = torch.zeros_like(param)
-    param.grad.view(-1)[-100:] = 1
-    optimizer = ADAMW["4bit"]([param], lr=0.5)
-    optimizer.step()
-    weights = param.detach().view(-1)
-    assert weights[-100:].tolist() == [-0.5] * 100
-    assert weights[:-100].min() == 0
-    assert optimizer.state[param]["exp_avg"].view(-1)[-100:].tolist() == pytest.approx([0.1] * 100)

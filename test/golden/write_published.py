@@ -7,7 +7,7 @@ from helpers import exact
 from safetensors.torch import save_file
 
 import lowbit
-from lowbit.formats.published import PUBLISHED_CODECS
+from lowbit.formats.catalog import PUBLISHED_CODECS
 from lowbit.formats.schemes import Scheme, storage_for
 from lowbit.kernels.backends import use_backend
 from lowbit.tensor import access

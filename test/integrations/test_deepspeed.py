@@ -1,6 +1,5 @@
 """DeepSpeed changes what other libraries import, so CI installs it for this file alone."""
 
-import importlib.util
 import subprocess
 import sys
 
@@ -28,8 +27,6 @@ assert losses[2] < losses[1] < losses[0]
 
 
 def run(folder, name="AdamW8bit", stage=1, first=""):
-    if not importlib.util.find_spec("deepspeed"):
-        pytest.skip("DeepSpeed is not installed")
     command = [sys.executable, "-c", SCRIPT, folder / "store", name, str(stage), first]
     return subprocess.run(command, capture_output=True, text=True, check=False)
 

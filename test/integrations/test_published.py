@@ -313,7 +313,7 @@ def test_what_cannot_be_loaded_is_refused_by_name_before_a_weight_is_read(messag
         (folder / "model.safetensors").rename(folder / "model.gguf")
     else:
         (folder / "model.safetensors").write_bytes((folder / "model.safetensors").read_bytes()[:-9])
-    monkeypatch.delattr(lowbit.integrations.load.source.Source, "load")
+    monkeypatch.delattr(lowbit.pretrained.load.source.Source, "load")
     with pytest.raises((NotImplementedError, ValueError), match=message):
         lowbit.load_pretrained(folder)
 

@@ -20,9 +20,8 @@ from helpers import assert_same, exact, largest_tensor_made, relative_error, run
 from tiny_trainer import TEXTS, llama, tokenizer, trainer_for
 
 import lowbit
-from lowbit.integrations.recipe import saving
-from lowbit.integrations.recipe.trl import lean_loss
-from lowbit.integrations.transformers import LowbitCallback
+from lowbit.integrations.transformers import LowbitCallback, checkpoints
+from lowbit.integrations.trl import lean_loss
 from lowbit.optim.step.base import unwrapped
 from lowbit.tensor import QuantizedWeight
 
@@ -286,6 +285,13 @@ def test_trl(kind, tmp_path):
         assert [x[key] for x in ours[:4]] == pytest.approx([x[key] for x in stock[:4]], rel=0.03)
 
 
+def test_a_release_of_trl_with_another_loss_keeps_it_and_says_so_once(monkeypatch):
+    monkeypatch.delattr(pytest.importorskip("trl.trainer.utils"), "_ChunkedLogProbFunction", raising=False)
+    with pytest.warns(UserWarning, match="cannot replace the loss") as seen:
+        lean_loss(), lean_loss()
+    assert len(seen) == 1
+
+
 @pytest.mark.parametrize(("temperature", "softcap", "scale"), [(1.0, None, 1.0), (0.7, 3.0, 1.5)])
 def test_the_lean_loss_is_trls(temperature, softcap, scale, monkeypatch):
     utils = pytest.importorskip("trl.trainer.utils")
@@ -350,7 +356,7 @@ def test_importing_lowbit_patches_no_trainer():
     run_python("""
         import transformers
         before = dict(vars(transformers.Trainer))
-        import lowbit, lowbit.cli, lowbit.integrations.recipe.trainer
+        import lowbit, lowbit.cli, lowbit.integrations.transformers.trainer
         assert dict(vars(transformers.Trainer)) == before
     """)
 
@@ -440,4 +446,4 @@ def test_a_subclass_may_have_a_save_model_of_its_own_and_gradients_may_stay_plai
 def test_the_fingerprint_of_a_checkpoint_stays_as_it_was_released(tmp_path):
     (tmp_path / "model.safetensors").write_bytes(data := bytes(range(251)) * 8192)
     samples = b"".join(data[start : start + 1024] for start in range(0, len(data), len(data) // 1024))
-    assert saving._fingerprint_of(tmp_path) == str(zlib.crc32(samples))
+    assert checkpoints._fingerprint_of(tmp_path) == str(zlib.crc32(samples))

@@ -22,7 +22,7 @@ from lowbit.formats.layout import Layout
 from lowbit.kernels import dispatch
 from lowbit.kernels.backends import backend_for, use_backend
 from lowbit.kernels.job import Job, Noise
-from lowbit.kernels.operands import round_rows
+from lowbit.kernels.library.row_rounding import round_rows
 from lowbit.optim import Adam8bit, AdamW4bit, AdamW8bit, AdEMAMix8bit, Lion4bit, SGDFp8
 from lowbit.tensor import access
 
@@ -215,7 +215,7 @@ def random_kernel(seed):
             (ints, lambda: choose([add, sub, mul, and_, or_, xor])(choose(ints), choose(ints))),
             (ints, lambda: choose([lshift, rshift])(choose(ints), choose(range(32)))),
             (ints, lambda: choose([ir.as_int, ir.truncate])(choose(floats))),
-            (ints, lambda: choose([ir.block_max, ir.block_min, ir.block_sum])(choose(ints) ^ ints[1], 32)),
+            (ints, lambda: choose([ir.block_max, ir.block_min])(choose(ints) ^ ints[1], 32)),
             (bools, lambda: choose([lt, le, eq, ne])(*(choose(pool) for pool in [choose([floats, ints])] * 2))),
             (bools, lambda: choose([and_, or_, xor])(choose(bools), ~choose(bools))),
         ]

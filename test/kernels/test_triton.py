@@ -7,8 +7,9 @@ from helpers import ROOT, run_python
 
 pytest.importorskip("triton", minversion="3.6")
 
-from benchmarks.gpu_code import MAIN_KERNELS, machine_code_of  # noqa: E402
-from benchmarks.machine_code import ordinary_path  # noqa: E402
+from benchmarks.gpu.compiled_kernels import MAIN_KERNELS, machine_code_of  # noqa: E402
+from benchmarks.gpu.machine_code import ordinary_path  # noqa: E402
+from benchmarks.gpu.product_traffic import traffic_of  # noqa: E402
 from lowbit.ir import Op  # noqa: E402
 
 INTERPRETED = {"TRITON_INTERPRET": "1", "LOWBIT_BACKEND": "triton", "CUDA_VISIBLE_DEVICES": ""}
@@ -87,3 +88,9 @@ def test_a_faulty_spelling_gives_way_to_the_next_fused_one():
     output = run_python(code, **INTERPRETED)
     assert output.count("(PTX) does not compile or run") == 1
     assert "Plain PyTorch" not in output
+
+
+@pytest.mark.parametrize("matmul", ["int8", "fp8"])
+def test_a_layer_reads_its_input_and_its_gradient_twice_and_writes_each_layout_once(matmul):
+    tokens, width = 4096, 256
+    assert 12 * tokens * width < sum(traffic_of(matmul, width, tokens)) < 12 * tokens * width + 14 * width**2

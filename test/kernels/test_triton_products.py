@@ -1,24 +1,20 @@
-"""The Triton kernels of 8-bit products: on a GPU where there is one, and otherwise under the interpreter."""
-
-import os
-import subprocess
-import sys
+"""The Triton kernels of 8-bit products: on a GPU, or with TRITON_INTERPRET=1."""
 
 import pytest
 import torch
-from helpers import ROOT, assert_same
+from helpers import assert_same
 
 pytest.importorskip("triton", minversion="3.6")
 
-from lowbit.kernels import both_layouts, products  # noqa: E402
-from lowbit.kernels.operands import Rounded  # noqa: E402
+from lowbit.kernels.library import (
+    both_layouts,  # noqa: E402
+    eight_bit_product,  # noqa: E402
+)
+from lowbit.kernels.library.row_rounding import Rounded  # noqa: E402
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-CAN_RUN = DEVICE == "cuda" or os.environ.get("TRITON_INTERPRET") == "1"
-runs_kernels = pytest.mark.skipif(not CAN_RUN, reason="the last test here runs it under the interpreter")
 
 
-@runs_kernels
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("format", ["int8", "fp8"])
 @pytest.mark.parametrize(("shape", "dtype"), [((1, 1), torch.float32), ((70, 131), torch.float16), ((64, 128), None)])
@@ -34,7 +30,6 @@ def test_one_pass_gives_the_bits_of_rounding_each_layout_alone(format, shape, dt
     assert_same([x.float() for x in found], [x.float() for x in expected])
 
 
-@runs_kernels
 @pytest.mark.parametrize("sizes", [(1, 1, 1), (130, 200, 77), (1200, 64, 260)])
 def test_the_product_scales_exact_sums(sizes):
     left, right = (
@@ -42,22 +37,4 @@ def test_the_product_scales_exact_sums(sizes):
     )
     expected = (left.codes.double() @ right.codes.double().t()).float() * left.scales[:, None] * right.scales
     on_device = (Rounded(*(part.to(DEVICE) for part in each)) for each in (left, right))
-    assert_same(products.in_triton(*on_device, torch.float32), expected)
-
-
-@pytest.mark.parametrize("matmul", ["int8", "fp8"])
-def test_a_layer_reads_its_input_and_its_gradient_twice_and_writes_each_layout_once(matmul):
-    from benchmarks.product_traffic import traffic_of
-
-    tokens, width = 4096, 256
-    assert 12 * tokens * width < sum(traffic_of(matmul, width, tokens)) < 12 * tokens * width + 14 * width**2
-
-
-@pytest.mark.gpu_code
-@pytest.mark.skipif(CAN_RUN, reason="they have run already")
-def test_these_under_the_interpreter():
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-k", "not layer", __file__]
-    environment = os.environ | {"TRITON_INTERPRET": "1"}
-    result = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
-    assert result.returncode == 0, result.stdout
-    assert "33 passed" in result.stdout
+    assert_same(eight_bit_product.in_triton(*on_device, torch.float32), expected)

@@ -13,11 +13,11 @@ triton = pytest.importorskip("triton", minversion="3.0")
 from triton.backends.compiler import GPUTarget  # noqa: E402
 
 import lowbit  # noqa: E402
-from benchmarks.gpu_code import compile_program  # noqa: E402
-from benchmarks.stub_driver import SM_90, HostWaits, stub_driver, stubbed_triton  # noqa: E402
-from lowbit.kernels.triton import products  # noqa: E402
-from lowbit.kernels.triton.compiler import VERSION  # noqa: E402
+from benchmarks.gpu.compiled_kernels import compile_program  # noqa: E402
+from benchmarks.gpu.stub_driver import SM_90, HostWaits, stub_driver, stubbed_triton  # noqa: E402
+from lowbit.kernels.library import eight_bit_triton  # noqa: E402
 from lowbit.kernels.triton.dialects import PORTABLE  # noqa: E402
+from lowbit.kernels.triton.jit import VERSION  # noqa: E402
 from lowbit.kernels.triton.tiling import Rows  # noqa: E402
 from lowbit.optim import AdamW4bit, AdamW8bit  # noqa: E402
 
@@ -137,11 +137,11 @@ def test_the_kernels_of_8_bit_products_compile_to_tensor_core_instructions(arch,
     def launch(kernel, grid, *arguments, **options):
         compiled.append(kernel.warmup(*arguments, grid=grid, enable_fp_fusion=False, **options))
 
-    monkeypatch.setattr(products, "launch", launch)
+    monkeypatch.setattr(eight_bit_triton, "launch", launch)
     matrix, factors = torch.empty(256, 256, dtype=torch.bfloat16), torch.empty(256)
     with stub_driver(GPUTarget("cuda", arch, 32)):
-        products.round_both(matrix, None, None, True, 448.0)
-        codes = products.round_both(matrix, factors, factors, True, 127.0)[0]
-        products.multiply(codes, factors, codes, factors, torch.bfloat16)
+        eight_bit_triton.round_both(matrix, None, None, True, 448.0)
+        codes = eight_bit_triton.round_both(matrix, factors, factors, True, 127.0)[0]
+        eight_bit_triton.multiply(codes, factors, codes, factors, torch.bfloat16)
     assert all(each.asm["cubin"] for each in compiled)
     assert re.search(r"mma.*\.s32\.s8\.s8", compiled[-1].asm["ptx"])

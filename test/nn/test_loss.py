@@ -85,3 +85,12 @@ def test_targets_of_every_integer_dtype(dtype, classes, ignore_index):
     torch.testing.assert_close(
         lowbit.linear_cross_entropy(hidden, weight, targets, ignore_index=ignore_index), expected
     )
+
+
+def test_it_sees_the_served_value_of_a_trained_head():
+    head, hidden = lowbit.quantize_(torch.nn.Linear(128, 64, bias=False), "nf4"), torch.randn(8, 128)
+    head(hidden).sum().backward()
+    torch.optim.SGD(head.parameters()).step()
+    targets = torch.arange(8)
+    expected = torch.nn.functional.cross_entropy(head(hidden), targets)
+    torch.testing.assert_close(lowbit.linear_cross_entropy(hidden, head.weight, targets), expected)

@@ -13,9 +13,9 @@ from torch.utils.checkpoint import checkpoint
 
 import lowbit
 from lowbit import compat
-from lowbit.kernels import product_speed, products
 from lowbit.kernels.backends import use_backend
-from lowbit.kernels.operands import CODE_DTYPES, round_rows
+from lowbit.kernels.library import eight_bit_product, eight_bit_speed
+from lowbit.kernels.library.row_rounding import CODE_DTYPES, round_rows
 from lowbit.tensor import access
 
 pytestmark = pytest.mark.filterwarnings("ignore:lowbit has no fast")
@@ -26,9 +26,9 @@ LIMIT = {"int8": 0.015, "fp8": 0.04}
 
 @pytest.fixture(autouse=True)
 def _choose_anew():
-    products._product_for.cache_clear()
+    eight_bit_product._product_for.cache_clear()
     yield
-    products._product_for.cache_clear()
+    eight_bit_product._product_for.cache_clear()
 
 
 def layers(matmul, format="int12", sizes=(300, 200), kind=nn.Linear):
@@ -77,8 +77,8 @@ def test_rows_are_rounded_to_nearest_on_every_back_end(matmul, source):
 def test_pytorchs_products_take_any_shape_and_give_what_fp32_does(matmul, sizes, monkeypatch):
     (layer, _), inputs = layers(matmul, sizes=sizes[1:]), torch.randn(sizes[1], sizes[0]).t()
     found = []
-    for product in (products.in_8_bits, products.in_fp32):
-        monkeypatch.setattr(products, "_product_for", lambda *_, product=product: product)
+    for product in (eight_bit_product.in_8_bits, eight_bit_product.in_fp32):
+        monkeypatch.setattr(eight_bit_product, "_product_for", lambda *_, product=product: product)
         found.append(results(layer, inputs))
     monkeypatch.undo()
     torch.testing.assert_close(*found)
@@ -87,7 +87,7 @@ def test_pytorchs_products_take_any_shape_and_give_what_fp32_does(matmul, sizes,
 @needs_products
 def test_a_long_sum_does_not_overflow():
     ones = round_rows(torch.ones(1, 140_000), "int8")
-    assert products.in_8_bits(ones, ones, torch.float32).item() == pytest.approx(140_000)
+    assert eight_bit_product.in_8_bits(ones, ones, torch.float32).item() == pytest.approx(140_000)
 
 
 @needs_products
@@ -109,10 +109,10 @@ def test_the_calls_are_what_cuda_takes(matmul, sizes, monkeypatch):
     monkeypatch.setattr(compat, "fp8_product", checked)
 
     def on_meta(left, right, dtype):
-        products.in_8_bits(*(type(each)(*(part.to("meta") for part in each)) for each in (left, right)), dtype)
-        return products.in_fp32(left, right, dtype)
+        eight_bit_product.in_8_bits(*(type(each)(*(part.to("meta") for part in each)) for each in (left, right)), dtype)
+        return eight_bit_product.in_fp32(left, right, dtype)
 
-    monkeypatch.setattr(products, "_product_for", lambda *_: on_meta)
+    monkeypatch.setattr(eight_bit_product, "_product_for", lambda *_: on_meta)
     results(layers(matmul, sizes=sizes[1:])[0], torch.randn(sizes[:2]))
     monkeypatch.undo()
     assert calls == [(CODE_DTYPES[matmul],) * 2 + (torch.bfloat16,) * (matmul == "fp8")] * 3
@@ -178,7 +178,9 @@ def test_dtypes_are_those_of_the_ordinary_layer(matmul, how):
 
 @pytest.mark.parametrize("trains", [False, True])
 def test_the_weight_is_never_decoded_and_the_input_is_kept_in_8_bits_if_at_all(trains, monkeypatch):
-    monkeypatch.setattr(products, "_product_for", lambda *_: lambda a, b, dtype: torch.ones(len(a.codes), len(b.codes)))
+    monkeypatch.setattr(
+        eight_bit_product, "_product_for", lambda *_: lambda a, b, dtype: torch.ones(len(a.codes), len(b.codes))
+    )
     layer, saved = layers("int8", "nf4", (1024, 512))[0].requires_grad_(trains), []
     inputs = torch.randn(4, 1024, requires_grad=True)
     monkeypatch.setattr(lowbit.QuantizedTensor, "dequantize", None)
@@ -200,8 +202,8 @@ def network(matmul, seed=0):
 @each_matmul
 @pytest.mark.parametrize("how", ["checkpoint", "reentrant", "aot_eager", "inductor"])
 def test_checkpointing_and_compiling_change_nothing(matmul, how):
-    if how in ("aot_eager", "inductor") and (torch.__version__ < "2.6" or (matmul, how) == ("fp8", "inductor")):
-        pytest.skip("PyTorch is too old, or int8 covers it")
+    if how in ("aot_eager", "inductor") and torch.__version__ < "2.6":
+        pytest.skip("PyTorch is too old")
     model, inputs = network(matmul), torch.randn(2, 9, 128, requires_grad=True)
 
     def gradients(call):
@@ -329,9 +331,9 @@ def test_a_packed_folder_records_the_products_that_the_model_has_now(tmp_path):
 @pytest.mark.parametrize("is_slower", [False, True])
 def test_a_product_that_is_slower_than_the_ordinary_one_says_so_once(is_slower, monkeypatch, recwarn):
     times = itertools.cycle([2.0 if is_slower else 0.5, 1.0])
-    monkeypatch.setattr(product_speed, "_seconds", lambda call, _: (call(), next(times))[1])
-    monkeypatch.setattr(product_speed, "_FEWEST_MULTIPLICATIONS", 1)
-    monkeypatch.setattr(product_speed, "_settled", set())
+    monkeypatch.setattr(eight_bit_speed, "_seconds", lambda call, _: (call(), next(times))[1])
+    monkeypatch.setattr(eight_bit_speed, "_FEWEST_MULTIPLICATIONS", 1)
+    monkeypatch.setattr(eight_bit_speed, "_settled", set())
     monkeypatch.setattr(compat, "has_fast_product", lambda *_: True)
     layer, inputs = layers("int8")[0], torch.randn(77, 300)
     random_state = torch.get_rng_state()

@@ -12,7 +12,7 @@ from torch import nn
 import lowbit
 from lowbit.optim import AdamW8bit, SGD8bit
 from lowbit.optim.params import param_ranges
-from lowbit.optim.step import plan
+from lowbit.optim.step import fused_step
 from lowbit.optim.step.control import GradientControl
 from lowbit.optim.step.driver import step_params
 
@@ -83,7 +83,7 @@ def test_a_step_after_an_edit_is_that_of_a_fresh_plan(name):
             if step == 2 or name == "quantized":
                 EDITS[name](optimizer, params_of(optimizer)[0])
             if not keeps_plan:
-                plan.plans_of(optimizer).clear()
+                fused_step.plans_of(optimizer).clear()
             optimizer.zero_grad()
             train(optimizer, 1, step)
         return params_of(optimizer), [optimizer.state[param] for param in params_of(optimizer)]
@@ -97,7 +97,7 @@ def planned_in(steps, optimizer, absent=lambda step: ()):
         for position, param in enumerate(params_of(optimizer)):
             param.grad = None if position in absent(step) else gradient(param.shape, step, position)
             held.append(param.grad)  # so that each new gradient has a new address
-        with mock.patch.object(plan, "noise_for", wraps=plan.noise_for) as spy:
+        with mock.patch.object(fused_step, "noise_for", wraps=fused_step.noise_for) as spy:
             optimizer.step()
         optimizer.param_groups[0]["lr"] *= 0.9
         counts.append(spy.call_count)

@@ -16,7 +16,7 @@ from lowbit import QuantizedState, quantize_optimizer_
 from lowbit.kernels import dispatch
 from lowbit.kernels.program import record
 from lowbit.optim.converted import routing
-from lowbit.optim.converted.recording import kernel, recorder
+from lowbit.optim.converted.recording import recorder, tape_kernel
 from lowbit.tracing import working_set
 
 SHAPES = [(64, 128), (17, 301), (4096,), (33,)]
@@ -26,7 +26,7 @@ STYLES = {}
 @pytest.fixture(autouse=True)
 def _one_parameter_at_a_time(monkeypatch):
     monkeypatch.setattr(working_set, "MOST_ELEMENTS", 1)
-    monkeypatch.setattr(kernel, "_kernels_of", {})
+    monkeypatch.setattr(tape_kernel, "_kernels_of", {})
 
 
 class Styled(torch.optim.Optimizer):
@@ -226,8 +226,8 @@ def test_changing_numbers_compile_nothing():
 
 def test_a_step_that_never_settles_stops_compiling_and_gives_the_same_bits(monkeypatch):
     expected = train(start("schedules_and_branches", "8bit"), 6)
-    monkeypatch.setattr(kernel, "_kernels_of", {})
-    monkeypatch.setattr(kernel, "MOST_KERNELS", 1)
+    monkeypatch.setattr(tape_kernel, "_kernels_of", {})
+    monkeypatch.setattr(tape_kernel, "MOST_KERNELS", 1)
     with pytest.warns(UserWarning, match="never settles"):
         assert_same(params_of(train(start("schedules_and_branches", "8bit"), 6)), params_of(expected))
 
@@ -428,7 +428,7 @@ def test_a_stock_class_is_recorded_once_for_parameters_of_a_kind_and_gives_the_s
         optimizer.step()
         with (
             mock.patch.object(recorder, "as_kernel", wraps=recorder.as_kernel) as recorded,
-            mock.patch.object(kernel, "run_all", wraps=kernel.run_all) as launched,
+            mock.patch.object(tape_kernel, "run_all", wraps=tape_kernel.run_all) as launched,
         ):
             train(optimizer, 1, 3)
         return recorded.call_count, launched.call_count, params, train(optimizer, 4, 4).state_dict()["state"]

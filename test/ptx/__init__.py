@@ -10,10 +10,10 @@ from unittest import mock
 import torch
 from triton.backends.compiler import GPUTarget
 
-from benchmarks.stub_driver import stub_driver
+from benchmarks.gpu.stub_driver import stub_driver
 from lowbit.kernels import backends
 from lowbit.kernels import triton as backend
-from lowbit.kernels.triton import compiler
+from lowbit.kernels.triton import jit
 from ptx.machine import Machine
 from ptx.memory import GlobalMemory
 from ptx.parser import parse
@@ -33,7 +33,7 @@ def emulated_gpu(arch, edit=str):
         return address_of(tensor)
 
     def launcher(kernel, device, options):
-        compiled = compiler.compile_kernel(kernel, options)
+        compiled = jit.compile_kernel(kernel, options)
         code = parse(edit(compiled.asm["ptx"]))
         return functools.partial(_launch, code, 32 * compiled.metadata.num_warps)
 
@@ -43,7 +43,7 @@ def emulated_gpu(arch, edit=str):
     with (
         stub_driver(GPUTarget("cuda", arch, 32)),
         mock.patch.object(torch.Tensor, "data_ptr", data_ptr),
-        mock.patch.object(compiler, "launcher", launcher),
+        mock.patch.object(jit, "launcher", launcher),
         mock.patch.object(backends, "_choose", choose),
         mock.patch.object(backend, "_kernels", _kernels.setdefault((arch, edit), {})),
         mock.patch.object(_launch, "grids", launches, create=True),

@@ -14,7 +14,7 @@ TYPES = {"float": FLOAT, "int": INT32, "bool": ir.IntType(1)}
 
 _INTEGER_OPERATIONS = {Op.AND: "and_", Op.OR: "or_", Op.SHR: "ashr"}
 _COMPARISONS = {Op.LESS: "<", Op.AT_MOST: "<=", Op.EQUAL: "=="}
-_REDUCTIONS = {"max": "smax", "min": "smin", "sum": "add", "and": "and"}
+_REDUCTIONS = {"max": "smax", "min": "smin", "and": "and"}
 _CASTS = {Op.AS_INT: "bitcast", Op.AS_FLOAT: "bitcast", Op.TO_FLOAT: "sitofp", Op.TRUNCATE: "fptosi"}
 
 
@@ -73,9 +73,7 @@ class Lanes:
         return getattr(builder, f"f{op.value}" if on_floats else _INTEGER_OPERATIONS.get(op, op.value))(*args)
 
     def combine(self, how: str, left: ir.Value, right: ir.Value) -> ir.Value:
-        """The "max", "min" or "sum" of two integers."""
-        if how == "sum":
-            return self.builder.add(left, right)
+        """The "max" or "min" of two integers."""
         return self.builder.select(self.builder.icmp_signed(">" if how == "max" else "<", left, right), left, right)
 
     def fold(self, how: str, vector: ir.Value, count: int) -> ir.Value:

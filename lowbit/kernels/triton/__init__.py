@@ -12,14 +12,14 @@ from torch import Tensor
 from lowbit.kernels import trial
 from lowbit.kernels.job import Job
 from lowbit.kernels.program import Program
-from lowbit.kernels.triton import compiler
+from lowbit.kernels.triton import jit
 from lowbit.kernels.triton.dialects import Dialect
 from lowbit.kernels.triton.tiling import ALIGNMENT, Rows, Tiling, Variant, rows_of, tiling_of
 from lowbit.notices import warn_once
 
 _MOST_GRID_ROWS = 65535
 
-obstacle = compiler.obstacle
+obstacle = jit.obstacle
 
 
 class _Kernel(NamedTuple):
@@ -110,7 +110,7 @@ def _grids(falling_counts: list[int]) -> list[list[int]]:
 @functools.cache
 def _entry_launcher(size: int, device: torch.device) -> Callable[..., None]:
     with _compiling:
-        return compiler.launcher(compiler.entry_writer(size), device, {})
+        return jit.launcher(jit.entry_writer(size), device, {})
 
 
 def _kernel(program: Program, variant: Variant, device: torch.device) -> _Kernel | None:
@@ -126,7 +126,7 @@ def _kernel(program: Program, variant: Variant, device: torch.device) -> _Kernel
 
 def _first_sound_kernel(program: Program, variant: Variant, device: torch.device) -> _Kernel | None:
     """Try each kernel on each device once, against the reference, before it touches real weights."""
-    dialects = compiler.dialects_on(device)
+    dialects = jit.dialects_on(device)
     for dialect in dialects:
         outcome = _tried(program, variant, device, dialect)
         if isinstance(outcome, _Kernel):
@@ -155,10 +155,10 @@ def _tried(program: Program, variant: Variant, device: torch.device, dialect: Di
     )
     try:
         source, options = (
-            compiler.kernel_for(program, variant, dialect),
-            compiler.options_for(program, variant, dialect),
+            jit.kernel_for(program, variant, dialect),
+            jit.options_for(program, variant, dialect),
         )
-        kernel = _Kernel(tiling, variant, device, compiler.launcher(source, device, options))
+        kernel = _Kernel(tiling, variant, device, jit.launcher(source, device, options))
         return kernel if trial.agrees_with_reference(launch_all, program, device, layouts) else "gives wrong results"
     except torch.cuda.OutOfMemoryError:
         raise
@@ -188,7 +188,7 @@ def _address(tensor: Tensor | None) -> int:
 
 
 def _is_capturing(device: torch.device) -> bool:
-    if device.type != "cuda" or compiler.IS_INTERPRETED:
+    if device.type != "cuda" or jit.IS_INTERPRETED:
         return False
     with torch.cuda.device(device):
         return torch.cuda.is_current_stream_capturing()

@@ -17,7 +17,7 @@ from lowbit.kernels.triton.dialects import Dialect
 from lowbit.kernels.triton.tiling import ALIGNMENT, Rows, Tiling, late_reductions
 
 _TYPES = {4: "tl.uint8", 8: "tl.uint8", 16: "tl.uint16", 32: "tl.int32"}
-_COMBINATIONS = {"max": "tl.maximum({}, {})", "min": "tl.minimum({}, {})", "sum": "{} + {}"}
+_COMBINATIONS = {"max": "tl.maximum({}, {})", "min": "tl.minimum({}, {})"}
 _SAME_SHAPES = (Op.FMA, Op.DIV)  # these do not broadcast by themselves
 
 

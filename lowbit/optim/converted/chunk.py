@@ -1,7 +1,5 @@
 """A parameter, or a chunk of one, as plain FP32 tensors that any optimizer's own `step` can work on."""
 
-from __future__ import annotations
-
 import copy
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Runs a class's own `step` on FP32 copies of as few values at a time as the class allows."""
 
-from __future__ import annotations
-
 import math
 from collections import defaultdict
 from typing import Any
@@ -14,7 +12,7 @@ from lowbit.kernels.chunks import chunk_size
 from lowbit.notices import warn_once
 from lowbit.optim.converted.aliases import note_aliases, restore_aliases
 from lowbit.optim.converted.chunk import Fp32Chunk, can_be_chunked
-from lowbit.optim.converted.store import ConvertedStore, count_rounding_step
+from lowbit.optim.converted.converted_store import ConvertedStore, count_rounding_step
 from lowbit.optim.params import Group, ParamRef, restrict_params
 from lowbit.optim.state.param_state import ParamState, is_plain_fp32
 from lowbit.optim.state.placement import is_offloaded

@@ -1,7 +1,5 @@
 """Which way a converted optimizer's own `step` runs."""
 
-from __future__ import annotations
-
 import copy
 import functools
 from collections.abc import Callable, Sequence
@@ -13,10 +11,10 @@ from torch import Tensor
 from lowbit import compat
 from lowbit.formats.catalog import MIN_QUANTIZED_SIZE
 from lowbit.notices import warn_once
+from lowbit.optim.converted.converted_store import ConvertedStore
 from lowbit.optim.converted.eager import eager_step
 from lowbit.optim.converted.recording.recorded_step import RecordedStep
 from lowbit.optim.converted.recording.repeats import by_kind, repeat_launches
-from lowbit.optim.converted.store import ConvertedStore
 from lowbit.optim.params import Group, ParamRange, ParamRef
 from lowbit.optim.state.spec import MASTER
 from lowbit.optim.step.driver import Step

@@ -42,7 +42,7 @@ _STOCK = {
     "Rprop": OptimizerTraits("chunk", ("step_size",), _NON_NEGATIVE),
     "RMSprop": OptimizerTraits("chunk", (), _NON_NEGATIVE, _keep_variance_positive, is_recordable=True),
 }
-# By the class's name. With these keys in 8 bits, `benchmarks.census` ends over 5% from the same class in FP32.
+# By the class's name. With these keys in 8 bits, `benchmarks.quality.census` ends over 5% from the same class in FP32.
 _SENSITIVE: dict[str, tuple[str, ...]] = {"AdamMini": ("m",), "DAdaptAdan": ("previous_grad",), "VSGD": ("bg",)}
 
 

@@ -19,12 +19,12 @@ from lowbit.interrupts import Deferral
 from lowbit.notices import warn_once
 from lowbit.optim.converted.traits import check_supported, traits_of
 from lowbit.optim.hooks.clipping import RunningClip
-from lowbit.optim.hooks.host_gradients import host_gradients_of
 from lowbit.optim.hooks.rehearsal import Rehearsal
 from lowbit.optim.params import ParamRange, ParamRef, param_refs, restrict_params
 from lowbit.optim.step.base import LowBitOptimizer, unwrapped
 from lowbit.optim.step.control import GradientControl
 from lowbit.optim.step.driver import step_params
+from lowbit.optim.step.offloaded_gradients import host_gradients_of
 from lowbit.tensor.hooks import GradientHooks, weakly
 from lowbit.tensor.writes import before_step
 

@@ -16,9 +16,9 @@ from torch import Tensor
 from lowbit import compat
 from lowbit.formats.layout import Layout
 from lowbit.ir import Expr, fma, is_finite, maximum, minimum, sqrt, where
-from lowbit.kernels.convert import FLOAT_DTYPES
 from lowbit.kernels.dispatch import run
 from lowbit.kernels.job import Job
+from lowbit.kernels.library.conversions import FLOAT_DTYPES
 from lowbit.kernels.trace import Slot, Trace
 from lowbit.optim.step.control import GradientControl
 from lowbit.optim.step.counters import next_count

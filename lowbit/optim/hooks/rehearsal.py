@@ -3,8 +3,6 @@
 An update cannot be undone, so this finds out what the loop does with its gradients before any is applied.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -14,7 +12,7 @@ from torch import Tensor
 from lowbit import compat
 from lowbit.formats.catalog import MIN_QUANTIZED_SIZE, gradient_encoding
 from lowbit.formats.noise import noise_key
-from lowbit.kernels.convert import FLOAT_DTYPES
+from lowbit.kernels.library.conversions import FLOAT_DTYPES
 from lowbit.optim.params import ParamRef
 from lowbit.tensor import access
 from lowbit.tensor.host_gradient import HostGradient

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from lowbit import compat
 from lowbit.formats.layout import Layout
-from lowbit.kernels.convert import convert
-from lowbit.kernels.masters import converted, exact_values, set_exact_values
+from lowbit.kernels.library.conversions import convert
+from lowbit.kernels.library.residuals import reconcile_master
+from lowbit.kernels.library.through_masters import converted, exact_values, set_exact_values
 from lowbit.kernels.packed import Packed
-from lowbit.kernels.residuals import reconcile_master
 from lowbit.notices import warn_once
 from lowbit.optim.params import ParamRef, noise_for
 from lowbit.optim.state.placement import pinned, state_device

@@ -12,10 +12,10 @@ from lowbit import compat
 from lowbit.formats.codec import Encoding
 from lowbit.formats.dtypes import dtype_name, dtype_named
 from lowbit.formats.layout import Layout, Region
-from lowbit.kernels.convert import convert
 from lowbit.kernels.dispatch import run
 from lowbit.kernels.job import Job, Noise, Operand
-from lowbit.kernels.masters import exact_values, set_exact_values
+from lowbit.kernels.library.conversions import convert
+from lowbit.kernels.library.through_masters import exact_values, set_exact_values
 from lowbit.kernels.packed import Packed
 from lowbit.kernels.trace import Slot, Trace
 from lowbit.optim.params import ParamRef, noise_for

@@ -1,7 +1,5 @@
 """Creates, converts, places and loads an optimizer's state. All of it lives in `optimizer.state`."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -13,9 +11,8 @@ from lowbit import compat
 from lowbit.formats.catalog import MIN_QUANTIZED_SIZE, state_encoding
 from lowbit.formats.codec import Encoding
 from lowbit.notices import warn_once
-from lowbit.optim import options
+from lowbit.optim import options, peer_options
 from lowbit.optim.params import Group, ParamRef, check_parameter, note_first_step
-from lowbit.optim.peers import options as peer_options
 from lowbit.optim.state import masters, storage
 from lowbit.optim.state.placement import is_offloaded, pinned, state_device, wait_for_offloaded_state
 from lowbit.optim.state.spec import MASTER, OWN_KEYS, ROUNDING_STEP, STEP, StateSpec

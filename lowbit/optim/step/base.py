@@ -1,7 +1,5 @@
 """What all low-bit optimizers share: the frame of a step, and loading."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -13,15 +11,15 @@ from torch import Tensor
 from lowbit import compat
 from lowbit.interrupts import deferring_interrupts
 from lowbit.kernels.backends import backend_for
-from lowbit.optim.hooks.host_gradients import host_gradients_of
 from lowbit.optim.params import Group, ParamRange, param_ranges, param_refs, renew_seed
-from lowbit.optim.peers.options import REMEMBERED_OVERRIDES, registered_for
+from lowbit.optim.peer_options import REMEMBERED_OVERRIDES, registered_for
 from lowbit.optim.state import masters
-from lowbit.optim.state.loading import Loader
+from lowbit.optim.state.loader import Loader
 from lowbit.optim.state.placement import wait_for_offloaded_state
 from lowbit.optim.state.store import LowBitStore, StateStore, StockStore
 from lowbit.optim.step.control import GradientControl
 from lowbit.optim.step.driver import Step, step_params
+from lowbit.optim.step.offloaded_gradients import host_gradients_of
 
 _SCALER_ATTRIBUTES = ("grad_scale", "found_inf")
 

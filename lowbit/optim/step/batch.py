@@ -1,7 +1,5 @@
 """Parameters of one group that one kernel steps together."""
 
-from __future__ import annotations
-
 import itertools
 import operator
 from collections.abc import Mapping, Sequence

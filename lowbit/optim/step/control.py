@@ -1,7 +1,5 @@
 """What clipping and loss scaling ask of a step."""
 
-from __future__ import annotations
-
 from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor

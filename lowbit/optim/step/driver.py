@@ -1,7 +1,5 @@
 """Runs every step, whichever way it computes: it checks, prepares, runs, and after a failure rolls back."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 

@@ -63,4 +63,5 @@ def docstring_of(cls: Any) -> str:
     summary, _, example = inspect.cleandoc(cls.__doc__).partition("\n\n")
     own = next(text for base in cls.__mro__ if (text := vars(base).get("__init__", cls.__init__).__doc__))
     shared = inspect.cleandoc(SharedOptions.__doc__ or "").replace("\n", "\n    ")
-    return "\n\n".join(filter(None, [summary, inspect.cleandoc(own), shared, example]))
+    example = example or f"Example:\n    >>> optimizer = lowbit.optim.{cls.__name__}(model.parameters(), lr=1e-4)"
+    return "\n\n".join([summary, inspect.cleandoc(own), shared, example])

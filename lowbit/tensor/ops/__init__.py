@@ -10,20 +10,19 @@ from lowbit import compat
 from lowbit.tensor.gradient import QuantizedGradient
 from lowbit.tensor.ops import (
     arithmetic,
-    assignment,
     collectives,
     copies,
+    eight_bit,
     fallback,
-    gradients,
     layers,
-    operands,
+    on_gradients,
     products,
     views,
 )
 from lowbit.tensor.quantized import QuantizedTensor
 
-_HANDLERS = arithmetic.HANDLERS | assignment.HANDLERS | collectives.HANDLERS | copies.HANDLERS | layers.HANDLERS
-_HANDLERS |= operands.HANDLERS | products.HANDLERS | views.HANDLERS
+_HANDLERS = arithmetic.HANDLERS | collectives.HANDLERS | copies.HANDLERS | layers.HANDLERS
+_HANDLERS |= eight_bit.HANDLERS | products.HANDLERS | views.HANDLERS
 
 
 @functools.cache
@@ -46,4 +45,4 @@ def handler_for(op: compat.Op) -> Callable[..., Any]:
 
 
 QuantizedTensor._handler_for = handler_for
-QuantizedGradient._handler_for = gradients.handler_for
+QuantizedGradient._handler_for = on_gradients.handler_for

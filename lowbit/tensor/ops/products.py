@@ -10,8 +10,7 @@ import torch
 from torch import Tensor
 
 from lowbit import compat
-from lowbit.kernels.chunks import chunk_size
-from lowbit.tensor.ops import slabs
+from lowbit.kernels.chunks import chunk_size, slabs_of
 from lowbit.tensor.ops.layers import note_layer, on_served_values, served
 from lowbit.tensor.quantized import QuantizedTensor, plain
 from lowbit.tensor.transposed import in_stored_order
@@ -58,14 +57,14 @@ def _multiply_in_slabs(
     size, right = _SLABS_PER_PRODUCT * chunk_size(right.device), in_stored_order(right)
     bias = None if bias is None else plain(bias).expand_as(result)
     if right.stride(0) < right.stride(1):  # transposed, as in a forward pass: each slab gives some of the columns
-        for part in slabs.slabs_of(right.t(), size):
+        for part in slabs_of(right.t(), size):
             decoded = served(right[:, part])
             result[:, part] = (
                 left @ decoded if bias is None else bias[:, part].addmm(left, decoded, beta=beta, alpha=alpha)
             )
         return result
     total = torch.zeros_like(result, dtype=torch.promote_types(result.dtype, torch.float32))
-    for part in slabs.slabs_of(right, size):
+    for part in slabs_of(right, size):
         total.add_(left[:, part] @ served(right[part]), alpha=alpha)
     return result.copy_(total.add_(bias, alpha=beta) if bias is not None and beta else total)
 

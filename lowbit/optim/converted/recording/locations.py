@@ -3,8 +3,6 @@
 In a trial nothing is changed in place, so that the step can still be given up.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 from torch import Tensor

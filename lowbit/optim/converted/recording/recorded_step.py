@@ -1,7 +1,5 @@
 """One call of a class's method, with proxies for its parameters and state."""
 
-from __future__ import annotations
-
 import contextlib
 import gc
 import types
@@ -15,15 +13,15 @@ from torch import Tensor
 from lowbit import compat
 from lowbit.optim.converted.aliases import note_aliases, restore_aliases
 from lowbit.optim.converted.chunk import check_untouched
-from lowbit.optim.converted.recording.kernel import run_launches
+from lowbit.optim.converted.converted_store import count_rounding_step
 from lowbit.optim.converted.recording.recorder import Recorder, without_proxies
-from lowbit.optim.converted.store import count_rounding_step
+from lowbit.optim.converted.recording.tape_kernel import run_launches
 from lowbit.optim.params import Group, ParamRef, restrict_params
 from lowbit.optim.state.param_state import ParamState, is_plain_fp32
 from lowbit.optim.state.spec import ROUNDING_STEP
 from lowbit.optim.step.caches import cache_of
 from lowbit.optim.step.driver import Step
-from lowbit.tracing import operators  # noqa: F401  (it gives proxies their operators)
+from lowbit.tracing import proxy_operators  # noqa: F401  (it gives proxies their operators)
 from lowbit.tracing.proxy import PlainTensors
 from lowbit.tracing.working_set import WorkingSet
 

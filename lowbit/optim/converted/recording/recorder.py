@@ -12,8 +12,8 @@ from torch import Tensor
 
 from lowbit import compat
 from lowbit.formats.catalog import MIN_QUANTIZED_SIZE
-from lowbit.optim.converted.recording.kernel import as_kernel
 from lowbit.optim.converted.recording.locations import GradientLocation, StateLocation, WeightLocation
+from lowbit.optim.converted.recording.tape_kernel import as_kernel
 from lowbit.optim.state import storage
 from lowbit.optim.state.param_state import ParamState
 from lowbit.optim.state.placement import is_offloaded

@@ -6,8 +6,8 @@ from typing import Any
 from torch import Tensor
 
 from lowbit import compat
-from lowbit.optim.converted.recording.kernel import Launch, run_launches
-from lowbit.optim.converted.store import count_rounding_step
+from lowbit.optim.converted.converted_store import count_rounding_step
+from lowbit.optim.converted.recording.tape_kernel import Launch, run_launches
 from lowbit.optim.params import ParamRef
 from lowbit.optim.state.param_state import ParamState
 from lowbit.optim.state.spec import OWN_KEYS

@@ -1,0 +1,1 @@
+"""Peaks of memory, and bytes that are stored or sent."""

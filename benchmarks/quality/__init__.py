@@ -1,0 +1,1 @@
+"""Loss and drift beside FP32."""

@@ -1,0 +1,1 @@
+"""How long a step, a layer and a whole model take."""

@@ -1,0 +1,1 @@
+"""Checkpoints of other libraries: loading, exporting, saving and merging. Importing this imports none of them."""

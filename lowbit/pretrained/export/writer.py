@@ -1,0 +1,277 @@
+"""Chooses an export's layout, and writes its folder."""
+
+import json
+import os
+import re
+import shutil
+from collections import deque
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import torch
+from torch import Tensor, nn
+
+from lowbit import compat
+from lowbit.checkpoint.drafts import drafting
+from lowbit.checkpoint.ranks import Ranks
+from lowbit.checkpoint.run_parts import Optimizers, Run
+from lowbit.nn.filters import has_inputs_first
+from lowbit.notices import warn_once
+from lowbit.pretrained.export import adapter, packing, values
+from lowbit.pretrained.export.skeleton import Skeleton, skeleton_of
+from lowbit.pretrained.export.summary import ExportReport
+from lowbit.pretrained.layouts import LAYOUTS, modelopt
+from lowbit.pretrained.layouts.interface import Config, PublishedLayout
+from lowbit.pretrained.load import source
+from lowbit.pretrained.safetensors_writer import write_shards
+from lowbit.pretrained.save_pretrained import FROM_BITSANDBYTES
+from lowbit.tensor import QuantizedWeight, access
+from lowbit.tensor.transposed import swapped, transposition_of
+
+PLAIN = "plain"
+_WEIGHTS = r"(diffusion_)?(pytorch_)?model(-\d{5}-of-\d{5,6})?\.(safetensors|bin)(\.index\.json)?"
+_MODEL_FILE = re.compile(rf"config\.json|{re.escape(modelopt.CONFIG_FILE)}|{_WEIGHTS}")
+
+
+def export(
+    model: nn.Module,
+    path: str | os.PathLike[str],
+    layout_name: str | None,
+    optimizer: Optimizers,
+    is_alone: bool = False,
+    state_dict: Mapping[str, Tensor] | None = None,
+) -> ExportReport:
+    """With `is_alone`, no other rank takes part. `state_dict` has values to write in place of the model's."""
+    if layout_name not in (None, PLAIN, *LAYOUTS):
+        raise ValueError(f"Unknown layout {layout_name!r}. Choose one of {', '.join(map(repr, [*LAYOUTS, PLAIN]))}.")
+    if os.path.isfile(path := os.path.expanduser(path)):
+        raise ValueError(f"{path} is a file. Name a folder.")
+    run = Run(model, optimizer)
+    if state_dict is not None:
+        run.entries = _with_values(run.entries, state_dict)
+    job = _Export(run, layout_name)
+    if not job.added:
+        adapter.refuse_earlier_adapter(path)
+    ranks, stream = Ranks(None, is_alone), job.tensors()
+    added = {name: values.plain(tensor) for name, tensor in job.added.items()}
+    with ranks.failing_together():
+        try:
+            if ranks.rank == 0:
+                job.write(Path(path), stream, added)
+        finally:  # the other ranks are waiting in its collectives
+            deque(stream if ranks.is_distributed else (), 0)
+    unpacked = {job.skeleton.owner(name) for name in job.report.unpacked} - {job.skeleton.head}
+    if job.layout and (unpacked or job.report.largest_error):
+        warn_once(f"lowbit cannot give {job.layout.name} these weights as they are. {job.report}")
+    return job.report
+
+
+def _with_values(entries: dict[str, Any], state: Mapping[str, Tensor]) -> dict[str, Any]:
+    if strange := entries.keys() ^ state.keys():
+        raise ValueError(f"The state dict and the model differ in {min(strange)!r}. Pass all of the model's entries.")
+    new: dict[int, Tensor] = {}  # tied weights stay one tensor
+    for name, own in entries.items():
+        value = state[name]
+        if isinstance(own, QuantizedWeight) and id(own) not in new:
+            rounded: Any = value if access.has_same_format(own, value) else access.in_format_of(own, value)
+            value = access.appearing_as(rounded, own.dtype)
+        new.setdefault(id(own), value)
+    return {name: new[id(own)] for name, own in entries.items()}
+
+
+def check(model: nn.Module) -> None:
+    """Raise if the model could not be given back in the layout that it came from."""
+    _Export(Run(model, None), None)
+
+
+def is_published(path: Path) -> bool:
+    return (path / "config.json").exists() and source.Source(path, "model", {}).layout is not None
+
+
+class _Export:
+    def __init__(self, run: Run, layout_name: str | None) -> None:
+        model: Any = run.model
+        model = model.get_base_model() if adapter.is_adapted(model) else model
+        self.run, self.skeleton = run, skeleton_of(model)
+        self.base, self.added, replaced = _parts_of(run, self.skeleton)
+        if offloaded := [name for name, tensor in self.base.items() if tensor.is_meta]:
+            raise ValueError(f"{offloaded[0]!r} is offloaded or has no values. Load the whole model on the CPU first.")
+        # These are taken as the file has them, (outputs, inputs), though the model's class has them the other way.
+        self.held_transposed = {name for name in self.base if _is_linear_now(model, self.skeleton, name)}
+        stored = {name: swapped(weight) for name, weight in self.base.items() if transposition_of(weight)}
+        self.base, self.held_transposed = self.base | stored, self.held_transposed | stored.keys()
+        self.source = _source_of(model, self.skeleton, layout_name)
+        packable = {name: tensor for name, tensor in self.base.items() if name not in replaced}
+
+        origin = self.source and self.source.layout
+        same = packing.as_in_source(self.skeleton, packable, self.source) if self.source and origin else None
+        if layout_name is None:
+            came_from = "bitsandbytes" if vars(model).get(FROM_BITSANDBYTES) else origin.name if origin else PLAIN
+            layout_name = came_from if same or came_from == PLAIN else self._exact_layout(packable, came_from)
+        self.is_as_source = bool(same and origin and origin.name == layout_name)
+        self.layout: PublishedLayout | None = None if layout_name == PLAIN else LAYOUTS[layout_name]()
+        self.plan: dict[str, packing.Packing] = {}
+        if self.layout:
+            if self.added and not self.layout.takes_adapters:
+                raise ValueError(f"PEFT cannot put an adapter on the layers of {layout_name}. {adapter.MERGE}")
+            own = same if self.is_as_source else None
+            self.plan = own or packing.for_layout(self.skeleton, packable, self.layout, self.held_transposed)
+            if not self.plan:
+                raise ValueError(
+                    f"This model has no quantized layer that its class could use in the form of {layout_name}. "
+                    'Quantize it first if it is plain. Otherwise try another layout, or "plain".'
+                )
+        else:
+            self.is_as_source = bool(self.source and self.source.headers and not origin)
+        self.schemes = {key.removesuffix(".weight"): each.scheme for each in self.plan.values() for key in each.pieces}
+        readers = self.layout.readers_of(self.schemes) if self.layout else "any server"
+        self.report = ExportReport(layout=layout_name, readers=readers)
+        self._has_wider_tensors = False
+
+    def _exact_layout(self, weights: dict[str, Tensor], preferred: str) -> str:
+        """For a model that was converted to another format since it was loaded."""
+        for name in (preferred, *LAYOUTS):
+            packings = packing.for_layout(self.skeleton, weights, LAYOUTS[name](), self.held_transposed)
+            if packings and all(each.is_exact_for(weights[key]) for key, each in packings.items()):
+                return name
+        return PLAIN
+
+    def write(self, path: Path, stream: Iterator[tuple[str, Tensor]], added: dict[str, Tensor]) -> None:
+        path.mkdir(parents=True, exist_ok=True)
+        with drafting(path, lambda file: bool(_MODEL_FILE.fullmatch(file.name))) as draft:
+            (folder := draft / adapter.BASE if added else draft).mkdir(exist_ok=True)
+            same = self.source if self.is_as_source else None
+            files = {key: file.name for key, file in same.files.items()} if same else {}
+            (weights := draft.parent / "weights").mkdir()
+            write_shards(weights, self.skeleton.stem, stream, files, same.metadata if same else {})
+            self._write_configs(folder)
+            for file in weights.iterdir():
+                file.rename(folder / file.name)
+            is_outdated = _holds_another_model(path, json.loads((folder / "config.json").read_bytes()))
+            for name, file in self.source.side_files.items() if self.source else ():
+                is_wanted = same if name == modelopt.CONFIG_FILE else is_outdated or not (path / name).exists()
+                if is_wanted and file.exists():
+                    (draft / name).parent.mkdir(exist_ok=True)
+                    shutil.copyfile(file, draft / name)
+            if added:
+                adapter.save(self.run.model, added, draft, path / adapter.BASE)
+        if added:
+            adapter.share_tokenizer(path)
+
+    def _write_configs(self, folder: Path) -> None:
+        dtype, config = self.skeleton.dtype, Config()
+        if self.is_as_source and self.source:
+            named = self.source.config.get("dtype") or self.source.config.get("torch_dtype")
+            dtype = getattr(torch, named) if named and not self._has_wider_tensors else dtype
+            config = self.source.quantization or {}
+        elif self.layout:
+            config = self.layout.config_for(self.schemes, self.skeleton.plain_layers(self.plan), dtype)
+            for name, content in self.layout.other_files(config).items():
+                (folder / name).write_text(json.dumps(content, indent=2))
+        self.skeleton.save_configs(folder, config, dtype)
+
+    @torch.no_grad()
+    def tensors(self) -> Iterator[tuple[str, Tensor]]:
+        same, written = self.source if self.is_as_source else None, set()
+        for key, tensor in self._plain_tensors():
+            key = packing.key_in(same, self.skeleton, key) if same else key
+            if same and key in same.headers and tensor.dtype != (dtype := same.headers[key].dtype):
+                is_lossless = tensor.to(dtype).to(tensor.dtype).equal(tensor)
+                tensor, self._has_wider_tensors = (
+                    tensor.to(dtype) if is_lossless else tensor,
+                    self._has_wider_tensors or not is_lossless,
+                )
+            written.add(key)
+            yield key, tensor
+        for key, (matrices, shape) in values.packed(self.base, self.plan, bool(self.run.optimizers), self.report):
+            assert self.layout is not None
+            original = same.parts_of(key) if same and same.shapes[key] == shape else {}
+            for suffix, part in self.layout.write(matrices, shape, self.skeleton.dtype, original).items():
+                like = original.get(suffix, part)
+                yield key + suffix, part.view(like.shape) if like.numel() == part.numel() else part
+        if same:
+            yield from self._untouched(same, written)
+
+    def _plain_tensors(self) -> Iterator[tuple[str, Tensor]]:
+        joined, same = {}, self.source if self.is_as_source else None
+        for name, tensor in self.base.items():
+            is_copy = tensor is self.base.get(self.skeleton.tied.get(name, "")) and not (same and name in same.headers)
+            if (
+                name in self.plan
+                or is_copy
+                or name in (getattr(self.skeleton.model, "_keys_to_ignore_on_save", None) or ())
+            ):
+                continue
+            served = values.plain(tensor)
+            values.refuse_nan(served, name)
+            served = served.mT if name in self.held_transposed else served
+            if isinstance(compat.local(tensor), QuantizedWeight):
+                self.report.errors[name] = 0.0
+                self.report.unpacked += [name] * (self.layout is not None)
+            if self.skeleton.needs_others(name):
+                joined[name] = served
+            else:
+                yield from self.skeleton.in_file({name: served}).items()
+        yield from self.skeleton.in_file(joined).items()
+
+    def _untouched(self, same: source.Source, written: set[str]) -> Iterator[tuple[str, Tensor]]:
+        """Activations' scales, and tensors for which the class has no use, such as a head for speculative decoding."""
+        parts = {name + suffix: name for name in same.schemes for suffix in same.parts_of(name)}
+        scales = [key for key in same.kept if key not in parts and key not in written]
+        self.report.activation_scales = len(scales)
+        yield from ((key, same.kept[key]) for key in scales)
+        is_same_class = type(self.skeleton.model).__name__ in (same.config.get("architectures") or ())
+        used = written | same.loaded | {*scales} | {key for each in self.plan.values() for key in each.pieces}
+        for key in same.headers if is_same_class and written <= same.headers.keys() else ():
+            if parts.get(key, key) not in used:
+                try:
+                    yield key, same.read(key)
+                except (OSError, safetensors.SafetensorError):
+                    warn_once(f"lowbit leaves out tensors that the model does not use, as {same.name} has lost them.")
+
+
+def _holds_another_model(path: Path, config: Config) -> bool:
+    """Then its tokenizer is outdated. Otherwise it may be one that the user has changed and saved."""
+    try:
+        earlier = json.loads((path / "config.json").read_bytes())
+    except (OSError, ValueError):
+        return False
+    return any(earlier.get(key) != config.get(key) for key in ("model_type", "vocab_size"))
+
+
+def _source_of(model: Any, skeleton: Skeleton, layout_name: str | None) -> source.Source | None:
+    """A packed folder, such as a Trainer's checkpoint, names the one that it was first loaded from."""
+    opened = vars(model).get(source.ATTRIBUTE)
+    first = getattr(getattr(vars(model).get("hf_quantizer"), "quantization_config", None), "source", None)
+    if not first or (opened and not opened.is_packed):
+        return opened
+    try:
+        return source.Source(first, skeleton.stem, {})
+    except OSError as error:
+        if layout_name is None:
+            raise ValueError(f"The model came from {first}, which cannot be opened now. Name a layout.") from error
+        return opened
+
+
+def _is_linear_now(model: nn.Module, skeleton: Skeleton, name: str) -> bool:
+    """bitsandbytes has turned GPT-2's layers into linear ones."""
+    if not has_inputs_first(skeleton.owner(name)):
+        return False
+    owner, _, own = name.rpartition(".")
+    module = model.get_submodule(owner)
+    module = getattr(module, "base_layer", module)
+    return isinstance(module, nn.Linear) and own == "weight"
+
+
+def _parts_of(run: Run, skeleton: Skeleton) -> adapter.Parts:
+    own = skeleton.model.state_dict().keys()
+    if adapter.is_adapted(run.model):
+        return adapter.take_apart(run.model, run.entries, own)
+    if strange := own ^ run.entries.keys():
+        raise ValueError(
+            f"The model differs from its config in {min(strange)!r}, so it would not load. "
+            "Add adapters with peft.get_peft_model, and leave other changes out."
+        )
+    return adapter.Parts(run.entries, {}, set())

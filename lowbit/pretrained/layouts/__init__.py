@@ -1,0 +1,20 @@
+"""One reader and writer for each layout in which quantized checkpoints are published."""
+
+from lowbit.pretrained.layouts.bitsandbytes import BitsAndBytes
+from lowbit.pretrained.layouts.compressed_tensors import CompressedTensors
+from lowbit.pretrained.layouts.fp8 import FineGrainedFP8
+from lowbit.pretrained.layouts.interface import Config, PublishedLayout, refuse
+from lowbit.pretrained.layouts.modelopt import ModelOpt
+from lowbit.pretrained.layouts.mxfp4 import GptOssMXFP4
+
+LAYOUTS: dict[str, type[PublishedLayout]] = {
+    each.name: each for each in (BitsAndBytes, CompressedTensors, FineGrainedFP8, GptOssMXFP4, ModelOpt)
+}
+
+
+def layout_for(config: Config) -> PublishedLayout:
+    """`config` is a folder's `quantization_config`."""
+    method = str(config.get("quant_method", "bitsandbytes" if "load_in_8bit" in config else None))
+    if method not in LAYOUTS:
+        refuse(f"a checkpoint in {method.upper()}'s layout (quant_method={method!r})")
+    return LAYOUTS[method](config)

@@ -1,0 +1,118 @@
+"""The recipes that lowbit recommends, apart from any trainer."""
+
+from __future__ import annotations
+
+import logging
+import sys
+from collections import Counter
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from lowbit import compat
+from lowbit.conversion import quantize_
+from lowbit.formats.catalog import MIN_QUANTIZED_SIZE
+from lowbit.kernels.library.conversions import FLOAT_DTYPES
+from lowbit.nn import filters
+from lowbit.nn.convert import choose_weights
+from lowbit.notices import warn_once
+from lowbit.optim.converted import quantize_optimizer_
+from lowbit.optim.counterparts import counterpart_of
+from lowbit.optim.params import param_refs
+from lowbit.optim.step.base import LowBitOptimizer
+from lowbit.tensor import QuantizedWeight, access
+
+
+class Recipe(NamedTuple):
+    name: str
+    state: str = "4bit"
+    master_weight_bits: int | None = None
+    weights: str | None = None
+    gradients: str | None = None
+
+    def for_model(self, model: nn.Module) -> Recipe:
+        """An adapter's state is small in any format, so it gets the more accurate one."""
+        return self._replace(state="8bit") if trains_adapter(model) else self
+
+    def weights_of(self, model: nn.Module) -> dict[str, nn.Parameter]:
+        """Those to quantize. A model that is quantized already keeps its format.
+
+        Frozen weights are saved with the trained ones and must not change, except under an adapter.
+        """
+        params = list(model.parameters())
+        if self.weights and any(map(compat.is_dtensor, params)) and not any(map(_is_quantized, params)):
+            warn_once(
+                f'lowbit cannot quantize a model that is sharded already, so "{self.name}" leaves its weights plain. '
+                f"Load it with load_pretrained(..., format={self.weights!r}, mesh=...)."
+            )
+        if not self.weights or not all(compat.is_transparent(type(x)) and x.dtype in FLOAT_DTYPES for x in params):
+            return {}
+        chosen, is_adapted = choose_weights(model, _matrices_and_embeddings, bits=12), trains_adapter(model)
+        heads = filters.heads_of(model) if "cut_cross_entropy" in sys.modules else ()  # its kernels read their memory
+        plain = {x for head in heads for x in head.parameters()} | {x for x in params if x.numel() < MIN_QUANTIZED_SIZE}
+        return {name: x for name, x in chosen.items() if x.requires_grad != is_adapted and x not in plain}
+
+    def quantize_weights(self, model: nn.Module, weights: dict[str, nn.Parameter]) -> None:
+        chosen = set(weights.values())
+        if self.weights and chosen:
+            quantize_(
+                model, self.weights, lambda module, _: not chosen.isdisjoint(filters.own_weights(module).values())
+            )
+
+    def convert(self, optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
+        """The same algorithm with the same groups. Only another library's low-bit optimizer is replaced."""
+        if isinstance(optimizer, LowBitOptimizer):
+            return optimizer
+        for ref in param_refs(optimizer) if self.master_weight_bits else ():
+            if isinstance(weight := compat.local(ref.param), QuantizedWeight) and ref.param.requires_grad:
+                access.start_residual(weight)  # which a new master starts from
+        if counterpart := counterpart_of(optimizer, self.state, self.master_weight_bits):
+            return counterpart
+        return quantize_optimizer_(optimizer, self.state, master_weight_bits=self.master_weight_bits)
+
+
+RECIPES = {
+    each.name: each
+    for each in (
+        Recipe("safest", master_weight_bits=32),
+        Recipe("balanced"),
+        Recipe("smallest", weights="int12", gradients="8bit"),
+    )
+}
+
+
+def recipe_named(name: str) -> Recipe:
+    if not isinstance(name, str) or name not in RECIPES:
+        raise ValueError(f"Unknown recipe {name!r}. Choose one of {', '.join(map(repr, RECIPES))}.")
+    return RECIPES[name]
+
+
+def trains_adapter(model: nn.Module) -> bool:
+    return any(hasattr(module, compat.ADAPTER_MARK) for module in model.modules())
+
+
+def _is_quantized(weight: Tensor) -> bool:
+    return isinstance(compat.local(weight), QuantizedWeight)
+
+
+def _matrices_and_embeddings(module: nn.Module, name: str) -> bool:
+    is_table = isinstance(module, nn.Embedding) and not module.sparse and module.max_norm is None
+    return filters.matrices(module, name) or (is_table and compat.ADAPTER_NAMES.isdisjoint(name.split(".")))
+
+
+def log_choices(recipe: Recipe, model: nn.Module, optimizer: torch.optim.Optimizer, gradients: str) -> None:
+    """As a warning, since by default neither Python nor the trainers show any lower level."""
+    sizes: Counter[str] = Counter()
+    for param in model.parameters():
+        sizes[access.format_of(compat.local(param))] += param.numel()
+    shares = {name: size / sizes.total() for name, size in sizes.most_common()}
+    weights = ", ".join(f"{share:.0%} {name}" for name, share in shares.items() if share >= 0.005)
+    group = optimizer.param_groups[0]
+    options = [f"{name}={group[name]}" for name in ("betas", "eps", "weight_decay") if name in group]
+    state = f"{group['state_format']} state" + " and master weights" * bool(group["master_weight_bits"])
+    logging.getLogger("lowbit").warning(
+        f'lowbit applied the recipe "{recipe.name}".\n  Weights: {weights}\n  Gradients: {gradients}\n'
+        f"  Optimizer: {type(optimizer).__name__} with {state}, "
+        + ", ".join([f"lr={group.get('initial_lr', group.get('lr'))}", *options])
+    )
