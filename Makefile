@@ -20,7 +20,8 @@ test-all: test test-slow
 # Runs the GPU's kernels under Triton's interpreter, and compiles them for NVIDIA and AMD. It needs no GPU.
 test-gpu-code: $(VENV)/.dev
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 -m gpu_code test/kernels $(ARGS)
-	TRITON_INTERPRET=1 $(BIN)/python -m pytest -q test/kernels/test_triton_products.py $(ARGS)
+	TRITON_INTERPRET=1 LOWBIT_BACKEND=triton $(BIN)/python -m pytest -q -n auto --maxprocesses 4 -k "not avx2" $(ARGS) \
+	    test/kernels/test_triton_products.py test/kernels/test_few_rows.py test/kernels/test_cross_entropy.py
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -1,4 +1,4 @@
-"""Tests and times lowbit on this machine's GPU in under ten minutes, and writes one Markdown file as it goes.
+"""Tests and times lowbit on this machine's GPU in under fifteen minutes, and writes one Markdown file as it goes.
 
 It needs no network, and only torch, triton, numba and pytest. Each part runs in a process of its own, so that a crash
 or a hang loses only that part.
@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 ROOT = Path(__file__).parent.parent
 _PYTEST = ["pytest", "-v", "-rsf", "--tb=short", "-p", "no:cacheprovider"]
+_ON_CODES = ["test/kernels/test_few_rows.py", "test/kernels/test_cross_entropy.py"]
 
 
 class Part(NamedTuple):
@@ -31,8 +32,10 @@ def parts(is_tiny: bool) -> list[Part]:
     return [
         Part("Installation", ["lowbit", "--require-fused"], 60),
         Part("Kernels, resume and offload", [*_PYTEST, "test/gpu/test_recipes.py"], 100),
+        Part("Products and the loss", [*_PYTEST, *_ON_CODES[is_tiny:]], 80),
         Part("CUDA graphs and waits", [*_PYTEST, "test/gpu/test_streams.py"], 45),
         Part("FSDP2 and DDP", [*_PYTEST, "test/gpu/test_sharded.py"], 80),
+        Part("Whole models", ["benchmarks.gpu.whole_model", *["--tiny"] * is_tiny], 240, is_markdown=True),
         Part("Step", table("step"), 110, is_markdown=True),
         Part("Decode", table("decode"), 40, is_markdown=True),
         Part("8-bit products", ["benchmarks.speed.products", *["--tiny"] * is_tiny], 55, is_markdown=True),

@@ -66,3 +66,8 @@ class CompiledGraphs:
             if 2 * sum(held[:-1]) > sum(sizes.values()):  # one whole gradient exists in any case
                 return True
         return False
+
+
+def bare_apply(function: type[torch.autograd.Function]) -> Any:
+    """`function.apply`, without the Python around it that only `torch.func` needs."""
+    return cast(Any, super(torch.autograd.Function, function)).apply

@@ -1,7 +1,9 @@
 """What PyTorch knows about its own operators, and its tracing of them."""
 
+import functools
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from types import FunctionType
 from typing import Any, TypeVar, cast
 
 import torch
@@ -68,3 +70,30 @@ def never_compiled(function: _Function) -> _Function:
     skip = frames._FrameAction.SKIP
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
     return function
+
+
+def is_transformed() -> bool:
+    """Whether `torch.func`, forward-mode AD or `torch.jit.trace` is at work."""
+    has_tangents = torch.autograd.forward_ad._current_level >= 0
+    return has_tangents or torch._C._are_functorch_transforms_active() or bool(torch._C._get_tracing_state())
+
+
+has_dispatch_mode = torch._C._len_torch_dispatch_stack
+
+
+@functools.cache
+def without_own_dispatch(function: Any) -> Any:
+    """A copy of one of PyTorch's Python functions that ignores its arguments' `__torch_function__`.
+
+    Turning the protocol off instead would hold for all the code that the function calls.
+    """
+    scope = function.__globals__ | {"has_torch_function": lambda _: False}
+    return FunctionType(function.__code__, scope, function.__name__, function.__defaults__, function.__closure__)
+
+
+def autocast_dtype(tensor: torch.Tensor) -> torch.dtype | None:
+    """What autocast would turn the operands of this tensor's product into, if it is on."""
+    if not (torch._C._is_any_autocast_enabled() or tensor.is_mps):
+        return None
+    probe = tensor.new_empty(0, 0, dtype=torch.float32)
+    return None if (dtype := (probe @ probe).dtype) == torch.float32 else dtype

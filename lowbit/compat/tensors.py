@@ -1,5 +1,6 @@
 """Tensor subclasses, version counters, and the memory behind a tensor."""
 
+import functools
 import itertools
 import operator
 from collections.abc import Callable, Sequence
@@ -27,6 +28,17 @@ without_subclass_functions = torch._C.DisableTorchFunctionSubclass
 
 # What a `TorchFunctionMode` sees of `tensor.data = ...`.
 DATA_SETTER = vars(torch._C.TensorBase)["data"].__set__
+
+
+def skipping_subclass_functions(function: Callable[..., None]) -> Callable[..., None]:
+    """For code that reads the attributes of many weights. Each read would otherwise call `__torch_function__`."""
+
+    @functools.wraps(function)
+    def call(*args: Any) -> None:
+        with without_subclass_functions():
+            function(*args)
+
+    return call
 
 
 def make_wrapper(
@@ -197,7 +209,7 @@ def plain_addresses(tensors: Sequence[Tensor]) -> list[int] | None:
     addresses = []
     for tensor in tensors:
         if (
-            type(tensor) is not Tensor
+            type(tensor) not in _PLAIN_CLASSES
             or not tensor.is_contiguous()
             or tensor.is_neg()
             or torch._is_functional_tensor(tensor)
@@ -241,3 +253,14 @@ def copy_across(target: Tensor, source: Tensor, non_blocking: bool = False) -> T
     """`copy_` between any two devices. Lazy and XLA tensors refuse to be copied into another device's."""
     is_refused = not source.is_cpu and source.device != target.device and source.device.type in _ALWAYS_FUNCTIONAL
     return target.copy_(source.to(target.device) if is_refused else source, non_blocking=non_blocking)
+
+
+def is_capturing(device: torch.device) -> bool:
+    """Whether a CUDA graph is being captured on this device."""
+    if device.type != "cuda":
+        return False
+    with torch.cuda.device(device):
+        return torch.cuda.is_current_stream_capturing()
+
+
+is_a_view = Tensor._is_view

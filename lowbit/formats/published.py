@@ -96,14 +96,12 @@ class PublishedCodec(Codec):
         all_finite = largest < INFINITY_BITS
         scales[0] = where(all_finite, scales[0], self.scale_type.nan_code)  # these formats have no code for it
         items = (scales[0], held.scales[1]) if self.has_tensor_scale else tuple(scales)
-        return Encoded(self._code_under(items, value, rounding, as_float(largest)), items, all_finite)
+        return Encoded(self.code_under(items, value, rounding, as_float(largest)), items, all_finite)
 
     def encode_under(self, held: Encoded, value: Expr) -> Encoded:
-        return held._replace(code=self._code_under(held.scales, value, NEAREST))
+        return held._replace(code=self.code_under(held.scales, value, NEAREST))
 
-    def _code_under(
-        self, items: tuple[Expr, ...], value: Expr, rounding: Rounding, largest: Expr | None = None
-    ) -> Expr:
+    def code_under(self, items: tuple[Expr, ...], value: Expr, rounding: Rounding, largest: Expr | None = None) -> Expr:
         scale = self._scale(items)
         inverse = where(scale >= 2.0**-127, 1.0 / scale, 0.0)
         scaled = where(is_finite(value * inverse), value * inverse, 0.0)  # each vendor's NaN would give another code

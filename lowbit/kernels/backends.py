@@ -11,7 +11,10 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from lowbit import compat
+from lowbit.formats.layout import Layout
 from lowbit.kernels.job import Job
+from lowbit.kernels.product import Launch, Product
 from lowbit.kernels.program import Program
 from lowbit.notices import warn_once
 
@@ -25,6 +28,9 @@ class Backend(NamedTuple):
     launch: Callable[[Program, Job, Sequence[int]], bool]  # one job, given the addresses of its buffers
     launch_strided: Callable[[Program, Job], bool]
     bind: Callable[[Program, torch.device, np.ndarray], Callable[[Scalars], None] | None]  # a table of entries
+    # For a program without scalars or noise that runs again and again. The result takes the buffers' addresses.
+    prepare: Callable[[Program, Layout, torch.device], Callable[[list[int]], bool]] | None
+    product_launch: Callable[[Product, torch.device], Launch] | None
     why_slow: str | None = None  # set where the reference stands in for a fused back end
 
     @property
@@ -35,6 +41,7 @@ class Backend(NamedTuple):
 BACKEND_NAMES = ("cpu", "triton", "reference")
 _FUSED_BACKENDS = {"cpu": "cpu", "cuda": "triton"}  # by device type; ROCm devices are "cuda" too
 _requested: ContextVar[str | None] = ContextVar("lowbit_backend", default=None)
+_from_environment = compat.environment_reader("LOWBIT_BACKEND")
 
 
 @contextmanager
@@ -48,7 +55,7 @@ def use_backend(name: str | None) -> Iterator[None]:
 
 
 def requested_backend() -> str | None:
-    return _requested.get() or os.environ.get("LOWBIT_BACKEND") or None
+    return _requested.get() or _from_environment() or None
 
 
 def backend_for(device: torch.device, name: str | None = None) -> Backend:
@@ -85,4 +92,10 @@ def _fall_back(cause: str) -> Backend:
 def _load(name: str) -> Backend:
     module = importlib.import_module(f"lowbit.kernels.{name}")
     launch_strided, bind = getattr(module, "launch_strided", lambda *_: False), getattr(module, "bind", lambda *_: None)
-    return Backend(name, module.launch, launch_strided, bind)
+    return Backend(
+        name,
+        module.launch,
+        launch_strided,
+        bind,
+        *(getattr(module, each, None) for each in ("prepare", "product_launch")),
+    )

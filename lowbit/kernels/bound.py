@@ -1,7 +1,7 @@
 """Jobs that are prepared once and launched together at every step."""
 
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain
 from typing import Any
 
@@ -29,11 +29,16 @@ class BoundJobs:
 
     def __init__(self, program: Program, jobs: Sequence[Job], columns: Columns, backend: Backend) -> None:
         self._program, self._backend, self._device = program, backend, jobs[0].device
-        self._forms = self._forms_of(columns)
-        buffers = self._buffers_of(columns)
+        self._packed = [name for name, storage in program.storages.items() if isinstance(storage, Encoding)]
+        self._forms, buffers = self._forms_of(columns), self._buffers_of(columns, program.storages)
+        self._written = [name for name in program.storages if name in program.written_operands]
+        self._written_addresses = self._addresses_of(columns, self._written)
+        self._inputs = [name for name in program.storages if name not in program.written_operands]
+        self._plain = [name for name in program.storages if name not in self._packed]
         self._has_same_metadata = {name: compat.metadata_guard(tensors) for name, tensors in buffers.items()}
         self._addresses = {name: list(map(Tensor.data_ptr, tensors)) for name, tensors in buffers.items()}
         self._sizes = {name: [tensor.nbytes for tensor in tensors] for name, tensors in buffers.items()}
+        self._places = {name: entry_items(program).index(address_item(name)) for name in buffers}
         entries = [
             job.entry(addresses, number * len(program.scalar_names))
             for number, (job, addresses) in enumerate(zip(jobs, zip(*self._addresses.values())))
@@ -50,21 +55,20 @@ class BoundJobs:
         """Whether the table suits these operands. Inputs that have only moved, as gradients do, are patched in."""
         if self._forms_of(columns) != self._forms:
             return False
+        # A `Packed` has checked its own buffers. A written operand that has moved may overlap another job's.
+        if not all(self._has_same_metadata[name](*columns[name]) for name in self._plain):
+            return False
+        if self._addresses_of(columns, self._written) != self._written_addresses:
+            return False
         has_moved = False
-        for name, tensors in self._buffers_of(columns).items():
-            operand = self._program.buffers[name]
-            is_plain = operand == name  # a `Packed` has checked its own buffers
-            if is_plain and not self._has_same_metadata[name](*tensors):
-                return False
+        for name, tensors in self._buffers_of(columns, self._inputs).items():
             addresses = list(map(Tensor.data_ptr, tensors))
             if addresses != self._addresses[name]:
-                if operand in self._program.written_operands:  # it may now overlap another job's
-                    return False
                 if not self._has_same_metadata[name](*tensors) or not compat.all_fit(tensors, self._sizes[name]):
                     return False
                 self._addresses[name], has_moved = addresses, True
-                self._table[:, entry_items(self._program).index(address_item(name))] = addresses
-        if has_moved:
+                self._table[:, self._places[name]] = addresses
+        if has_moved and self._backend.name != "cpu":  # a CPU's kernel reads the table itself
             self._launch = self._backend.bind(self._program, self._device, self._table)
         return self.can_run
 
@@ -73,18 +77,23 @@ class BoundJobs:
         self._launch(scalars)
 
     def _forms_of(self, columns: Columns) -> list[Any]:
-        storages = self._program.storages.items()
-        return [list(map(_FORM, columns[name])) for name, storage in storages if isinstance(storage, Encoding)]
+        return list(map(_FORM, chain.from_iterable(map(columns.__getitem__, self._packed))))
 
-    def _buffers_of(self, columns: Columns) -> dict[str, Sequence[Tensor]]:
-        buffers: list[Sequence[Tensor]] = []
-        for name, storage in self._program.storages.items():
-            if isinstance(storage, Encoding):
-                interleaved, count = list(chain.from_iterable(map(_BUFFERS, columns[name]))), len(storage.codec.buffers)
-                buffers += [interleaved[first::count] for first in range(count)]
+    def _addresses_of(self, columns: Columns, names: list[str]) -> list[int]:
+        tensors = list[Tensor]()
+        for name in names:
+            tensors += chain.from_iterable(map(_BUFFERS, columns[name])) if name in self._packed else columns[name]
+        return list(map(Tensor.data_ptr, tensors))
+
+    def _buffers_of(self, columns: Columns, names: Iterable[str]) -> dict[str, Sequence[Tensor]]:
+        buffers: dict[str, Sequence[Tensor]] = {}
+        for name in names:
+            if isinstance(storage := self._program.storages[name], Encoding):
+                own = [f"{name}.{each}" for each in storage.codec.buffer_names]
+                buffers.update(zip(own, zip(*map(_BUFFERS, columns[name]))))
             else:
-                buffers.append(columns[name])
-        return dict(zip(self._program.buffers, buffers))
+                buffers[name] = columns[name]
+        return buffers
 
 
 def overlapping(program: Program, jobs: Sequence[Job]) -> set[int]:

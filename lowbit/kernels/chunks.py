@@ -28,3 +28,8 @@ def slabs_of(tensor: Tensor, size: int) -> list[slice]:
     unit = 1 if columns >= MIN_ROW_LENGTH else max(BLOCK_SIZES)  # the blocks of short rows span rows
     rows = max(size // columns // unit, 1) * unit
     return [slice(start, start + rows) for start in range(0, len(tensor), rows)]
+
+
+def product_slab_size(device: torch.device) -> int:
+    """A product needs more elements than elementwise work does to run at full speed."""
+    return 4 * chunk_size(device)

@@ -5,20 +5,35 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
+from torch import Tensor
 
+from lowbit.formats.layout import Layout
 from lowbit.kernels import chunks, offloaded
 from lowbit.kernels.backends import Backend, backend_for
 from lowbit.kernels.bound import overlapping
 from lowbit.kernels.job import Job
-from lowbit.kernels.program import KernelFunction, Program
+from lowbit.kernels.program import KernelFunction, Program, record
 from lowbit.kernels.staging import stage, unstage, view_of
+
+_ONE_NUMBER = Layout(1, 1)
 
 
 def run(function: KernelFunction, job: Job) -> None:
     job = job.in_stored_order()
-    program = job.program(function)
-    job.check(program)
-    run_checked(program, job, backend_for(job.device))
+    program, backend = job.program(function), backend_for(job.device)
+    if not (backend.is_fused and (addresses := job.checked_addresses()) and backend.launch(program, job, addresses)):
+        job.check(program)
+        run_checked(program, job, backend)
+
+
+def run_on_numbers(function: KernelFunction, numbers: dict[str, Tensor]) -> None:
+    """For tensors of one element that the caller has made itself, on one device. They need no checks."""
+    job = Job(_ONE_NUMBER, numbers)
+    backend, first = backend_for(job.device), next(iter(numbers.values()))
+    program = record(function, **{name: number.dtype for name, number in numbers.items()})
+    is_real = backend.is_fused and type(first) is Tensor
+    if not (is_real and backend.launch(program, job, list(map(Tensor.data_ptr, numbers.values())))):
+        run(function, job)
 
 
 def run_all(program: Program, jobs: Sequence[Job], backend: Backend) -> list[Job]:

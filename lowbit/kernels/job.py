@@ -109,9 +109,23 @@ class Job(NamedTuple):
             return [buffer.data_ptr() for buffer in buffers]
         return None
 
+    def checked_addresses(self) -> list[int] | None:
+        """`check` and `addresses` in less time, for the usual job. It gives None for any other."""
+        addresses, layout, device = list[int](), self.layout, self.device
+        for operand in self.operands.values():
+            if isinstance(operand, Packed):
+                own = operand.layout == layout and operand.addresses()
+            else:
+                own = operand.numel() == layout.rows * layout.columns and compat.plain_addresses((operand,))
+            if not own or operand.device != device:
+                return None
+            addresses += own
+        return addresses
+
     def entry(self, addresses: Sequence[int], scalars_at: int = 0) -> list[int]:
+        """A `Header`, and the addresses."""
         (rows, columns), (key, step, origin, pitch) = self.layout, self.noise
-        return [*Header(rows, columns, key, step, origin, pitch or columns, scalars_at), *addresses]
+        return [rows, columns, key, step, origin, pitch or columns, scalars_at, *addresses]
 
 
 def buffers_of(operand: Operand) -> Sequence[Tensor]:

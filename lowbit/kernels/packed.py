@@ -20,15 +20,17 @@ class Packed:
     starts a new byte. Scales are (rows, blocks per row, scales per block).
     """
 
-    __slots__ = ("buffers", "codes", "encoding", "form", "layout", "scales")
+    __slots__ = ("_addresses", "buffers", "codes", "device", "encoding", "form", "layout", "scales")
 
     def __init__(self, encoding: Encoding, layout: Layout, *buffers: Tensor) -> None:
+        self.device = buffers[0].device
+        self._addresses: list[int] | None = None
         # Kernels work on raw addresses, so nothing else may ever reach them.
         for (name, dtype, shape), found in zip(outline(encoding, layout), buffers, strict=True):
             if found.dtype != dtype or found.shape != shape:
                 raise ValueError(f"its {name} are {found.dtype} {tuple(found.shape)}, and should be {dtype} {shape}")
-            if found.device != buffers[0].device:
-                raise ValueError(f"its codes are on {buffers[0].device} and its {name} on {found.device}")
+            if found.device != self.device:
+                raise ValueError(f"its codes are on {self.device} and its {name} on {found.device}")
         self.encoding, self.layout, self.buffers = encoding, layout, buffers
         self.codes, self.scales = buffers[:2]
         self.form = _interned((encoding, layout))  # a step compares this for every tensor, so equal ones are identical
@@ -38,9 +40,11 @@ class Packed:
         buffers = (torch.zeros(shape, dtype=dtype, device=device) for _, dtype, shape in outline(encoding, layout))
         return Packed(encoding, layout, *buffers)
 
-    @property
-    def device(self) -> torch.device:
-        return self.codes.device
+    def addresses(self) -> list[int] | None:
+        """Where the buffers lie, if a kernel can use them there. Only those that have moved are checked again."""
+        if self._addresses is None or self._addresses != list(map(Tensor.data_ptr, self.buffers)):
+            self._addresses = compat.plain_addresses(self.buffers)
+        return self._addresses
 
     @property
     def nbytes(self) -> int:

@@ -85,9 +85,15 @@ def _awkward(values: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
 def _operand(storage: Storage, layout: Layout, values: torch.Tensor) -> Operand:
     if not isinstance(storage, Encoding):
         return (values if storage.is_floating_point else values.nan_to_num(0, 0, 0) * 20).to(storage)
-    job = Job(layout, {"target": Packed.zeros(storage, layout, "cpu"), "source": values})
+    return encoded(storage, layout, values)
+
+
+def encoded(encoding: Encoding, layout: Layout, values: torch.Tensor) -> Packed:
+    """By the reference, on the CPU."""
+    target = Packed.zeros(encoding, layout, "cpu")
+    job = Job(layout, {"target": target, "source": values})
     reference.launch(job.program(_encode), job, [])
-    return job.operands["target"]
+    return target
 
 
 def _encode(trace: Trace, target: Slot, source: Slot) -> None:

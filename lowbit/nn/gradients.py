@@ -115,17 +115,24 @@ class GradientQuantizer:
         self._hooks.watch(watched.values(), takes_over=False)
         return list(watched.values())
 
-    def _before_step(self, model: nn.Module) -> None:
+    def _before_step(self, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
         """Unfreezing or replacing parameters during a run leaves them without hooks, and nothing else would notice."""
+        params = (param for group in optimizer.param_groups for param in group["params"])
+        is_settled = self._has_stepped and not any(map(self._is_missed, params))
         self._is_first_gradient = self._has_stepped = True
         if self._communication:
             self._communication.start_step()
-        for param in () if self._only_communicates else self._watch(model):
+        for param in () if self._only_communicates or is_settled else self._watch(model):
             if param.numel() >= MIN_QUANTIZED_SIZE and _is_plain_dense(compat.local(param.grad)):
                 warn_once(
                     "lowbit found a gradient unquantized at the optimizer's step. Call quantize_gradients_ after you "
                     "unfreeze or replace parameters. Gradients that are assigned, or have a graph, stay plain."
                 )
+
+    def _is_missed(self, param: Tensor) -> bool:
+        if id(param) not in self._positions or not compat.gradient_hooks(param):
+            return param.requires_grad
+        return type(compat.local(param.grad)) is Tensor and param.numel() >= MIN_QUANTIZED_SIZE
 
     def _quantize(self, param: Tensor) -> None:
         if self._only_communicates:
@@ -188,9 +195,10 @@ def _quantizers() -> weakref.WeakKeyDictionary[nn.Module, GradientQuantizer]:
 
 
 @compat.outside_compile
-def _before_any_step(*_: Any) -> None:
+def _before_any_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
     for model, quantizer in list(_quantizers().items()):
-        quantizer._before_step(model)
+        with compat.without_subclass_functions():
+            quantizer._before_step(model, optimizer)
 
 
 def _quantizer_of(param: Tensor) -> GradientQuantizer | None:

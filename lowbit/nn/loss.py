@@ -4,7 +4,6 @@ PyTorch's and TRL's chunked losses add the head's gradient up over chunks of tok
 (PyTorch's needs none on CUDA). Here each slab of rows sees all tokens, so its gradient is written once.
 """
 
-import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -12,7 +11,8 @@ import torch
 from torch import Tensor
 
 from lowbit import compat
-from lowbit.kernels.chunks import chunk_size, slabs_of
+from lowbit.kernels.chunks import slabs_of
+from lowbit.kernels.library.cross_entropy import Statistics, logits_per_slab, no_statistics
 from lowbit.nn.autograd_helpers import product_dtype, refuse_second_derivative
 from lowbit.tensor.ops.layers import served
 
@@ -86,17 +86,14 @@ class _Logits(NamedTuple):
     scale: float = 1.0
     softcap: float | None = None
 
-    def by_slab(self, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Iterator[tuple[slice, Tensor, Tensor]]:
-        count = max(chunk_size(hidden.device) // max(hidden.shape), _FEWEST_ROWS)
+    def by_slab(
+        self, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor
+    ) -> Iterator[tuple[slice, Tensor, tuple[Any, ...]]]:
+        """The classes, their decoded weights, and the first arguments of both kernels."""
+        count = max(logits_per_slab(hidden.device) // max(hidden.shape), _FEWEST_ROWS)
         for rows in slabs_of(weight, count * weight.shape[1]):
-            slab = served(weight[rows]).to(hidden.dtype)
-            logits = (hidden @ slab.t()).to(_wide(hidden))
-            logits = logits if bias is None else logits.add_(bias[rows])
-            logits = logits if self.scale == 1 else logits.mul_(self.scale)
-            yield rows, slab, logits.div_(self.softcap).tanh_().mul_(self.softcap) if self.softcap else logits
-
-    def slopes(self, logits: Tensor) -> Tensor | float:
-        return (1 - (logits / self.softcap).square_()).mul_(self.scale) if self.softcap else self.scale
+            slab, own_bias = served(weight[rows]).to(hidden.dtype), bias if bias is None else bias[rows]
+            yield rows, slab, (hidden @ slab.t(), own_bias, targets, rows.start, self.scale, self.softcap or 0.0)
 
 
 class _Losses(torch.autograd.Function):
@@ -105,53 +102,34 @@ class _Losses(torch.autograd.Function):
         ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, head: _Logits, has_more: bool
     ) -> tuple[Tensor, Tensor, Tensor]:
         """The entropies and the top classes are right only with `has_more`."""
-        normalisers = hidden.new_full(targets.shape, -math.inf, dtype=_wide(hidden))
-        chosen, means = torch.full_like(normalisers, math.nan), torch.zeros_like(normalisers)
-        largest, top = normalisers, torch.zeros_like(targets)
-        for rows, _, logits in head.by_slab(hidden, weight, bias):
-            before, normalisers = normalisers, normalisers.logaddexp(logits.logsumexp(1))
-            columns, is_inside = _places_in(logits, targets - rows.start)
-            chosen = torch.where(is_inside, logits.gather(1, columns)[:, 0], chosen)
-            if has_more:
-                own, column = logits.max(1)
-                top, largest = torch.where(own > largest, column + rows.start, top), largest.maximum(own)
-                means = means * (before - normalisers).exp() + (logits - normalisers[:, None]).exp_().mul_(logits).sum(
-                    1
-                )
-        ctx.head, is_top = head, top == targets
-        ctx.save_for_backward(hidden, weight, bias, targets, normalisers, means)
+        statistics = no_statistics(hidden)
+        for _, _, arguments in head.by_slab(hidden, weight, bias, targets):
+            statistics = torch.ops.lowbit.add_statistics(*arguments, statistics, has_more)
+        found = Statistics(*statistics)
+        ctx.head, is_top = head, found.top == targets
+        ctx.save_for_backward(hidden, weight, bias, targets, statistics)
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(is_top)
-        return normalisers - chosen, normalisers - means, is_top
+        return found.normaliser - found.chosen, found.normaliser - found.mean, is_top
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor | None, for_entropy: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
         refuse_second_derivative("linear_cross_entropy")
-        hidden, weight, bias, targets, normalisers, means = ctx.saved_tensors
-        upstream = (torch.zeros_like(normalisers) if upstream is None else upstream)[:, None]
-        for_hidden = torch.zeros_like(hidden, dtype=_wide(hidden)) if ctx.needs_input_grad[0] else None
+        hidden, weight, bias, targets, statistics = ctx.saved_tensors
+        upstream = torch.zeros_like(statistics[0]) if upstream is None else upstream
+        for_hidden = torch.zeros_like(hidden, dtype=statistics.dtype) if ctx.needs_input_grad[0] else None
         for_weight = hidden.new_empty(weight.shape, dtype=weight.dtype) if ctx.needs_input_grad[1] else None
         for_bias = hidden.new_empty(bias.shape, dtype=bias.dtype) if ctx.needs_input_grad[2] else None
-        for rows, slab, logits in ctx.head.by_slab(hidden, weight, bias):
-            (columns, is_inside), slopes = _places_in(logits, targets - rows.start), ctx.head.slopes(logits)
-            factors = upstream if for_entropy is None else upstream + for_entropy[:, None] * (means[:, None] - logits)
-            errors = logits.sub_(normalisers[:, None]).exp_().mul_(factors)
-            errors.scatter_add_(1, columns, -upstream * is_inside[:, None])
-            narrow = (errors if ctx.head == _Logits() else errors.mul_(slopes)).to(hidden.dtype)
+        for rows, slab, arguments in ctx.head.by_slab(hidden, weight, bias, targets):
+            errors = torch.ops.lowbit.errors(*arguments, statistics, upstream, for_entropy)
+            del arguments
             if for_hidden is not None:
-                for_hidden += narrow @ slab
-            if for_weight is not None:
-                for_weight[rows] = narrow.t() @ hidden
+                for_hidden += errors @ slab
+            if for_weight is not None and for_weight.dtype == errors.dtype and not torch.compiler.is_compiling():
+                torch.mm(errors.t(), hidden, out=for_weight[rows])
+            elif for_weight is not None:
+                for_weight[rows] = errors.t() @ hidden
             if for_bias is not None:
-                for_bias[rows] = errors.sum(0)
+                for_bias[rows] = errors.sum(0, dtype=statistics.dtype)
+            del errors
         return for_hidden, for_weight, for_bias, None, None, None
-
-
-def _places_in(logits: Tensor, columns: Tensor) -> tuple[Tensor, Tensor]:
-    """A valid column for each row, and whether it is the one that was asked for."""
-    valid = columns.clamp(0, logits.shape[1] - 1)
-    return valid[:, None], valid == columns
-
-
-def _wide(tensor: Tensor) -> torch.dtype:
-    return torch.promote_types(tensor.dtype, torch.float32)

@@ -21,6 +21,7 @@ class StateDictEntry(QuantizedWeight):
 
     _memory: Tensor | None = None  # on the CPU, where it costs nothing until it is written
 
+    __torch_function__ = compat.NO_TORCH_FUNCTION
     __tensor_flatten__ = compat.ABSENT  # or savers would plan their files by the packed sizes
 
     def _reserved(self) -> Tensor:

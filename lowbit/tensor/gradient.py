@@ -59,10 +59,9 @@ class QuantizedGradient(QuantizedTensor, kind="gradient"):
             wide = Packed.zeros(self._encoding._replace(codec=FP32_CODEC), payload.packed.layout, self.device)
             convert(wide, payload.packed)
             payload.packed = wide
-        assert self._packed is not None
-        values = plain(values.detach())
+        values = plain(values.detach() if values.requires_grad else values)
         values = values.float() if values.dtype == torch.float64 else values
-        accumulate(self._packed, values, self._payload.next_noise(self._window.region))
+        accumulate(payload.packed.region(self._window.region), values, self._payload.next_noise(self._window.region))
 
     def _replacement(self, values: Tensor) -> QuantizedGradient:
         return self._from_values(values, self._first_encoding, self._payload.noise_key)

@@ -63,7 +63,8 @@ class _Hook(NamedTuple):
     hooks: GradientHooks
 
     def __call__(self, param: Tensor) -> None:
-        self.hooks.on_gradient(param)
+        with compat.without_subclass_functions():  # or each read of a weight's attribute would call Python
+            self.hooks.on_gradient(param)
 
 
 def weakly(method: Callable[..., Any]) -> Callable[..., Any]:

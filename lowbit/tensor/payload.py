@@ -162,12 +162,15 @@ class Payload:
             return
         if "tensor_scales" in self.packed.encoding.codec.buffer_names:
             shared_scales.grow_tensor_scales(self.packed, self.grid)
-        elif shared_scales.need_sync(self.packed, self.grid):
-            values = self.exact_in(self.whole)
-            shared_scales.fit_shared_scales(self.exact, self.grid, values)
-            self._write(self.whole, values, stochastic := is_update and not self.has_exact_value)
-            if stochastic:  # that may have made a scale grow again
-                self.share_scales(is_update)
+            return
+        noise = self.next_noise(self.whole) if is_update and not self.has_exact_value else None
+        # A step has just written the whole master. At any other time it has to be checked against the codes.
+        is_fresh = is_update and self.master is not None and len(self.master) == self.packed.layout.numel
+
+        def master() -> Tensor | None:
+            return self.master if is_fresh or self.master is None else self.exact_in(self.whole)
+
+        shared_scales.sync_scales(self.exact, self.grid, master, noise)
 
     def forget_scales(self, region: Region) -> None:
         """The region is about to get values that have nothing to do with its present ones."""

@@ -158,12 +158,16 @@ class QuantizedTensor(Tensor):
 
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
         """A plain copy of the served values, outside autograd, in `dtype` or else this tensor's own."""
-        if self._payload.scales_need_sync:
-            self._payload.share_scales()
-        packed, dtype = self._payload.packed.region(self._window.region), dtype or self.dtype
+        packed, dtype = self._served_blocks(), dtype or self.dtype
         if self._window.fills_region:
             return decode(packed, dtype, (self.shape, self.stride()))
         return self._select(decode(packed, dtype)).clone()
+
+    def _served_blocks(self) -> Packed:
+        """Those of the window's region."""
+        if self._payload.scales_need_sync:
+            self._payload.share_scales()
+        return self._payload.packed.region(self._window.region)
 
     def _select(self, region_values: Tensor) -> Tensor:
         """This tensor's elements, as a view of the flat values of its window's region."""
@@ -216,7 +220,8 @@ class QuantizedTensor(Tensor):
                 chooser = each if each._chooses_handlers else chooser
             elif each is not cls and not compat.is_transparent(each):
                 return NotImplemented
-        return chooser._handler_for(op)(op, *args, **(kwargs or {}))
+        with compat.without_subclass_functions():
+            return chooser._handler_for(op)(op, *args, **(kwargs or {}))
 
     if compat.TO_SKIPS_DISPATCH:
 

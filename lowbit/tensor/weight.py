@@ -85,7 +85,7 @@ class QuantizedWeight(QuantizedTensor, kind="weight"):
         return self.codes.data_ptr() if compat.is_called_by(compat.Need.DISTINCT_ADDRESS) else 0
 
     def _note_use(self) -> None:
-        if self.requires_grad and self.is_leaf:
+        if not (self._has_hooks and self._payload.has_had_gradient) and self.requires_grad and self.is_leaf:
             self._payload.has_had_gradient |= self.grad is not None
             if not self._has_hooks:  # a move replaces a parameter's attributes, and leaves its hooks behind
                 compat.reattach_gradient_hooks(self)

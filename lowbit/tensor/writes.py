@@ -33,8 +33,9 @@ def watch_optimizers() -> None:
     @compat.outside_compile
     def before_any_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
         for group in (each for each in optimizer.param_groups if not each.get("master_weight_bits")):
-            for param in group["params"]:
-                before_step(param)
+            with compat.without_subclass_functions():
+                for param in group["params"]:
+                    before_step(param)
 
     register_optimizer_step_pre_hook(before_any_step)
 

@@ -15,9 +15,12 @@ from triton.backends.compiler import GPUTarget  # noqa: E402
 import lowbit  # noqa: E402
 from benchmarks.gpu.compiled_kernels import compile_program  # noqa: E402
 from benchmarks.gpu.stub_driver import SM_90, HostWaits, stub_driver, stubbed_triton  # noqa: E402
-from lowbit.kernels.library import eight_bit_triton  # noqa: E402
+from lowbit.kernels.library import cross_entropy_triton, eight_bit_triton  # noqa: E402
+from lowbit.kernels.product import product_for  # noqa: E402
+from lowbit.kernels.triton import jit  # noqa: E402
 from lowbit.kernels.triton.dialects import PORTABLE  # noqa: E402
 from lowbit.kernels.triton.jit import VERSION  # noqa: E402
+from lowbit.kernels.triton.product import PRODUCT_OPTIONS, product_source  # noqa: E402
 from lowbit.kernels.triton.tiling import Rows  # noqa: E402
 from lowbit.optim import AdamW4bit, AdamW8bit  # noqa: E402
 
@@ -145,3 +148,28 @@ def test_the_kernels_of_8_bit_products_compile_to_tensor_core_instructions(arch,
         eight_bit_triton.multiply(codes, factors, codes, factors, torch.bfloat16)
     assert all(each.asm["cubin"] for each in compiled)
     assert re.search(r"mma.*\.s32\.s8\.s8", compiled[-1].asm["ptx"])
+
+
+@pytest.mark.parametrize("target", [SM_90, TARGETS[-1]], ids=lambda each: each.backend)
+@pytest.mark.parametrize(("format", "rows"), [("nf4", 1), ("int12", 2), ("nvfp4", 1), ("fp8", 8)])
+def test_products_with_few_rows_compile(format, rows, target):
+    product = product_for(lowbit.quantize(torch.ones(1, 256), format)._encoding, torch.bfloat16, rows)
+    with stub_driver(target):
+        compiled = jit.compile_kernel(jit.from_source(product_source(product, PORTABLE)), PRODUCT_OPTIONS)
+    assert compiled.asm["cubin" if target.backend == "cuda" else "hsaco"]
+
+
+@pytest.mark.parametrize("target", [SM_90, TARGETS[-1]], ids=lambda each: each.backend)
+@pytest.mark.parametrize("has_options", [False, True])
+def test_the_losss_kernels_compile(has_options, target, monkeypatch):
+    compiled, products, numbers = [], torch.ones(4, 64, dtype=torch.bfloat16), torch.ones(5, 4)
+    monkeypatch.setattr(
+        cross_entropy_triton,
+        "launch",
+        lambda kernel, grid, *args: compiled.append(triton.jit(kernel.fn).warmup(*args, 1024, grid=grid)),
+    )
+    slab = (products, products[0] if has_options else None, torch.arange(4), 0, 1.0, 30.0 * has_options, numbers)
+    with stub_driver(target):
+        cross_entropy_triton.add_statistics(*slab, True)
+        cross_entropy_triton.errors(*slab, numbers[0], numbers[1] if has_options else None)
+    assert [bool(each.asm["cubin" if target.backend == "cuda" else "hsaco"]) for each in compiled] == [True, True]

@@ -94,3 +94,12 @@ def test_it_sees_the_served_value_of_a_trained_head():
     targets = torch.arange(8)
     expected = torch.nn.functional.cross_entropy(head(hidden), targets)
     torch.testing.assert_close(lowbit.linear_cross_entropy(hidden, head.weight, targets), expected)
+
+
+def test_on_a_gpu_it_makes_few_launches_and_moves_few_bytes(monkeypatch):
+    from benchmarks.gpu.loss_traffic import loss_traffic
+
+    monkeypatch.undo()
+    launches, bytes_per_logit = loss_traffic()
+    assert launches <= 400
+    assert bytes_per_logit <= 20

@@ -340,3 +340,12 @@ def test_a_product_that_is_slower_than_the_ordinary_one_says_so_once(is_slower, 
     results(layer, inputs), results(layer, inputs)
     assert ["takes 2.0 times as long" in str(each.message) for each in recwarn] == [True] * is_slower
     assert torch.equal(torch.get_rng_state(), random_state)
+
+
+@pytest.mark.parametrize("format", ["int8", "fp8"])
+@pytest.mark.parametrize("block_size", ["row", "tensor"])
+def test_codes_with_a_scale_for_each_row_are_not_rounded_again(format, block_size):
+    weight = lowbit.quantize(torch.randn(8, 256) * torch.logspace(-2, 0, 8)[:, None], format, block_size=block_size)
+    codes, scales = torch.ops.lowbit.round_rows(weight, format)
+    assert codes.data_ptr() == weight.codes.data_ptr()
+    assert_same(codes.float() * scales[:, None], weight.dequantize())

@@ -1,5 +1,6 @@
 """The CPU back end: one fused, vectorised pass, shared between PyTorch's number of threads."""
 
+import functools
 from array import array
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,8 +9,10 @@ import numpy as np
 import torch
 
 from lowbit import compat
+from lowbit.formats.layout import Layout
 from lowbit.kernels.cpu.compiler import tile_function
-from lowbit.kernels.cpu.loops import HEADER, RowWork, Strided, TileWork, tile_loop, transposing_loop
+from lowbit.kernels.cpu.loops import HEADER, RowWork, Strided, tile_loop, transposing_loop
+from lowbit.kernels.cpu.product import product_launch as product_launch
 from lowbit.kernels.cpu.threads import run_on_threads, share_out
 from lowbit.kernels.cpu.tile import tile_size
 from lowbit.kernels.job import Job, address_item, entry_items
@@ -20,13 +23,26 @@ _LONGEST_TRANSPOSED_ROW = 1 << 18  # each thread holds copies of one
 
 def launch(program: Program, job: Job, addresses: Sequence[int]) -> bool:
     entry, scalars = array("q", job.entry(addresses)), _scalars_of(job)
-    _run_tiles(program, job.layout.numel, _address(entry), 1, _address(scalars), keep_alive=(job, entry, scalars))
+    _run_tiles(program, entry[0] * entry[1], entry.buffer_info()[0], 1, scalars.buffer_info()[0], (job, entry, scalars))
     return True
 
 
+def prepare(program: Program, layout: Layout, device: torch.device) -> Callable[[list[int]], bool]:
+    loop, tile, function, entry_bytes = _compiled(program)
+    header, elements = Job(layout, {}).entry([]), layout.numel
+
+    def run(addresses: list[int]) -> bool:
+        entry, (threads, claim) = array("q", header + addresses), share_out(elements)
+        work = array("q", (0, claim // tile, tile, function, 0, entry.buffer_info()[0], 1, entry_bytes))
+        run_on_threads(loop, work.buffer_info()[0], threads, (work, entry))
+        return True
+
+    return run
+
+
 def bind(program: Program, device: torch.device, table: np.ndarray) -> Callable[[Any], None]:
-    tile_function(program), tile_loop()  # compiles them now, while nothing has changed yet
-    elements, address = int(table[:, HEADER.rows] @ table[:, HEADER.columns]), table.ctypes.data
+    _compiled(program)  # now, while nothing has changed yet
+    elements, address = int(table[:, HEADER.rows].dot(table[:, HEADER.columns])), table.ctypes.data
 
     def run(scalars: Any) -> None:
         scalars = np.ascontiguousarray(scalars, np.float32)
@@ -36,12 +52,15 @@ def bind(program: Program, device: torch.device, table: np.ndarray) -> Callable[
 
 
 def _run_tiles(program: Program, elements: int, table: int, jobs: int, scalars: int, keep_alive: Any) -> None:
-    (threads, claim), tile = share_out(elements), tile_size(program)
+    (threads, claim), (loop, tile, function, entry_bytes) = share_out(elements), _compiled(program)
+    work = array("q", (0, claim // tile, tile, function, scalars, table, jobs, entry_bytes))  # a `TileWork`
+    run_on_threads(loop, work.buffer_info()[0], threads, (work, keep_alive))
+
+
+@functools.cache
+def _compiled(program: Program) -> tuple[int, int, int, int]:
     entry_bytes = 8 * (len(HEADER) + len(program.buffers))
-    work = array(
-        "q", TileWork(0, claim // tile, tile, tile_function(program).address, scalars, table, jobs, entry_bytes)
-    )
-    run_on_threads(tile_loop().address, _address(work), threads, (work, keep_alive))
+    return tile_loop().address, tile_size(program), tile_function(program).address, entry_bytes
 
 
 def launch_strided(program: Program, job: Job) -> bool:

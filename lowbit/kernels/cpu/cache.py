@@ -74,5 +74,5 @@ def _warn_uncached(error: Exception) -> None:
 def _generator_source() -> list[bytes]:
     """The graph has its own digest. This is the code that turns it into machine code, and that describes a job."""
     here = Path(__file__).parent
-    shared = [here.parent / name for name in ("job.py", "program.py", "trace.py")]
+    shared = [here.parent / name for name in ("job.py", "product.py", "program.py", "trace.py")]
     return [path.read_bytes() for path in (*sorted(here.glob("*.py")), *shared)]

@@ -19,7 +19,7 @@ _CASTS = {Op.AS_INT: "bitcast", Op.AS_FLOAT: "bitcast", Op.TO_FLOAT: "sitofp", O
 
 
 @functools.cache
-def _has_mask_registers() -> bool:
+def has_avx512() -> bool:
     return "+avx512f" in registry.cpu_target.target_context.codegen().magic_tuple()[-1]
 
 
@@ -56,7 +56,7 @@ class Lanes:
             return self._lookup(node.detail, args[0])
         if op in _CASTS:
             return getattr(builder, _CASTS[op])(args[0], self.type(TYPES[node.kind]))
-        if node.args[0].kind == "bool" and self.count > 1 and _compares_floats(node) and not _has_mask_registers():
+        if node.args[0].kind == "bool" and self.count > 1 and _compares_floats(node) and not has_avx512():
             mask = getattr(builder, _INTEGER_OPERATIONS.get(op, op.value))(*map(self._mask_of, args))
             result = builder.icmp_signed("<", mask, self.constant(INT32, 0))
             self._masks[result] = mask
@@ -71,6 +71,21 @@ class Lanes:
             below = builder.select(compare("<", args[1], args[0]), args[1], args[0])
             return builder.select(compare(">", lowest := builder.fneg(args[1]), below), lowest, below)
         return getattr(builder, f"f{op.value}" if on_floats else _INTEGER_OPERATIONS.get(op, op.value))(*args)
+
+    def fma(self, *args: ir.Value) -> ir.Value:
+        return self._call(f"llvm.fma.v{self.count}f32", args[0].type, args)
+
+    def totals(self, vectors: list[ir.Value]) -> ir.Value:
+        """A lane for each vector of floats, with the sum of its lanes. Their number is a power of two."""
+        count = len(vectors)
+        while len(vectors) > 1 or vectors[0].type.count > count:
+            pairs = list(zip(vectors[::2], vectors[1::2])) or [(vectors[0], vectors[0])]
+            length = vectors[0].type.count * min(len(vectors), 2)
+            vectors = [
+                self.builder.fadd(*(self._shuffle(*pair, range(first, length, 2)) for first in (0, 1)))
+                for pair in pairs
+            ]
+        return vectors[0]
 
     def combine(self, how: str, left: ir.Value, right: ir.Value) -> ir.Value:
         """The "max" or "min" of two integers."""
@@ -106,7 +121,7 @@ class Lanes:
 
     def prefetch(self, base: ir.Value, position: ir.Value, bits: int) -> None:
         """Start to fetch what `load` would read. An address past the end does no harm."""
-        first = self.builder.lshr(self.builder.mul(position, INT64(bits)), INT64(3))
+        first = self.builder.ashr(self.builder.mul(position, INT64(bits)), INT64(3))
         for line in range(0, self.count * bits // 8, 64):
             address = self.builder.gep(base, [self.builder.add(first, INT64(line))])
             self._call("llvm.prefetch.p0", ir.VoidType(), [address, INT32(0), INT32(3), INT32(1)])
@@ -126,6 +141,24 @@ class Lanes:
             copies = [self._shuffle(a, b, range(2 * a.type.count)) for a, b in zip(copies[::2], copies[1::2])]
         raised = builder.shl(copies[0], self.type(INT32)([28 - lane % 8 * 4 for lane in range(self.count)]))
         return builder.lshr(raised, self.constant(INT32, 28))
+
+    def load_repeated(self, base: ir.Value, position: ir.Value, bits: int, times: int) -> ir.Value:
+        """As if each integer were stored `times` times in a row. `position` is a multiple of the number of lanes."""
+        items = Lanes(self.builder, max(self.count // times, 1)).load(
+            base, self.builder.udiv(position, INT64(times)), bits
+        )
+        return self._shuffle(items, items, [lane // times for lane in range(self.count)])
+
+    def look_up_nibbles(self, table: ir.Value, base: ir.Value, position: ir.Value) -> ir.Value:
+        """With AVX-512, `table[code]` for sixteen 4-bit codes, in the order of `in_order_of_nibbles`."""
+        builder = self.builder
+        words = Lanes(builder, 1).read(base, builder.lshr(position, INT64(4)), INT64)
+        copies = builder.bitcast(self._shuffle(words, words, [0] * 8), self.type(INT32))
+        codes = builder.lshr(copies, self.type(INT32)([lane // 2 * 4 for lane in range(16)]))
+        return self._call("llvm.x86.avx512.permvar.sf.512", table.type, [table, codes])  # it ignores the higher bits
+
+    def in_order_of_nibbles(self, vector: ir.Value) -> ir.Value:
+        return self._shuffle(vector, vector, [lane // 2 + lane % 2 * 8 for lane in range(16)])
 
     def store(self, base: ir.Value, position: ir.Value, bits: int, vector: ir.Value) -> None:
         """Store the low `bits` bits of each integer."""

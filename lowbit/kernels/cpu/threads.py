@@ -20,19 +20,20 @@ def share_out(elements: int) -> tuple[int, int]:
 
     Claims are long, because a core prefetches past the end of its own, and takes those lines from another.
     """
+    if elements < 2 * _ELEMENTS_PER_THREAD:
+        return 1, _ELEMENTS_PER_THREAD
     threads = max(min(torch.get_num_threads(), elements // _ELEMENTS_PER_THREAD), 1)
     return threads, max(elements // (threads * _CLAIMS_PER_THREAD), _ELEMENTS_PER_THREAD)
 
 
 def run_on_threads(function: int, argument: int, threads: int, keep_alive: Any) -> None:
-    # PyTorch's own threads spin for a while after each operator, and would compete with any others.
-    parallel = compat.openmp_parallel() if threads > 1 else None
-    if parallel:
-        parallel(function, argument, threads, 0)
-        return
-
     if threads == 1:
         _function_at(function)(argument)
+        return
+
+    # PyTorch's own threads spin for a while after each operator, and would compete with any others.
+    if parallel := compat.openmp_parallel():
+        parallel(function, argument, threads, 0)
         return
 
     # The default argument keeps the memory alive even if the calling thread is interrupted.

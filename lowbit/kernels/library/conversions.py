@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,7 +17,7 @@ from lowbit.kernels.custom_ops import call_number, define
 from lowbit.kernels.dispatch import run
 from lowbit.kernels.job import Job, Noise, Operand
 from lowbit.kernels.packed import Packed
-from lowbit.kernels.program import Program, record
+from lowbit.kernels.program import record
 from lowbit.kernels.trace import PackedSlot, Slot, Trace
 
 FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -76,13 +77,10 @@ def decode(packed: Packed, dtype: torch.dtype, view: tuple[Sequence[int], Sequen
     if matrix := packed.encoding.transposed:
         return decode(packed.relabelled(None), dtype).view(-1, *matrix[::-1]).mT.contiguous().as_strided(shape, strides)
     # Each layer decodes its weight twice in a step, and `run` spends longer on its checks than a small layer takes.
-    backend = backend_for(device) if dtype in FLOAT_DTYPES and type(packed.codes) is Tensor else None
-    if backend and backend.is_fused and (addresses := compat.plain_addresses(packed.buffers)):
+    launch = type(packed.codes) is Tensor and _decoder(packed.form, dtype, device, backend_for(device).prepare)
+    if launch and (addresses := packed.addresses()):
         values = torch.empty_strided(shape, strides, dtype=dtype, device=device)
-        job = Job(layout, {"target": values, "source": packed})
-        if type(values) is Tensor and backend.launch(
-            _decoder(packed.encoding, dtype), job, [values.data_ptr(), *addresses]
-        ):
+        if type(values) is Tensor and launch([values.data_ptr(), *addresses]):
             return values
     if compat.is_traced(packed.codes):
         codec, block_size, _ = packed.encoding
@@ -94,9 +92,11 @@ def decode(packed: Packed, dtype: torch.dtype, view: tuple[Sequence[int], Sequen
     return values.to(dtype).as_strided(shape, strides)
 
 
-@functools.cache
-def _decoder(encoding: Encoding, dtype: torch.dtype) -> Program:
-    return record(_round_to_nearest, target=dtype, source=encoding)
+@functools.lru_cache(maxsize=4096)
+def _decoder(form: tuple[Encoding, Layout], dtype: torch.dtype, device: torch.device, prepare: Any) -> Any:
+    if prepare is None or dtype not in FLOAT_DTYPES:
+        return None
+    return prepare(record(_round_to_nearest, target=dtype, source=form[0]), form[1], device)
 
 
 def _decode_operator(

@@ -1,6 +1,7 @@
 """Keeps the copies of a scale equal, where the blocks of a tile, a row or a tensor share one."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -9,11 +10,16 @@ from torch.nn.functional import pad
 from lowbit.formats.catalog import PUBLISHED_CODECS, RESIDUAL_CODECS
 from lowbit.formats.codec import Encoding
 from lowbit.formats.layout import Layout, ceil_div
-from lowbit.formats.published import TENSOR_SCALE_SPAN, UNSET_TENSOR_SCALE
+from lowbit.formats.noise import NEAREST, Rounding
+from lowbit.formats.published import TENSOR_SCALE_SPAN, UNSET_TENSOR_SCALE, PublishedCodec
 from lowbit.formats.scale_types import LAST_E4M3_CODE
 from lowbit.formats.schemes import Grid
+from lowbit.ir import where
+from lowbit.kernels.dispatch import run
+from lowbit.kernels.job import Job, Noise
 from lowbit.kernels.library.conversions import convert
 from lowbit.kernels.packed import Packed
+from lowbit.kernels.trace import PackedSlot, Slot, Trace
 
 _LARGEST_E4M3, _LARGEST_E2M1 = 448.0, 6.0
 
@@ -51,10 +57,67 @@ def _block_buffers(packed: Packed) -> list[Tensor]:
     return [buffer for name, buffer in packed.named_buffers.items() if name in ("scales", "zero_points")]
 
 
-def need_sync(packed: Packed, grid: Grid) -> bool:
-    """Whether some block has outgrown the scale that it shared. This waits for the device."""
-    tiles = Tiles(grid, packed.layout, packed.encoding.block_size, packed.device)
-    return not all(tiles.agree(buffer).all() for buffer in _block_buffers(packed))
+def _may_be_true(flag: Tensor) -> bool:
+    """Asking an accelerator would wait for it."""
+    return not flag.is_cpu or bool(flag)
+
+
+def sync_scales(packed: Packed, grid: Grid, master: Callable[[], Tensor | None], noise: Noise | None) -> None:
+    """Where a block has outgrown a scale that it shared, round its tile again under a scale that holds all its blocks.
+
+    Nothing waits for the device: the kernel reads a flag there, and returns at once if all copies were equal.
+    `master()` gives the exact values, unless `packed` has them.
+    """
+    tiles, buffers = Tiles(grid, packed.layout, packed.encoding.block_size, packed.device), _block_buffers(packed)
+    agree = torch.stack([tiles.agree(buffer) for buffer in buffers]).all(0)
+    if not _may_be_true(is_needed := ~agree.all()):
+        return
+    old = Packed(packed.encoding, packed.layout, *(x.clone() if _is_among(x, buffers) else x for x in packed.buffers))
+    source = master()
+    is_kept = tiles.spread(agree, packed.scales)
+    for common, buffer in zip(_common_scales(packed, tiles), buffers):
+        buffer.copy_(buffer.where(is_kept, tiles.spread(common.to(buffer.dtype), buffer)))
+    operands = {"target": packed, "source": old if source is None else source}
+    job = Job(packed.layout, operands, (~is_needed).float().view(1), noise or Noise())
+    run(_round_again if noise is None else _round_again_stochastically, job)
+
+
+def _is_among(tensor: Tensor, others: list[Tensor]) -> bool:
+    return any(tensor is each for each in others)
+
+
+def _common_scales(packed: Packed, tiles: Tiles) -> list[Tensor]:
+    """For each tile, its scale and any zero point."""
+    codec: Any = packed.encoding.codec
+    if not codec.has_zero_point:
+        return [tiles.largest(packed.scales)]
+    scales, zero_points = (buffer.float() for buffer in _block_buffers(packed))
+    low, high = ((end - zero_points) * scales for end in codec.element.reach(codec.residual_bits))
+    summary = _summary(packed, tiles)
+    convert(summary, torch.stack([tiles.largest(high), -tiles.largest(-low)], dim=1))
+    return [buffer.view(-1) for buffer in _block_buffers(summary)]
+
+
+def _summary(packed: Packed, tiles: Tiles) -> Packed:
+    """A block of two values for each tile. Given the tile's extremes, the codec chooses its scale."""
+    codec: Any = packed.encoding.codec
+    alone: Any = PUBLISHED_CODECS[codec.element.name, codec.scale_type.name, codec.has_zero_point, False]
+    alone = RESIDUAL_CODECS[alone, codec.residual_bits] if codec.residual_bits else alone
+    return Packed.zeros(Encoding(alone, 16), Layout(tiles.count + 1, 2), packed.device)
+
+
+def _round_again(trace: Trace, target: PackedSlot, source: Slot, rounding: Rounding = NEAREST) -> None:
+    trace.skip_if = trace.scalars.skip != 0.0
+    code = cast(PublishedCodec, target.codec).code_under(target.scales, source.value, rounding)
+    items = target.codec.to_items(
+        target.held._replace(code=where(source.value == target.value, target.held.code, code))
+    )
+    target.store_items({name: own for name, own in items.items() if own[0].span == 1})
+
+
+def _round_again_stochastically(trace: Trace, target: PackedSlot, source: Slot) -> None:
+    trace.noise.mix_in(source.value)
+    _round_again(trace, target, source, trace.stochastic())
 
 
 def fit_shared_scales(packed: Packed, grid: Grid, values: Tensor) -> None:
@@ -64,11 +127,8 @@ def fit_shared_scales(packed: Packed, grid: Grid, values: Tensor) -> None:
         _start_tensor_scales(packed, grid, values)
         return
     tiles = Tiles(grid, packed.layout, packed.encoding.block_size, packed.device)
-    # The codec decides, on one block for each tile that holds only that tile's extremes.
-    alone: Any = PUBLISHED_CODECS[codec.element.name, codec.scale_type.name, codec.has_zero_point, False]
-    alone = RESIDUAL_CODECS[alone, codec.residual_bits] if codec.residual_bits else alone
     extremes = torch.stack(_extremes(packed, tiles, packed.encoding.block_size, values), dim=1)
-    summary = Packed.zeros(Encoding(alone, 16), Layout(len(extremes), 2), packed.device)
+    summary = _summary(packed, tiles)
     agree = torch.stack([tiles.agree(buffer) for buffer in _block_buffers(packed)]).all(0)
     for own, buffer in zip(_block_buffers(summary), _block_buffers(packed)):
         own.view(-1).copy_(tiles.largest(buffer).where(agree, 0))
@@ -99,10 +159,10 @@ def grow_tensor_scales(packed: Packed, grid: Grid) -> None:
     """Where a block's scale has outgrown E4M3, double its tensor's and halve all the blocks'. The values stay."""
     stored, tiles = packed.named_buffers["tensor_scales"], Tiles(grid, packed.layout, TENSOR_SCALE_SPAN, packed.device)
     is_whole = tiles.agree(stored)[:-1].all() & (tiles.largest(stored)[:-1] > 0).all()
-    if is_whole & (packed.scales.amax() <= LAST_E4M3_CODE):
+    if not _may_be_true(~is_whole | (packed.scales.amax() > LAST_E4M3_CODE)):
         return
-    stored.copy_(stored.where(stored != 0, _as_multiplier(packed, stored.new_tensor(UNSET_TENSOR_SCALE))))
-    multiplies = _as_multiplier(packed, stored.new_tensor(2.0)) > 1
+    stored.masked_fill_(stored == 0, _as_multiplier(packed, UNSET_TENSOR_SCALE))
+    multiplies = _as_multiplier(packed, 2.0) > 1
     common = tiles.spread(tiles.largest(stored) if multiplies else -tiles.largest(-stored), stored)
     codes, per_span = packed.scales.float(), TENSOR_SCALE_SPAN // packed.encoding.block_size
     scales = torch.where(codes < 8, codes / 512, (8 + codes % 8) * (codes // 8 - 10).exp2()).where(
@@ -117,7 +177,7 @@ def grow_tensor_scales(packed: Packed, grid: Grid) -> None:
     packed.scales.copy_(scales.to(torch.float8_e4m3fn).view(torch.uint8).masked_fill(scales.isnan(), 255))
 
 
-def _as_multiplier(packed: Packed, tensor_scale: Tensor) -> Tensor:
+def _as_multiplier(packed: Packed, tensor_scale: Any) -> Any:
     """And back again."""
     codec: Any = packed.encoding.codec
     return tensor_scale if codec.scale_type.name == "e4m3" else 1 / tensor_scale

@@ -1,7 +1,6 @@
 """The GPU back end: one pass over memory, with many tensors to a launch and no wait for the device."""
 
 import functools
-import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -9,11 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lowbit import compat
+from lowbit.formats.layout import Layout
 from lowbit.kernels import trial
 from lowbit.kernels.job import Job
 from lowbit.kernels.program import Program
 from lowbit.kernels.triton import jit
 from lowbit.kernels.triton.dialects import Dialect
+from lowbit.kernels.triton.product import product_launch as product_launch
 from lowbit.kernels.triton.tiling import ALIGNMENT, Rows, Tiling, Variant, rows_of, tiling_of
 from lowbit.notices import warn_once
 
@@ -32,7 +34,6 @@ class _Kernel(NamedTuple):
 
 
 _kernels: dict[tuple[Program, Variant, torch.device], _Kernel | None] = {}  # None for one that failed its trial
-_compiling = threading.RLock()  # autograd has a thread for each device, and Triton's compiler is not made for that
 
 
 def launch(program: Program, job: Job, addresses: Sequence[int]) -> bool:
@@ -41,6 +42,18 @@ def launch(program: Program, job: Job, addresses: Sequence[int]) -> bool:
     if kernel:
         _launch_alone(kernel, entry, _upload_scalars(job.scalars, device))
     return kernel is not None
+
+
+def prepare(program: Program, layout: Layout, device: torch.device) -> Callable[[list[int]], bool]:
+    header = Job(layout, {}).entry([])
+
+    def run(addresses: list[int]) -> bool:
+        entry = header + addresses
+        if kernel := _kernel(program, Variant(rows_of(program, entry), has_table=False), device):
+            _launch_alone(kernel, entry, None)
+        return kernel is not None
+
+    return run
 
 
 def bind(program: Program, device: torch.device, table: np.ndarray) -> Callable[[Any], None] | None:
@@ -109,7 +122,7 @@ def _grids(falling_counts: list[int]) -> list[list[int]]:
 
 @functools.cache
 def _entry_launcher(size: int, device: torch.device) -> Callable[..., None]:
-    with _compiling:
+    with jit.COMPILING:
         return jit.launcher(jit.entry_writer(size), device, {})
 
 
@@ -118,7 +131,7 @@ def _kernel(program: Program, variant: Variant, device: torch.device) -> _Kernel
     if key not in _kernels:
         if _is_capturing(device):
             raise RuntimeError("lowbit checks its kernels on first use. Take one step before you capture a CUDA graph.")
-        with _compiling:
+        with jit.COMPILING:
             if key not in _kernels:
                 _kernels[key] = _first_sound_kernel(*key)
     return _kernels[key]
@@ -188,7 +201,4 @@ def _address(tensor: Tensor | None) -> int:
 
 
 def _is_capturing(device: torch.device) -> bool:
-    if device.type != "cuda" or jit.IS_INTERPRETED:
-        return False
-    with torch.cuda.device(device):
-        return torch.cuda.is_current_stream_capturing()
+    return not jit.IS_INTERPRETED and compat.is_capturing(device)

@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import linecache
 import os
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -20,6 +21,7 @@ from lowbit.kernels.triton.tiling import Rows, Variant, is_light, tiling_of
 
 IS_INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 VERSION = tuple(map(int, triton.__version__.split(".")[:2]))
+COMPILING = threading.RLock()  # autograd has a thread for each device, and Triton's compiler is not made for that
 
 _ANY_INT64 = (1 << 40) + 1  # Triton takes an argument's type from its value
 
@@ -48,7 +50,7 @@ def dialects_for(target: Any) -> list[Dialect]:
 
 
 def kernel_for(program: Program, variant: Variant, dialect: Dialect) -> Any:
-    return _jit(kernel_source(program, variant, dialect))
+    return from_source(kernel_source(program, variant, dialect))
 
 
 def options_for(program: Program, variant: Variant, dialect: Dialect) -> dict[str, Any]:
@@ -65,7 +67,7 @@ def entry_writer(size: int) -> Any:
     names = [f"item{position}" for position in range(size)]
     pointer = "entry.to(tl.int64).to(tl.pointer_type(tl.int64))"
     stores = "".join(f"    tl.store({pointer} + {position}, {name})\n" for position, name in enumerate(names))
-    return _jit(f"def kernel(entry, {', '.join(names)}):\n{stores}")
+    return from_source(f"def kernel(entry, {', '.join(names)}):\n{stores}")
 
 
 def launcher(kernel: Any, device: torch.device, options: dict[str, Any]) -> Callable[..., None]:
@@ -96,7 +98,7 @@ def current(device: torch.device) -> contextlib.AbstractContextManager[Any]:
     return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
 
 
-def _jit(source: str) -> Any:
+def from_source(source: str) -> Any:
     # Triton reads a function's source back through `inspect`.
     filename = f"<lowbit kernel {hashlib.sha256(source.encode()).hexdigest()[:16]}>"
     linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)

@@ -7,7 +7,7 @@ import threading
 import weakref
 from collections import OrderedDict
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from numbers import Real
 from typing import Any
 
@@ -18,12 +18,13 @@ from lowbit import compat
 from lowbit.interrupts import Deferral
 from lowbit.notices import warn_once
 from lowbit.optim.converted.traits import check_supported, traits_of
-from lowbit.optim.hooks.clipping import RunningClip
+from lowbit.optim.hooks.clipping import PendingClip, RunningClip
 from lowbit.optim.hooks.rehearsal import Rehearsal
 from lowbit.optim.params import ParamRange, ParamRef, param_refs, restrict_params
 from lowbit.optim.step.base import LowBitOptimizer, unwrapped
 from lowbit.optim.step.control import GradientControl
 from lowbit.optim.step.driver import step_params
+from lowbit.optim.step.fused_step import step_as_planned
 from lowbit.optim.step.offloaded_gradients import host_gradients_of
 from lowbit.tensor.hooks import GradientHooks, weakly
 from lowbit.tensor.writes import before_step
@@ -154,6 +155,7 @@ class _Stepper:
         self._lock = threading.Lock()  # autograd has a thread for each device
         self._stepped: set[int] = set()
         self._refs: dict[int, ParamRef] = {}
+        self._settings: dict[Any, Any] = {}  # of this iteration's fused steps
         self._hooks = GradientHooks("step_in_backward", weakly(self._step))
         self._scaler_flag = compat.let_grad_scaler_through(optimizer, True)
         self._optimizer_hooks = [
@@ -162,7 +164,7 @@ class _Stepper:
             optimizer.register_load_state_dict_post_hook(self._watch_parameters),
         ]
         weakref.finalize(self, self._hooks.remove)
-        self._watch_parameters(optimizer, takes_over=True)
+        self._watch_parameters(optimizer, True)
         for ref in self._refs.values():
             vars(ref.param)[_KeepAlive.NAME] = _KeepAlive(optimizer)
 
@@ -186,11 +188,13 @@ class _Stepper:
             if getattr(vars(ref.param).get(_KeepAlive.NAME), "optimizer", None) is self._optimizer():
                 vars(ref.param).pop(_KeepAlive.NAME, None)
 
+    @compat.skipping_subclass_functions
     def _watch_parameters(self, optimizer: torch.optim.Optimizer, takes_over: bool = False) -> None:
         """Loading replaces the groups. A parameter that is added or unfrozen later is stepped by `step()` at first."""
-        self._refs = {id(ref.param): ref for ref in param_refs(optimizer)}
+        self._refs, self._settings = {id(ref.param): ref for ref in param_refs(optimizer)}, {}
         self._hooks.watch((ref.param for ref in self._refs.values() if ref.param.requires_grad), takes_over)
 
+    @compat.skipping_subclass_functions
     def _after_step(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
         for ref in self._refs.values():
             ref.param.grad = None
@@ -198,6 +202,7 @@ class _Stepper:
             self.clip.end_step()
         self._is_in_step = False
         self._stepped.clear()
+        self._settings.clear()
         self._deferral.stop()
 
     def _is_half_stepped(self) -> bool:
@@ -239,22 +244,25 @@ class _Stepper:
         if self._warns:
             warn_once(f"This loop {reason}, so lowbit.step_in_backward steps in step(), and saves nothing. {remedy}")
 
-    @torch.no_grad()
     def _apply(self, optimizer: torch.optim.Optimizer, ref: ParamRef) -> None:
-        param: Any = ref.param
-        pending = self.clip.control_for(optimizer, param) if self.clip else None
-        if isinstance(optimizer, LowBitOptimizer):
-            is_on_host = pending and param.is_cpu and not ref.group.get("capturable")
-            given = pending.resolve() if pending and is_on_host else pending
-            step_params(optimizer, [ParamRange([param], ref.group, ref.position)], given)
-        control = pending.resolve() if pending else GradientControl()
-        if not isinstance(optimizer, LowBitOptimizer) and not control.skip:
-            if control.multiplier is not None:
-                param.grad.mul_(control.multiplier)
-            before_step(param)
-            with restrict_params(optimizer, [ref.group], [[param]]):
-                compat.own_step(type(optimizer))(optimizer)
-        param.grad = None
+        with torch.no_grad() if torch.is_grad_enabled() else nullcontext():
+            pending = self.clip.control_for(optimizer, ref.param) if self.clip else None
+            (self._apply_low_bit if isinstance(optimizer, LowBitOptimizer) else _apply_stock)(optimizer, ref, pending)
+        ref.param.grad = None
+
+    def _apply_low_bit(self, optimizer: torch.optim.Optimizer, ref: ParamRef, pending: PendingClip | None) -> None:
+        """A group's options are checked for its first parameter in each iteration."""
+        control: GradientControl | PendingClip = pending or GradientControl()
+        if pending and ref.param.is_cpu and not ref.group.get("capturable"):
+            multiplier, skip = map(float, pending.resolve())  # type: ignore[arg-type]
+            if skip:
+                return
+            control, pending = GradientControl(multiplier), None
+        kind = id(ref.group), ref.param.dim(), ref.param.device
+        if not ((settings := self._settings.get(kind)) and step_as_planned(optimizer, ref, control, settings)):
+            self._settings[kind] = step_params(optimizer, [ParamRange([ref.param], ref.group, ref.position)], control)
+        if pending:
+            pending.resolve()  # a step that did not ask must still count the norm
 
     def _before_step(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
@@ -310,3 +318,15 @@ class _Stepper:
                 "Use fully_shard, or remove the handle."
             )
         self._hooks.warn_if_compiled_whole()
+
+
+def _apply_stock(optimizer: torch.optim.Optimizer, ref: ParamRef, pending: PendingClip | None) -> None:
+    param: Any = ref.param
+    control = pending.resolve() if pending else GradientControl()
+    if control.skip:
+        return
+    if control.multiplier is not None:
+        param.grad.mul_(control.multiplier)
+    before_step(param)
+    with restrict_params(optimizer, [ref.group], [[param]]):
+        compat.own_step(type(optimizer))(optimizer)

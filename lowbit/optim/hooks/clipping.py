@@ -14,10 +14,8 @@ import torch
 from torch import Tensor
 
 from lowbit import compat
-from lowbit.formats.layout import Layout
 from lowbit.ir import Expr, fma, is_finite, maximum, minimum, sqrt, where
-from lowbit.kernels.dispatch import run
-from lowbit.kernels.job import Job
+from lowbit.kernels.dispatch import run_on_numbers
 from lowbit.kernels.library.conversions import FLOAT_DTYPES
 from lowbit.kernels.trace import Slot, Trace
 from lowbit.optim.step.control import GradientControl
@@ -42,6 +40,7 @@ class RunningClip:
     def control_for(self, optimizer: torch.optim.Optimizer, param: Tensor) -> PendingClip:
         return PendingClip(self, optimizer.param_groups[0], _norm_of(param.grad))
 
+    @torch.no_grad()
     def foresee(self, optimizer: torch.optim.Optimizer, gradients: list[Tensor]) -> None:
         """Where all of a step's gradients exist at once, it is clipped by its own norm."""
         norms = [_norm_of(gradient).float().cpu() for gradient in gradients]
@@ -50,15 +49,21 @@ class RunningClip:
     def end_step(self) -> None:
         self._running, self.shared = {}, {}
 
+    def results_on(self, device: torch.device) -> list[Tensor]:
+        """For a multiplier and a skip flag. Each parameter's step has read them before the next one's are written."""
+        if device not in self.shared:
+            self.shared[device] = [torch.empty((), dtype=torch.float32, device=device) for _ in range(2)]
+        return self.shared[device]
+
     def add(self, group: dict[str, Any], norm: Tensor, results: dict[str, Tensor]) -> None:
         """One launch, which adds a gradient's norm and fills in `results`."""
         if not self._running:
             given = {"limit": self.max_norm, "last": group.get(LAST_NORM, 0.0), "total": 0.0, "finite": 0.0}
             self._running = {name: _number_on(norm.device, value) for name, value in given.items()}
-        running = {name: value.to(norm.device) for name, value in self._running.items()}
-        total, finite = (norm.new_empty((), dtype=torch.float32) for _ in range(2))
-        run(_clip, Job(Layout(1, 1), {"norm": norm, **running, "new_total": total, "new_finite": finite, **results}))
-        self._running, self.norm, group[LAST_NORM] = running | {"total": total, "finite": finite}, total, finite
+        if self._running["total"].device != norm.device:
+            self._running = {name: value.to(norm.device) for name, value in self._running.items()}
+        run_on_numbers(_clip, {"norm": norm, **self._running, **results})
+        self.norm, group[LAST_NORM] = self._running["total"], self._running["finite"]
 
 
 class PendingClip:
@@ -70,7 +75,7 @@ class PendingClip:
 
     def resolve(self) -> GradientControl:
         if self._control is None:
-            self._run(*(self._norm.new_empty((), dtype=torch.float32) for _ in range(2)))
+            self._run(*self._clip.results_on(self._norm.device))
         assert self._control is not None
         return self._control
 
@@ -84,8 +89,8 @@ class PendingClip:
 
 def _clip(trace: Trace, norm: Slot, limit: Slot, last: Slot, total: Slot, finite: Slot, **results: Slot) -> None:
     is_sound = is_finite(norm.value)
-    results["new_total"].store(_hypot(total.value, norm.value))
-    so_far = results["new_finite"].store(_hypot(finite.value, where(is_sound, norm.value, 0.0)))
+    total.store(_hypot(total.value, norm.value))
+    so_far = finite.store(_hypot(finite.value, where(is_sound, norm.value, 0.0)))
     results["multiplier"].store(minimum(limit.value / (maximum(so_far, last.value) + _EPSILON), 1.0))
     results["skip"].store(where(is_sound, 0.0, 1.0))
     if count := results.get("count"):
@@ -107,7 +112,7 @@ def _number_on(device: torch.device, value: Any) -> Tensor:
 
 
 def _norm_of(gradient: Any) -> Tensor:
-    values = gradient.detach().coalesce().values() if gradient.is_sparse else gradient.detach()
+    values = gradient.coalesce().values() if gradient.is_sparse else gradient
     # Asking for FP32 would copy a plain BF16 gradient, and only FP16 can overflow.
     is_widened = values.dtype == torch.float16 or isinstance(compat.local(values), QuantizedTensor)
     norm = compat.gathered(torch.linalg.vector_norm(values, dtype=torch.float32 if is_widened else None))

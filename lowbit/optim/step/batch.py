@@ -2,6 +2,7 @@
 
 import itertools
 import operator
+from array import array
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -121,12 +122,8 @@ class Batch:
 
     def _scalars(self, group: Group, control: GradientControl) -> Scalars:
         steps, lr = self._counters.next_on_host(), float(group["lr"])
-        distinct = {step: row for row, step in enumerate(set(steps))}
-        with np.errstate(over="ignore"):
-            rows = np.array(
-                [list(map(float, self._ordered(group, control, lr, step))) for step in distinct], np.float32
-            )
-        return rows.repeat(len(steps), axis=0) if len(rows) == 1 else rows[[distinct[step] for step in steps]]
+        rows = {step: array("f", self._ordered(group, control, lr, step)) for step in set(steps)}
+        return np.frombuffer(bytearray().join(map(rows.__getitem__, steps)), np.float32).reshape(len(steps), -1)
 
     def _scalars_on_device(self, group: Group, control: GradientControl, counts: list[Tensor]) -> Tensor:
         steps = next_on_device(counts)

@@ -55,12 +55,14 @@ class Counters:
         return is_same and (self._addresses is None or self._addresses == list(map(Tensor.data_ptr, self.tensors)))
 
     def next_on_host(self) -> list[float]:
-        return (self._memory[self._positions].astype(np.float64) + 1).tolist()
+        return [count + 1 for count in self._memory[self._positions].tolist()]
 
     def advance(self, skip: Tensor | None) -> None:
         if self._addresses:
             counts = self._memory[self._positions]
-            self._memory[self._positions] = np.where(counts < _LAST_COUNT - 1, counts + 1, _LAST_COUNT // 2)
+            self._memory[self._positions] = [
+                x + 1 if x < _LAST_COUNT - 1 else _LAST_COUNT // 2 for x in counts.tolist()
+            ]
         else:
             on_device = torch.stack(self.tensors)
             amounts = torch.where(on_device < _LAST_COUNT - 1, 1.0, _LAST_COUNT // 2 - on_device)

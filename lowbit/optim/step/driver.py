@@ -20,6 +20,7 @@ class Step:
 
     def __init__(self, store: Any, control: GradientControl | PendingControl) -> None:
         self.store, self.given_control = store, control
+        self.fused_settings: Any = None  # those of its last fused plan
         self._unstepped: set[Tensor] = set()  # they had no state, and have not been stepped yet
 
     @property
@@ -64,14 +65,14 @@ class Step:
 
 def step_params(
     optimizer: Any, ranges: Sequence[ParamRange], control: GradientControl | PendingControl | None = None
-) -> None:
-    """Step those of these parameters that have gradients, without the optimizer's hooks."""
+) -> Any:
+    """Step those of these parameters that have gradients, without the optimizer's hooks. Returns `fused_settings`."""
     store, control = optimizer._lowbit_store(), control or GradientControl()
     for each in ranges:
         store.check_group(each.group)
     if isinstance(control, GradientControl) and control.skip is not None and control.skip.is_cpu:
         if control.skip.item():
-            return
+            return None
         control = control._replace(skip=None)
     step = Step(store, control)
     with torch.no_grad(), deferring_interrupts():
@@ -80,3 +81,4 @@ def step_params(
         except BaseException:
             step.roll_back()
             raise
+    return step.fused_settings

@@ -28,6 +28,7 @@ from lowbit.optim.step.counters import place_counter
 from lowbit.optim.step.driver import Step
 from lowbit.optim.step.rule import Rule
 from lowbit.optim.step.step_kernel import StepKernel
+from lowbit.tensor import access
 
 _CPU = torch.device("cpu")
 
@@ -64,6 +65,7 @@ def plans_of(optimizer: torch.optim.Optimizer) -> dict[tuple[int, int], _RangePl
     return cache_of(optimizer, "_lowbit_plans")
 
 
+@compat.skipping_subclass_functions
 def fused_step(step: Step, ranges: Sequence[FusedRange]) -> None:
     """All parameters are checked, and all kernels compiled, before the first is changed."""
     store, control = step.store, step.given_control
@@ -75,12 +77,30 @@ def fused_step(step: Step, ranges: Sequence[FusedRange]) -> None:
         for plan, refs in zip(plans, unplanned):
             plan.batches += _new_batches(step, plan, refs) if refs else []
         for plan, each in zip(plans, ranges):
+            step.fused_settings = plan.settings
             for batch in plan.batches:
                 batch.run(each.range.group, control, store.optimizer.state)
                 step.finish(batch.params, batch.may_share_scales)
     except BaseException:
         plans_of(store.optimizer).clear()
         raise
+
+
+def step_as_planned(
+    optimizer: torch.optim.Optimizer, ref: ParamRef, control: GradientControl | PendingControl, settings: _Settings
+) -> bool:
+    """Step one parameter, if its plan still holds. `settings` are from a checked step of its group, a moment ago."""
+    plan, states = plans_of(optimizer).get((ref.position, 1)), optimizer.state
+    if plan is None or plan.params[0] is not ref.param or plan.settings != settings or not plan.batches:
+        return False
+    (batch,) = plan.batches
+    if not batch.follow(states):
+        return False
+    batch.run(ref.group, control, states)
+    if batch.may_share_scales:
+        access.share_scales(compat.local(ref.param))
+    compat.bump_versions(batch.params)
+    return True
 
 
 def _plan_for(store: LowBitStore, chosen: FusedRange, control: GradientControl | PendingControl) -> _RangePlan:

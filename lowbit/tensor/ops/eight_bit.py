@@ -10,12 +10,15 @@ from lowbit import compat
 from lowbit.formats.catalog import CODECS
 from lowbit.formats.codec import Encoding
 from lowbit.formats.layout import Layout
+from lowbit.formats.schemes import scheme_of
 from lowbit.kernels.custom_ops import call_number, define
 from lowbit.kernels.library.both_layouts import round_both
 from lowbit.kernels.library.eight_bit_product import multiply
 from lowbit.kernels.library.row_rounding import CODE_DTYPES, Rounded, round_rows
 from lowbit.kernels.packed import Packed
 from lowbit.tensor.quantized import QuantizedTensor
+
+_ELEMENTS = {"int8": "int8", "fp8": "e4m3"}
 
 
 def _empty(like: Tensor, columns: int, format: str) -> Rounded:
@@ -57,10 +60,15 @@ define(
 
 
 def round_quantized(op: compat.Op, weight: QuantizedTensor, format: str) -> Any:
+    """Codes with one scale for each row, or for the tensor, go to the product as they are."""
     packed = weight._packed
     if packed is None or packed.layout != tuple(weight.shape) or packed.encoding.transposed:
         return op(weight.dequantize(torch.float32), format)
-    codec, block_size, _ = packed.encoding
+    packed, (codec, block_size, _) = weight._served_blocks(), packed.encoding
+    element, _, (_, width), has_zero_point = scheme_of(weight._storage)
+    has_row_scales = getattr(codec, "is_shared", False) and not 0 < width < packed.layout.columns
+    if has_row_scales and element == _ELEMENTS[format] and not has_zero_point and packed.scales.is_floating_point():
+        return packed.codes.view(CODE_DTYPES[format]), packed.scales[:, 0, 0].to(torch.float32, copy=True)
     call = call_number() if compat.is_traced(packed.codes) else 0
     return torch.ops.lowbit.round_packed(packed.buffers, packed.layout.columns, format, codec.name, block_size, call)
 

@@ -46,7 +46,9 @@ def served(argument: Any) -> Any:
 
 
 def note_layer(*args: Any) -> None:
-    for weight in (each for each in args if isinstance(each, QuantizedTensor)):
+    for weight in args:
+        if not isinstance(weight, QuantizedTensor):
+            continue
         weight._note_use()
         is_idle = weight._payload.master is not None and not weight.requires_grad and weight.format != "fp32"
         if is_idle and is_tracked([each for each in args if isinstance(each, Tensor)]):
@@ -56,7 +58,7 @@ def note_layer(*args: Any) -> None:
             )
 
 
-def _has_own_rows(weight: Tensor) -> bool:
+def has_own_rows(weight: Tensor) -> bool:
     """Whether each index of dimension 0 has blocks of its own, so that it can be decoded alone."""
     packed = weight._packed if isinstance(weight, QuantizedTensor) else None
     if packed is None or packed is not weight._payload.packed or (packed.encoding.transposed and weight.dim() < 3):  # type: ignore[attr-defined]
@@ -64,34 +66,18 @@ def _has_own_rows(weight: Tensor) -> bool:
     return packed.layout.rows == len(weight) > 1 and not compat.is_traced(packed.codes)
 
 
-def _served_rows(weight: Any, indices: Tensor) -> Tensor:
+def served_rows(weight: Any, indices: Tensor) -> Tensor:
+    """Still quantized."""
     rows = weight._payload.rows_at(indices.flatten(), is_exact=False)
-    return served(type(weight)(rows, (*indices.shape, *weight.shape[1:]), weight.dtype))
+    return type(weight)(rows, (*indices.shape, *weight.shape[1:]), weight.dtype)
 
 
 def embedding(op: compat.Op, table: Tensor, indices: Tensor, *options: Any) -> Tensor:
     """Decodes only the rows that are looked up."""
-    if table.dim() == 2 and _has_own_rows(table):
+    if table.dim() == 2 and has_own_rows(table):
         note_layer(table)
-        return _served_rows(table, indices)
+        return served(served_rows(table, indices))
     return on_served_values(op, table, indices, *options)
-
-
-def grouped_product(op: compat.Op, tokens: Tensor, experts: Tensor, ends: Tensor | None = None, *rest: Any) -> Tensor:
-    """Expert i multiplies the tokens from `ends[i - 1]` up to `ends[i]`. One that has none is not decoded."""
-    is_transposed = experts.dim() == 3 and not experts.is_contiguous()
-    stored = experts.transpose(1, 2) if is_transposed else experts
-    has_bias = bool(rest) and rest[0] is not None
-    if ends is None or has_bias or (tokens.dim(), experts.dim()) != (2, 3) or not _has_own_rows(stored):
-        return on_served_values(op, tokens, experts, ends, *rest)
-    is_used = ends.diff(prepend=ends.new_zeros(1)) > 0
-    # Counting them on an accelerator would wait for it. There are never more than there are tokens.
-    count = int(is_used.sum()) if ends.is_cpu else min(len(tokens), len(experts))
-    if count in (0, len(experts)):
-        return on_served_values(op, tokens, experts, ends, *rest)
-    chosen = is_used.int().topk(count).indices.sort().values
-    decoded = _served_rows(stored, chosen)
-    return on_served_values(op, tokens, decoded.transpose(1, 2) if is_transposed else decoded, ends[chosen], *rest)
 
 
 def rearrange(op: compat.Op, source: Any, /, *args: Any, **kwargs: Any) -> Tensor:
@@ -111,18 +97,18 @@ def rearrange(op: compat.Op, source: Any, /, *args: Any, **kwargs: Any) -> Tenso
 def index(op: compat.Op, weight: Any, indices: list[Tensor | None]) -> Tensor:
     """Fused experts are chosen as `weight[expert_ids]`. Only those are copied."""
     chosen = indices[0] if len(indices) == 1 else None
-    if chosen is None or chosen.dtype not in (torch.int32, torch.int64) or not (weight.dim() and _has_own_rows(weight)):
+    if chosen is None or chosen.dtype not in (torch.int32, torch.int64) or not (weight.dim() and has_own_rows(weight)):
         return rearrange(op, weight, indices)
     chosen = torch.where(chosen < 0, chosen + len(weight), chosen).to(weight.device)
     weight._note_use()
-    if not weight._payload.has_exact_value:
-        return _served_rows(weight, chosen).contiguous()
+    if not weight._payload.has_exact_value and weight.dim() < 3:
+        return served(served_rows(weight, chosen)).contiguous()
     rows = weight._payload.rows_at(chosen.flatten(), is_exact=True)
     return type(weight)(rows, (*chosen.shape, *weight.shape[1:]), weight.dtype)
 
 
 def index_select(op: compat.Op, weight: Tensor, dim: int, chosen: Tensor) -> Tensor:
-    if dim == 0 and chosen.dim() == 1 and weight.dim() and _has_own_rows(weight):
+    if dim == 0 and chosen.dim() == 1 and weight.dim() and has_own_rows(weight):
         return index(aten.index.Tensor, weight, [chosen])
     return rearrange(op, weight, dim, chosen)
 
@@ -134,5 +120,3 @@ HANDLERS: dict[compat.Op, Callable[..., Any]] = {
     aten.cat.default: rearrange,
     aten.stack.default: rearrange,
 }
-if hasattr(aten, "_grouped_mm"):  # from PyTorch 2.8
-    HANDLERS[aten._grouped_mm.default] = grouped_product

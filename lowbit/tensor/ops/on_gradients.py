@@ -77,7 +77,8 @@ def _scale(op: compat.Op, tensor: Tensor, factor: Any, **options: Any) -> Tensor
     blocks = _blocks_of(tensor)
     if not blocks or not is_number or any(options.values()):
         return _in_slabs(op, tensor, factor, **options)
-    op.overloadpacket(blocks.scales, factor.reshape(()) if isinstance(factor, Tensor) else factor)
+    factor = factor.reshape(()) if isinstance(factor, Tensor) and factor.dim() else factor
+    getattr(blocks.scales, op.overloadpacket.__name__)(factor)
     return tensor
 
 
@@ -104,10 +105,13 @@ def _norm(
     """The norm of the slabs' norms. DTensor asks for the sum of powers instead."""
     if dim or not gradient.dim() or not gradient.numel():
         return read_only(op, gradient, order, dim, keepdim, dtype=dtype)
-    rows = slabs_of(gradient, chunk_size(gradient.device))
-    parts = torch.stack([op(widened(gradient if len(rows) == 1 else gradient[each]), order) for each in rows])
-    total = op(parts, order) if op is aten.linalg_vector_norm.default and order else parts.sum()
-    return total.to(dtype or gradient.dtype).reshape([1] * gradient.dim() * keepdim)
+    if gradient.numel() <= (size := chunk_size(gradient.device)):
+        total = op(gradient.dequantize(torch.promote_types(gradient.dtype, torch.float32)), order)
+    else:
+        parts = torch.stack([op(widened(gradient[each]), order) for each in slabs_of(gradient, size)])
+        total = op(parts, order) if op is aten.linalg_vector_norm.default and order else parts.sum()
+    total = total.to(dtype or gradient.dtype)
+    return total.reshape([1] * gradient.dim()) if keepdim else total
 
 
 def _unscale(op: compat.Op, gradients: list[Tensor], found_inf: Tensor, inverse_scale: Tensor) -> None:
