@@ -25,7 +25,8 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 SLOW = """
     distributed gpu kernels test_gpu_report.py test_self_check.py test_tutorials.py test_callers.py test_launcher.py
     checkpoint/test_peers.py checkpoint/test_sharing.py integrations/test_ecosystem.py integrations/test_export.py
-    integrations/test_published.py integrations/test_plugins.py
+    integrations/test_published.py integrations/test_releases.py integrations/test_strict_reading.py
+    integrations/test_plugins.py
     integrations/test_recipe.py integrations/test_plan.py tensor/test_published.py
     nn/test_convert.py nn/test_matmul.py optim/test_bias.py optim/test_every_optimizer.py optim/test_recording.py
     tensor/test_operators.py tensor/test_weight.py checkpoint/test_contents.py integrations/test_pretrained.py

@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 
 TRANSPOSED_LINEARS = {("transformers", "Conv1D")}  # layers that compute `x @ weight + bias`, by package and name
+TRANSPOSED_EXPERTS = ("Llama4TextExperts",)  # those of transformers that do not say so with `is_transposed`
 ADAPTER_NAMES = frozenset(["modules_to_save", "lora_A", "lora_B"])  # under which PEFT adds the layers that it trains
 ADAPTER_MARK = "peft_config"  # an attribute of a model that has such layers
 

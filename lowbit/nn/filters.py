@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from lowbit.compat import ADAPTER_NAMES, TRANSPOSED_LINEARS, output_embeddings
+from lowbit.compat import ADAPTER_NAMES, TRANSPOSED_EXPERTS, TRANSPOSED_LINEARS, output_embeddings
 
 __all__ = ["matrices"]
 
@@ -29,7 +29,8 @@ def is_transposed_linear(cls: type) -> bool:
 
 def has_inputs_first(module: nn.Module) -> bool:
     """Whether its weights are (inputs, outputs), as in GPT-2's linear layers and gpt-oss's experts."""
-    return is_transposed_linear(type(module)) or bool(getattr(module, "is_transposed", False))
+    is_known = is_transposed_linear(type(module)) or type(module).__name__ in TRANSPOSED_EXPERTS
+    return is_known or bool(getattr(module, "is_transposed", False))
 
 
 def matrices(module: nn.Module, name: str) -> bool:

@@ -116,24 +116,26 @@ def _built_from(source: Any) -> nn.Module:
     compat.require_library("transformers", "checkpoints")
     import transformers
 
+    from lowbit.pretrained.load.folder import Folder
+    from lowbit.pretrained.load.transformers import class_named_by, config_class_for, on_meta_device
+
     if isinstance(source, str | os.PathLike):
-        name = os.path.expanduser(source)
-        if not os.path.exists(name) and name.startswith((os.sep, ".")):
-            raise FileNotFoundError(f"There is no folder {name}. Name a model's folder, or its name on the hub.")
-        source = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-    if not isinstance(source, transformers.PretrainedConfig):
+        folder = Folder(source, {})
+        model_class, quantization = class_named_by(folder.config), folder.quantization()
+        config = config_class_for(folder.config, model_class, False).from_pretrained(
+            folder.name, trust_remote_code=False
+        )
+    elif isinstance(source, transformers.PretrainedConfig):
+        config = copy.deepcopy(source)
+        model_class = class_named_by({"architectures": config.architectures})
+        parts = (config, config.get_text_config(decoder=True))
+        quantization = next(filter(None, (getattr(each, "quantization_config", None) for each in parts)), None)
+    else:
         raise TypeError(f"Expected a name, a folder, a transformers config or a module, not {type(source).__name__}.")
-    config = copy.deepcopy(source)
-    found = [vars(each).pop("quantization_config", None) for each in (config, config.get_text_config(decoder=True))]
-    named = next(filter(None, (getattr(transformers, name, None) for name in config.architectures or ())), None)
-    default = torch.get_default_dtype()
-    try:
-        torch.set_default_dtype(torch.bfloat16)
-        with torch.device("meta"):
-            model = named(config) if named else transformers.AutoModelForCausalLM.from_config(config, dtype="bfloat16")
-    finally:
-        torch.set_default_dtype(default)
-    if quantization := next(filter(None, found), None):
+    for each in (config, config.get_text_config(decoder=True)):
+        vars(each).pop("quantization_config", None)
+    model = on_meta_device(model_class, config, trust_remote_code=False).to(torch.bfloat16)
+    if quantization:
         _quantize_as(model, quantization if isinstance(quantization, dict) else quantization.to_dict())
     return model
 
@@ -148,7 +150,7 @@ def _quantize_as(model: nn.Module, config: dict[str, Any]) -> None:
     else:
         layout = layout_for(config)
         options, holds_linears = layout.quantize_options(), layout.holds_linears
-    skipped = [each for key in _SKIP_LISTS for each in config.get(key) or ()]
+    skipped = [each for key in _SKIP_LISTS for each in config.get("quantization", config).get(key) or ()]
     patterns = [x[3:] if x.startswith("re:") else rf"(.*\.)?({fnmatch.translate(x)[:-2]})(\.|$)" for x in skipped]
     is_skipped = re.compile("|".join(f"(?:{each})" for each in patterns) or "(?!)").match
 

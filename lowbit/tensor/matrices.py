@@ -32,6 +32,12 @@ class Matrices(NamedTuple):
         height, width = Grid(*self.size, *self.scheme.tile).tile
         return ceil_div(self.size[1], height), ceil_div(self.size[2], width)
 
+    def transposed(self) -> "Matrices":
+        """For codes of 8 bits and no zero points."""
+        (count, rows, columns), scheme = self.size, self.scheme._replace(tile=self.scheme.tile[::-1])
+        codes, scales = self.codes.reshape(self.size).mT, self.scales.reshape(count, *self.tiles).mT
+        return Matrices(scheme, (count, columns, rows), codes.contiguous(), scales.contiguous())
+
 
 def storage_of(matrices: Matrices, shape: Sequence[int]) -> Storage:
     """Raises ValueError if the sizes do not fit each other, or lowbit cannot hold them."""
@@ -108,3 +114,11 @@ def joined(weights: Sequence[QuantizedWeight], dim: int) -> QuantizedWeight | No
     fields = [None if x[0] is None else torch.cat([y.reshape(outer, -1) for y in x], 1) for x in list(zip(*parts))[2:]]
     whole = Matrices(scheme, (math.prod(shape) // (rows * columns), rows, columns), *fields)  # type: ignore[arg-type]
     return as_weight(whole, shape, first.dtype)
+
+
+def with_codes_transposed(weight: QuantizedWeight) -> QuantizedWeight | None:
+    """`weight.mT.contiguous()` for a stack in square tiles of FP8, which keeps all the codes and scales."""
+    scheme, (count, rows, columns) = scheme_of(weight._storage), weight.shape
+    is_square = scheme.element == "e4m3" and scheme.tile[0] == scheme.tile[1]
+    matrices = as_matrices(weight, scheme, (count, rows, columns)) if is_square else None
+    return matrices and as_weight(matrices.transposed(), (count, columns, rows), weight.dtype)

@@ -11,13 +11,14 @@ import torch
 import transformers
 from helpers import assert_same, relative_error, run_python
 from pretrained_models import TOKENS, logits, loss_of, new_model, published, trainer_for
+from release_folders import config_in, edit_tensors, tensors_in
 
 import lowbit
 
 pytest.importorskip("bitsandbytes")
 pytest.importorskip("compressed_tensors")
 pytest.importorskip("modelopt")
-pytestmark = pytest.mark.xdist_group("published")
+pytestmark = [pytest.mark.xdist_group("published"), pytest.mark.filterwarnings("ignore:The export is sound")]
 
 ct = partial(partial, folders.compressed_tensors)
 # Each with the format that it has in lowbit.
@@ -81,14 +82,6 @@ def fit(model, parameters=None, steps=6):
     return model
 
 
-def tensors_in(folder):
-    return {key: x for file in folder.glob("*.safetensors") for key, x in safetensors.torch.load_file(file).items()}
-
-
-def config_in(folder):
-    return json.loads((folder / "config.json").read_text())
-
-
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
     """For each case: its folder, the model's logits before and after training, and the export's report."""
@@ -142,7 +135,7 @@ def test_layers_that_a_server_joins_get_one_tensor_scale(tmp_path):
     lowbit.export_pretrained(lowbit.quantize_(model, "nvfp4"), tmp_path, "compressed-tensors")
     file = tensors_in(tmp_path)
     assert len({file[f"model.layers.0.self_attn.{x}_proj.weight_global_scale"].item() for x in "qkv"}) == 1
-    assert_same(logits(lowbit.load_pretrained(tmp_path)), logits(model))
+    assert_same(logits(lowbit.load_pretrained(tmp_path, dtype=torch.float32)), logits(model))
 
 
 def sharded_with_extras(folder):
@@ -278,16 +271,9 @@ def edit_config(folder, change):
     (folder / "config.json").write_text(json.dumps(config))
 
 
-def edit_tensors(folder, change):
-    state = {key: value.clone() for key, value in tensors_in(folder).items()}
-    change(state)
-    safetensors.torch.save_file(state, folder / "model.safetensors")
-
-
 UP = "model.layers.0.mlp.up_proj.weight"
 CONFIG_FAULTS = {
-    "GPTQ": lambda x: x.update(quant_method="gptq"),
-    "AWQ": lambda x: x.update(quant_method="awq"),
+    "HQQ": lambda x: x.update(quant_method="hqq"),
     "reordered groups": lambda x: x["config_groups"]["group_0"]["weights"].update(actorder="group"),
     "sparsity": lambda x: x.update(sparsity_config={"format": "sparse-24-bitmask"}),
     "transforms": lambda x: x.update(transform_config={"config_groups": {"u": {}}}),
@@ -302,15 +288,13 @@ TENSOR_FAULTS = {
 }
 
 
-@pytest.mark.parametrize("message", [*CONFIG_FAULTS, *TENSOR_FAULTS, "model.safetensors is damaged", "GGUF"])
+@pytest.mark.parametrize("message", [*CONFIG_FAULTS, *TENSOR_FAULTS, "model.safetensors is damaged"])
 def test_what_cannot_be_loaded_is_refused_by_name_before_a_weight_is_read(message, runs, tmp_path, monkeypatch):
     folder = shutil.copytree(runs["W4A16 clipped"][0] / "in", tmp_path / "in")
     if message in CONFIG_FAULTS:
         edit_config(folder, CONFIG_FAULTS[message])
     elif message in TENSOR_FAULTS:
         edit_tensors(folder, TENSOR_FAULTS[message])
-    elif message == "GGUF":
-        (folder / "model.safetensors").rename(folder / "model.gguf")
     else:
         (folder / "model.safetensors").write_bytes((folder / "model.safetensors").read_bytes()[:-9])
     monkeypatch.delattr(lowbit.pretrained.load.source.Source, "load")
@@ -318,7 +302,7 @@ def test_what_cannot_be_loaded_is_refused_by_name_before_a_weight_is_read(messag
         lowbit.load_pretrained(folder)
 
 
-@pytest.mark.parametrize("scale", [torch.nan, -1.0])
+@pytest.mark.parametrize("scale", [torch.nan, torch.inf])
 def test_a_bad_scale_is_named(scale, runs, tmp_path):
     folder = shutil.copytree(runs["W4A16 clipped"][0] / "in", tmp_path / "in")
     edit_tensors(folder, lambda x: x[f"{UP}_scale"][3].fill_(scale))

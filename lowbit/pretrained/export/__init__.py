@@ -20,8 +20,8 @@ def export_pretrained(
         model: A model of transformers or diffusers. Call this on every rank. For "bitsandbytes" and "plain", a PEFT
             model is written as an adapter with its base in a subfolder.
         path: The folder.
-        layout: "compressed-tensors", "bitsandbytes", "fp8", "mxfp4" (gpt-oss's), "modelopt", or "plain" for the
-            model's dtype. None takes the one that the model came from.
+        layout: "compressed-tensors", "bitsandbytes", "fp8", "mxfp4" (gpt-oss's), "modelopt", "gptq", "awq",
+            "fbgemm_fp8", or "plain" for the model's dtype. None takes the one that the model came from.
         optimizer: One optimizer or a list. Where it has master weights, those are what is rounded.
 
     Example:

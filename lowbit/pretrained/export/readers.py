@@ -11,20 +11,24 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel, quantizers
 
-# vLLM joins each of these into one layer, and so needs all of them packed or none.
-_JOINED = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"), ("w1", "w3"), ("query", "key", "value"))
+# vLLM joins each of these into one layer, and so needs all of them in one scheme, or all plain.
+_JOINED = (
+    *(("q_proj", "k_proj", "v_proj"), ("query", "key", "value"), ("gate_proj", "up_proj"), ("w1", "w3")),
+    *(("q_a_proj", "kv_a_proj_with_mqa"), ("in_proj_qkv", "in_proj_z"), ("in_proj_b", "in_proj_a")),
+)
 
 
-def unpackable_layers(skeleton: Any, layers: Collection[str], keeps_weight: bool) -> set[str]:
-    """Among `layers`, by name. A packed layer's `weight` is bytes, or without `keeps_weight` is gone."""
-    found = _read_by_ancestors(skeleton, layers)
+def unpackable_layers(skeleton: Any, layers: Collection[str], keeps_weight: bool) -> dict[str, str]:
+    """By name, with the reason. A packed layer's `weight` is bytes, or without `keeps_weight` is gone."""
+    found = dict.fromkeys(_read_by_ancestors(skeleton, layers), "the model's own code reads its weight")
     if not keeps_weight and isinstance(skeleton, PreTrainedModel):
-        found |= _read_by_initialisers(skeleton, layers)
+        reason = "the model's initialiser reads its weight, which this layout's readers remove"
+        found |= dict.fromkeys(_read_by_initialisers(skeleton, layers), reason)
     in_fp32 = [
         *(skeleton._keep_in_fp32_modules or ()),
         *(getattr(skeleton, "_keep_in_fp32_modules_strict", None) or ()),
     ]
-    return found | {name for name in layers if any(f".{each}." in f".{name}." for each in in_fp32)}
+    return found | {x: "the model keeps it in FP32" for x in layers if any(f".{each}." in f".{x}." for each in in_fp32)}
 
 
 def replaces_modules(skeleton: nn.Module, layout: str) -> bool:

@@ -10,6 +10,7 @@ class ExportReport:
     Attributes:
         errors: For each quantized weight, ‖written − source‖ / ‖source‖.
         unpacked: The quantized weights that the layout cannot hold, which are written in the model's dtype.
+        reasons: Why, for each of those.
         layout: The folder's.
         readers: The libraries and servers that this layout is meant for.
         activation_scales: How many were written back as they were loaded.
@@ -17,6 +18,7 @@ class ExportReport:
 
     errors: dict[str, float] = field(default_factory=dict)
     unpacked: list[str] = field(default_factory=list)
+    reasons: dict[str, str] = field(default_factory=dict)
     layout: str = "plain"
     readers: str = ""
     activation_scales: int = 0
@@ -32,7 +34,8 @@ class ExportReport:
             worst = max(rounded, key=self.errors.__getitem__)
             text += f" The others are rounded once, by up to {self.largest_error:.2%} in {worst!r}."
         if self.unpacked:
-            text += f" The layout cannot hold {len(self.unpacked)} in low bit, such as {self.unpacked[0]!r}."
+            text += f" The layout cannot hold {len(self.unpacked)} in low bit, such as {self.unpacked[0]!r}"
+            text += f": {reason}." if (reason := self.reasons.get(self.unpacked[0])) else "."
         if self.activation_scales:
             text += f" {self.activation_scales} scales for activations are unchanged, and were not calibrated again."
         return f"{text} The layout is {self.layout!r}, for {self.readers}."

@@ -15,7 +15,7 @@ from lowbit.pretrained.export.packing import Packing
 from lowbit.pretrained.export.summary import ExportReport
 from lowbit.tensor import QuantizedWeight, access
 from lowbit.tensor.all_gather import gather_whole
-from lowbit.tensor.matrices import Matrices, as_matrices
+from lowbit.tensor.matrices import Matrices, as_matrices, as_weight
 
 _LAST_BITS = 1e-6  # a scale that is computed again may differ in its last bit
 Piece = tuple[Matrices, tuple[int, ...]]  # with its shape
@@ -44,19 +44,24 @@ def _served(weight: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def packed(
-    weights: dict[str, Tensor], plan: dict[str, Packing], from_masters: bool, report: ExportReport
+    weights: dict[str, Tensor], plan: dict[str, Packing], from_masters: bool, is_as_source: bool, report: ExportReport
 ) -> Iterator[tuple[str, Piece]]:
     """Layers that a server joins come together."""
     waiting = dict(plan)
     for first in plan:
         siblings = [f"{name}.weight" for name in readers.joined_with(first.removesuffix(".weight"))]
         pieces: dict[str, Piece] = {}
+        owners: dict[str, str] = {}
         for name in (name for name in dict.fromkeys([first, *siblings]) if name in waiting):
             own, report.errors[name] = _pieces(name, weights[name], waiting.pop(name), from_masters)
-            pieces |= own
+            pieces, owners = pieces | own, owners | dict.fromkeys(own, name)
         for key, (matrices, shape) in pieces.items():
             others = (pieces.get(f"{name}.weight") for name in readers.joined_with(key.removesuffix(".weight")))
-            yield key, (_under_one_tensor_scale(matrices, [each[0] for each in others if each]), shape)
+            shared, error = _under_one_tensor_scale(matrices, [each[0] for each in others if each], is_as_source)
+            report.errors[owners[key]] = max(report.errors[owners[key]], error)
+            if plan[owners[key]].is_flipped:
+                shared, shape = shared.transposed(), (*shape[:-2], shape[-1], shape[-2])
+            yield key, (shared, shape)
 
 
 def _pieces(name: str, weight: Tensor, packing: Packing, from_master: bool) -> tuple[dict[str, Piece], float]:
@@ -108,15 +113,19 @@ def _error(written: Tensor, source: Tensor) -> float:
     return error if error > _LAST_BITS else 0.0
 
 
-def _under_one_tensor_scale(own: Matrices, joined: list[Matrices]) -> Matrices:
-    """vLLM gives NVFP4 layers that it joins the largest of their scales. Halving the blocks' makes up for that."""
+def _under_one_tensor_scale(own: Matrices, joined: list[Matrices], is_as_source: bool) -> tuple[Matrices, float]:
+    """vLLM gives NVFP4 layers that it joins the largest of their scales, so the blocks' scales make up for that.
+
+    That is exact for a power of two, unless a scale becomes subnormal. A source's own unrelated scales stay.
+    """
     others = [each.tensor_scales for each in joined if each.scheme == own.scheme and each.tensor_scales is not None]
     if own.tensor_scales is None or not others:
-        return own
+        return own, 0.0
     divides = own.scheme.scale_type == "e4m3-over"
     common = (min if divides else max)(others, key=float)
     ratio = float(common / own.tensor_scales if divides else own.tensor_scales / common)
-    scales = own.scales.view(torch.float8_e4m3fn).float() * ratio
-    rounded = scales.to(torch.float8_e4m3fn)
-    is_exact = math.frexp(ratio)[0] == 0.5 and rounded.float().equal(scales)
-    return own._replace(scales=rounded.view(torch.uint8), tensor_scales=common) if is_exact else own
+    if ratio == 1 or (is_as_source and math.frexp(ratio)[0] != 0.5):
+        return own, 0.0
+    scales = (own.scales.view(torch.float8_e4m3fn).float() * ratio).to(torch.float8_e4m3fn)
+    shared = own._replace(scales=scales.view(torch.uint8), tensor_scales=common)
+    return shared, _error(*(as_weight(each, own.size[1:], torch.float32).dequantize() for each in (shared, own)))

@@ -20,11 +20,14 @@ from lowbit.checkpoint.run_parts import Optimizers, Run
 from lowbit.nn.filters import has_inputs_first
 from lowbit.notices import warn_once
 from lowbit.pretrained.export import adapter, packing, values
-from lowbit.pretrained.export.skeleton import Skeleton, skeleton_of
+from lowbit.pretrained.export.config import keep_source_keys
+from lowbit.pretrained.export.places import Places
+from lowbit.pretrained.export.skeleton import Skeleton, TransformersSkeleton, skeleton_of
 from lowbit.pretrained.export.summary import ExportReport
-from lowbit.pretrained.layouts import LAYOUTS, modelopt
-from lowbit.pretrained.layouts.interface import Config, PublishedLayout
+from lowbit.pretrained.layouts import LAYOUTS
+from lowbit.pretrained.layouts.interface import Config, PublishedLayout, key_of
 from lowbit.pretrained.load import source
+from lowbit.pretrained.load.folder import LAYOUT_FILES
 from lowbit.pretrained.safetensors_writer import write_shards
 from lowbit.pretrained.save_pretrained import FROM_BITSANDBYTES
 from lowbit.tensor import QuantizedWeight, access
@@ -32,7 +35,7 @@ from lowbit.tensor.transposed import swapped, transposition_of
 
 PLAIN = "plain"
 _WEIGHTS = r"(diffusion_)?(pytorch_)?model(-\d{5}-of-\d{5,6})?\.(safetensors|bin)(\.index\.json)?"
-_MODEL_FILE = re.compile(rf"config\.json|{re.escape(modelopt.CONFIG_FILE)}|{_WEIGHTS}")
+_MODEL_FILE = re.compile(rf"config\.json|{'|'.join(map(re.escape, LAYOUT_FILES))}|{_WEIGHTS}")
 
 
 def export(
@@ -65,6 +68,8 @@ def export(
     unpacked = {job.skeleton.owner(name) for name in job.report.unpacked} - {job.skeleton.head}
     if job.layout and (unpacked or job.report.largest_error):
         warn_once(f"lowbit cannot give {job.layout.name} these weights as they are. {job.report}")
+    if misreading := job.layout and job.layout.misreading_of(job.schemes):
+        warn_once(f"The export is sound, but transformers misreads {misreading}. Serve it, or open it with lowbit.")
     return job.report
 
 
@@ -105,35 +110,38 @@ class _Export:
         self.source = _source_of(model, self.skeleton, layout_name)
         packable = {name: tensor for name, tensor in self.base.items() if name not in replaced}
 
-        origin = self.source and self.source.layout
-        same = packing.as_in_source(self.skeleton, packable, self.source) if self.source and origin else None
+        origin = self.source.layout if self.source else None
+        self.places = Places(self.source, self.skeleton) if self.source and self.source.headers else None
+        same = packing.as_in_source(self.skeleton, packable, self.places) if self.places and origin else None
         if layout_name is None:
             came_from = "bitsandbytes" if vars(model).get(FROM_BITSANDBYTES) else origin.name if origin else PLAIN
             layout_name = came_from if same or came_from == PLAIN else self._exact_layout(packable, came_from)
         self.is_as_source = bool(same and origin and origin.name == layout_name)
         self.layout: PublishedLayout | None = None if layout_name == PLAIN else LAYOUTS[layout_name]()
-        self.plan: dict[str, packing.Packing] = {}
+        self.layout = origin if origin and self.is_as_source else self.layout
+        self.plan: dict[str, packing.Packing] = same if same and self.is_as_source else {}
+        reasons: dict[str, str] = {}
         if self.layout:
             if self.added and not self.layout.takes_adapters:
                 raise ValueError(f"PEFT cannot put an adapter on the layers of {layout_name}. {adapter.MERGE}")
-            own = same if self.is_as_source else None
-            self.plan = own or packing.for_layout(self.skeleton, packable, self.layout, self.held_transposed)
             if not self.plan:
-                raise ValueError(
-                    f"This model has no quantized layer that its class could use in the form of {layout_name}. "
-                    'Quantize it first if it is plain. Otherwise try another layout, or "plain".'
-                )
+                self.plan, reasons = packing.for_layout(self.skeleton, packable, self.layout, self.held_transposed)
+            if not self.plan:
+                why = "; ".join(f"{name!r}: {reason}" for reason, name in {y: x for x, y in reasons.items()}.items())
+                remedy = f'{why}. Try another layout, or "plain".' if why else "Quantize it first."
+                raise ValueError(f"This model has no quantized layer that {layout_name} could hold. {remedy}")
         else:
             self.is_as_source = bool(self.source and self.source.headers and not origin)
         self.schemes = {key.removesuffix(".weight"): each.scheme for each in self.plan.values() for key in each.pieces}
         readers = self.layout.readers_of(self.schemes) if self.layout else "any server"
-        self.report = ExportReport(layout=layout_name, readers=readers)
+        self.report = ExportReport(layout=layout_name, readers=readers, reasons=reasons)
+        self._unused = self.places.unused() if self.places else []
         self._has_wider_tensors = False
 
     def _exact_layout(self, weights: dict[str, Tensor], preferred: str) -> str:
         """For a model that was converted to another format since it was loaded."""
         for name in (preferred, *LAYOUTS):
-            packings = packing.for_layout(self.skeleton, weights, LAYOUTS[name](), self.held_transposed)
+            packings, _ = packing.for_layout(self.skeleton, weights, LAYOUTS[name](), self.held_transposed)
             if packings and all(each.is_exact_for(weights[key]) for key, each in packings.items()):
                 return name
         return PLAIN
@@ -151,7 +159,7 @@ class _Export:
                 file.rename(folder / file.name)
             is_outdated = _holds_another_model(path, json.loads((folder / "config.json").read_bytes()))
             for name, file in self.source.side_files.items() if self.source else ():
-                is_wanted = same if name == modelopt.CONFIG_FILE else is_outdated or not (path / name).exists()
+                is_wanted = same if name in LAYOUT_FILES else is_outdated or not (path / name).exists()
                 if is_wanted and file.exists():
                     (draft / name).parent.mkdir(exist_ok=True)
                     shutil.copyfile(file, draft / name)
@@ -167,16 +175,19 @@ class _Export:
             dtype = getattr(torch, named) if named and not self._has_wider_tensors else dtype
             config = self.source.quantization or {}
         elif self.layout:
-            config = self.layout.config_for(self.schemes, self.skeleton.plain_layers(self.plan), dtype)
+            unused = [name.removesuffix(".weight") for name in self._unused if name.endswith(".weight")]
+            config = self.layout.config_for(self.schemes, self.skeleton.plain_layers(self.plan) + unused, dtype)
             for name, content in self.layout.other_files(config).items():
                 (folder / name).write_text(json.dumps(content, indent=2))
-        self.skeleton.save_configs(folder, config, dtype)
+        self.skeleton.save_configs(folder, config, self.layout.dtype_for(self.schemes, dtype) if self.layout else dtype)
+        if self.source and not self.source.is_packed and isinstance(self.skeleton, TransformersSkeleton):
+            config_class = type(self.skeleton.model.config)
+            keep_source_keys(folder / "config.json", self.source.config, config_class, self.is_as_source)
 
     @torch.no_grad()
     def tensors(self) -> Iterator[tuple[str, Tensor]]:
         same, written = self.source if self.is_as_source else None, set()
         for key, tensor in self._plain_tensors():
-            key = packing.key_in(same, self.skeleton, key) if same else key
             if same and key in same.headers and tensor.dtype != (dtype := same.headers[key].dtype):
                 is_lossless = tensor.to(dtype).to(tensor.dtype).equal(tensor)
                 tensor, self._has_wider_tensors = (
@@ -185,17 +196,23 @@ class _Export:
                 )
             written.add(key)
             yield key, tensor
-        for key, (matrices, shape) in values.packed(self.base, self.plan, bool(self.run.optimizers), self.report):
+        pieces = values.packed(self.base, self.plan, bool(self.run.optimizers), self.is_as_source, self.report)
+        for key, (matrices, shape) in pieces:
             assert self.layout is not None
             original = same.parts_of(key) if same and same.shapes[key] == shape else {}
-            for suffix, part in self.layout.write(matrices, shape, self.skeleton.dtype, original).items():
+            parts = self.layout.write(matrices, shape, self.skeleton.dtype, original)
+            for suffix, part in parts.items():
                 like = original.get(suffix, part)
-                yield key + suffix, part.view(like.shape) if like.numel() == part.numel() else part
-        if same:
-            yield from self._untouched(same, written)
+                yield key_of(key, suffix), part.view(like.shape) if like.numel() == part.numel() else part
+            for suffix in original.keys() - parts.keys():
+                if self.layout.changes_nothing(suffix, original[suffix], matrices.scheme):
+                    yield key_of(key, suffix), original[suffix]
+        if self.source:
+            yield from self._untouched(self.source, written)
 
     def _plain_tensors(self) -> Iterator[tuple[str, Tensor]]:
         joined, same = {}, self.source if self.is_as_source else None
+        in_file = (self.places if self.places and same else self.skeleton).in_file
         for name, tensor in self.base.items():
             is_copy = tensor is self.base.get(self.skeleton.tied.get(name, "")) and not (same and name in same.headers)
             if (
@@ -213,23 +230,22 @@ class _Export:
             if self.skeleton.needs_others(name):
                 joined[name] = served
             else:
-                yield from self.skeleton.in_file({name: served}).items()
-        yield from self.skeleton.in_file(joined).items()
+                yield from in_file({name: served}).items()
+        yield from in_file(joined).items()
 
-    def _untouched(self, same: source.Source, written: set[str]) -> Iterator[tuple[str, Tensor]]:
-        """Activations' scales, and tensors for which the class has no use, such as a head for speculative decoding."""
-        parts = {name + suffix: name for name in same.schemes for suffix in same.parts_of(name)}
-        scales = [key for key in same.kept if key not in parts and key not in written]
+    def _untouched(self, origin: source.Source, written: set[str]) -> Iterator[tuple[str, Tensor]]:
+        """Activations' scales, and tensors for which the class has no use. In another layout those are decoded."""
+        parts, unused = origin.part_keys(), set(self._unused) - written
+        scales = [key for key in origin.kept if key not in parts and key not in written and self.is_as_source]
         self.report.activation_scales = len(scales)
-        yield from ((key, same.kept[key]) for key in scales)
-        is_same_class = type(self.skeleton.model).__name__ in (same.config.get("architectures") or ())
-        used = written | same.loaded | {*scales} | {key for each in self.plan.values() for key in each.pieces}
-        for key in same.headers if is_same_class and written <= same.headers.keys() else ():
-            if parts.get(key, key) not in used:
-                try:
-                    yield key, same.read(key)
-                except (OSError, safetensors.SafetensorError):
-                    warn_once(f"lowbit leaves out tensors that the model does not use, as {same.name} has lost them.")
+        yield from ((key, origin.kept[key]) for key in scales)
+        try:
+            if self.is_as_source:
+                yield from ((key, origin.read(key)) for key in origin.headers if parts.get(key, key) in unused)
+            else:
+                yield from ((name, values.plain(origin.load(name, self.skeleton.dtype))) for name in sorted(unused))
+        except (OSError, safetensors.SafetensorError):
+            warn_once(f"lowbit leaves out tensors that the model does not use, as {origin.name} has lost them.")
 
 
 def _holds_another_model(path: Path, config: Config) -> bool:

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Mapping
 
 import torch
@@ -24,6 +25,9 @@ class BitsAndBytes(PublishedLayout):
     name, readers = "bitsandbytes", "transformers and diffusers with bitsandbytes, and vLLM with vllm-bnb-plugin"
     markers = (f"{_STATE}nf4", f"{_STATE}fp4")
     suffixes = ("", ".absmax", ".quant_map", ".nested_absmax", ".nested_quant_map", *markers)
+    settings = frozenset(f"{prefix}load_in_{bits}bit" for prefix in ("", "_") for bits in (4, 8))
+    settings |= {f"bnb_4bit_{each}" for each in ("quant_type", "quant_storage", "compute_dtype", "use_double_quant")}
+    settings |= {f"llm_int8_{x}" for x in ("threshold", "skip_modules", "enable_fp32_cpu_offload", "has_fp16_weight")}
     holds_experts, holds_transposed, takes_adapters = False, True, True
 
     def __init__(self, config: Config | None = None) -> None:
@@ -37,7 +41,9 @@ class BitsAndBytes(PublishedLayout):
     def quantize_options(self) -> Config:
         return {"format": "nf4" if self.config.get("bnb_4bit_quant_type") == "nf4" else "bnb-fp4"}
 
-    def read(self, parts: Parts) -> tuple[Matrices, tuple[int, ...]]:
+    def read(self, parts: Parts, layer: str) -> tuple[Matrices, tuple[int, ...]]:
+        if re.search(r"\.experts\.\w+_projs\.\d+$", layer):
+            refuse("unsloth's gpt-oss, which has a layer of its own for each expert")
         state = _state_of(parts)
         element = "nf4" if state["quant_type"] == "nf4" else "bnb-fp4"
         if not torch.allclose(parts[".quant_map"].float(), torch.tensor(_LEVELS[element]), atol=1e-2):
@@ -86,14 +92,14 @@ class BitsAndBytes(PublishedLayout):
 
 
 def _state_of(parts: Parts) -> Config:
-    return json.loads(bytes(next(part for suffix, part in parts.items() if suffix.startswith(_STATE)).tolist()))
+    return json.loads(bytes(next(parts[suffix] for suffix in parts if suffix.startswith(_STATE)).tolist()))
 
 
 def _scales_of(parts: Parts) -> Tensor:
     scales = parts[".absmax"]
-    if ".nested_absmax" not in parts:
-        return scales.float()
     state = _state_of(parts)
+    if "nested_offset" not in state:
+        return scales.float()
     factors = parts[".nested_absmax"].float().repeat_interleave(state["nested_blocksize"])[: len(scales)]
     # The scale of a block of zeros can come out just below zero.
     return (parts[".nested_quant_map"].float()[scales.int()] * factors + state["nested_offset"]).abs()

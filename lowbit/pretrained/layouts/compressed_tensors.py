@@ -16,25 +16,39 @@ from lowbit.pretrained.layouts.interface import Candidate, Config, Parts, Publis
 from lowbit.tensor.matrices import Matrices
 
 _ELEMENTS = {("int", 4): "int4", ("int", 8): "int8", ("float", 4): "e2m1", ("float", 8): "e4m3"}
-_OFFSETS = {4: 0x88, 8: 0x80}  # packed integers are stored with half their range added
 _GROUP_SIZES = (64, 32, 128)  # those that vLLM's kernels take, with lowbit's default first
 _FP8 = torch.float8_e4m3fn
+_GROUP_SETTINGS = ("targets", "weights", "format", "input_activations", "output_activations")
+_WEIGHT_SETTINGS = (
+    *("num_bits", "type", "symmetric", "strategy", "group_size", "block_structure", "actorder"),
+    *("scale_dtype", "zp_dtype", "observer", "observer_kwargs"),
+)
 
 
 class CompressedTensors(PublishedLayout):
     name, readers = "compressed-tensors", "transformers with compressed-tensors, vLLM and SGLang"
     markers = ("_scale",)
     suffixes = ("", "_packed", "_scale", "_shape", "_zero_point", "_global_scale")
+    settings = frozenset(["config_groups", "format", "ignore", "sparsity_config", "transform_config", "version"])
+    settings |= {"quantization_status", "global_compression_ratio", "kv_cache_scheme", "run_compressed", "dequantize"}
     keeps_weight = False
 
     def __init__(self, config: Config | None = None) -> None:
         super().__init__(config)
-        if (self.config.get("sparsity_config") or {}).get("format") or "sparse" in self.config.get("format", ""):
+        sparsity = (self.config.get("sparsity_config") or {}).get("format", "dense")
+        if sparsity != "dense" or "sparse" in self.config.get("format", ""):
             refuse("compressed-tensors with sparsity")
         if self.config.get("transform_config"):
             refuse("compressed-tensors with transforms, such as rotations")
-        groups = [each for each in (self.config.get("config_groups") or {}).values() if each.get("weights")]
+        groups = list((self.config.get("config_groups") or {}).values())
+        if not all(isinstance(each, dict) for each in groups):
+            refuse("compressed-tensors whose config_groups name presets")
+        for each in groups:
+            interface.check_settings(each, _GROUP_SETTINGS, self.name)
+            interface.check_settings(each.get("weights") or {}, _WEIGHT_SETTINGS, self.name)
+        groups = [each for each in groups if each.get("weights")]
         self._weights = [each["weights"] for each in groups]
+        self._by_target = {target: each["weights"] for each in groups for target in each.get("targets") or ()}
         for format in (self.config.get("format") or "", *(each.get("format") or "" for each in groups)):
             if format == "dense" or format.startswith(("marlin", "lut")):
                 refuse(f"compressed-tensors in the format {format!r}")
@@ -58,15 +72,24 @@ class CompressedTensors(PublishedLayout):
         format, has_zero_point = "fp8" if element == "e4m3" else element, not own.get("symmetric", True)
         return {"format": format, "block_size": tiles.get(own.get("strategy"), size), "zero_point": has_zero_point}
 
-    def read(self, parts: Parts) -> tuple[Matrices, tuple[int, ...]]:
-        """A config may have several groups. The weight's is one that fits its shapes."""
-        errors = []
-        for each in self._weights:
-            try:
-                return interface.checked_shape(_read(parts, each))
-            except (ValueError, KeyError) as error:
-                errors.append(error)
-        raise errors[0] if errors else ValueError("the config has no group that quantizes weights")
+    def read(self, parts: Parts, layer: str) -> tuple[Matrices, tuple[int, ...]]:
+        if any(_matches(layer, each) for each in self.config.get("ignore") or ()):
+            raise ValueError("it is quantized, and the config lists it under ignore")
+        # As in compressed-tensors, a name comes before a pattern, and a pattern before a class.
+        targets = sorted((x for x in self._by_target if _matches(layer, x)), key=lambda x: (x.startswith("re:"), x))
+        targets += {"Linear"} & self._by_target.keys()
+        # Targets name the model's modules, which a file may have renamed. With one group, that leaves no doubt.
+        if not targets and len(self._weights) != 1:
+            refuse(f"compressed-tensors in which no group's targets name {layer!r}")
+        if parts.get("_packed", parts.get("", parts["_scale"])).dim() != 2:
+            refuse("compressed-tensors with fused experts")
+        return interface.checked_shape(_read(parts, self._by_target[targets[0]] if targets else self._weights[0]))
+
+    def changes_nothing(self, suffix: str, part: Tensor, scheme: Scheme) -> bool:
+        """Older releases wrote the zero points of symmetric weights too."""
+        if suffix == "_zero_point" and part.dtype != torch.int32:
+            return not part.float().any()
+        return suffix == "_shape"
 
     def write(self, matrices: Matrices, shape: tuple[int, ...], dtype: torch.dtype, original: Parts) -> Parts:
         element, codes = matrices.scheme.element, matrices.codes.view(shape[0], -1)
@@ -83,7 +106,10 @@ class CompressedTensors(PublishedLayout):
         bits, zero_points = int(element[3:]), matrices.zero_points
         parts = {"": codes.view(torch.int8)}
         if "" not in original:
-            parts = {"_packed": _words(codes ^ _OFFSETS[bits]), "_shape": original.get("_shape", torch.tensor(shape))}
+            parts = {
+                "_packed": _words(codes ^ interface.CODE_OFFSETS[bits]),
+                "_shape": original.get("_shape", torch.tensor(shape)),
+            }
         if zero_points is not None:
             is_packed = "_packed" in parts and scales.dim() == 2
             zero_points = zero_points.view(scales.shape)
@@ -104,12 +130,26 @@ class CompressedTensors(PublishedLayout):
             other = Scheme("int8", "fp32", (1, size))
         return {name: scheme or other for name, scheme in own.items()}
 
-    def readers_of(self, schemes: Mapping[str, Scheme]) -> str:
-        """In experts, transformers 5.27 overlooks zero points and NVFP4's second scale, and FP8's groups and tiles."""
+    def dtype_for(self, schemes: Mapping[str, Scheme], dtype: torch.dtype) -> torch.dtype:
+        """The library decodes these to BF16, whatever the rest of the model is in."""
+        needs_bf16 = any(each.element == "e2m1" or each.scale_type == "e8m0" for each in schemes.values())
+        return torch.bfloat16 if needs_bf16 else dtype
+
+    def misreading_of(self, schemes: Mapping[str, Scheme]) -> str | None:
         for each in (scheme for name, scheme in schemes.items() if ".experts." in name):
             if each.has_zero_point or each.scale_type.startswith("e4m3") or (each.element == "e4m3" and each.tile[1]):
-                return "vLLM, SGLang and lowbit.load_pretrained, but not transformers, which misreads such experts"
-        return self.readers
+                return "experts with zero points, in NVFP4, or in groups or tiles of FP8"
+        return None
+
+    def readers_of(self, schemes: Mapping[str, Scheme]) -> str:
+        """By the schemes that vLLM 0.36 and SGLang 1.0 have. Both know a source's own."""
+        dense = {scheme for name, scheme in schemes.items() if ".experts." not in name or scheme.element != "e4m3"}
+        has_vllm = not any(each.element.startswith("int") and each.tile[0] != 1 for each in dense)
+        has_sglang = has_vllm and not any(each.element == "e4m3" and each.tile[1] for each in dense)
+        servers = ["vLLM"] * (has_vllm or bool(self.config)) + ["SGLang"] * (has_sglang or bool(self.config))
+        if self.misreading_of(schemes):
+            return f"{', '.join([*servers, 'lowbit.load_pretrained'])}, but not transformers"
+        return ", ".join(["transformers with compressed-tensors", *servers])
 
     def config_for(self, schemes: Mapping[str, Scheme], plain_layers: list[str], dtype: torch.dtype) -> Config:
         layers = defaultdict(list)
@@ -127,9 +167,15 @@ class CompressedTensors(PublishedLayout):
         }
 
 
+def _matches(layer: str, target: str) -> bool:
+    return re.match(target[3:], layer) is not None if target.startswith("re:") else target == layer
+
+
 def _read(parts: Parts, weights: Config) -> Matrices:
     element, bits = _ELEMENTS[weights.get("type", "int"), weights["num_bits"]], weights["num_bits"]
-    tile = {"tensor": (ALL, ALL), "channel": (1, ALL), "block": weights.get("block_structure")}.get(weights["strategy"])
+    size = weights.get("group_size")
+    strategy = weights.get("strategy") or ("tensor" if size is None else "channel" if size == -1 else "group")
+    tile = {"tensor": (ALL, ALL), "channel": (1, ALL), "block": weights.get("block_structure")}.get(strategy)
     tile, scales, zero_points, tensor_scales = tuple(tile or (1, weights["group_size"])), parts["_scale"], None, None
     if element == "e2m1":
         codes = as_bytes(parts["_packed"], torch.uint8)
@@ -141,8 +187,8 @@ def _read(parts: Parts, weights: Config) -> Matrices:
             raise ValueError(
                 f"its codes have the shape {tuple(parts['_packed'].shape)}, for {rows} by {columns} values"
             )
-        codes = codes[:, : columns * bits // 8] ^ _OFFSETS[bits]
-    if "_global_scale" in parts:
+        codes = codes[:, : columns * bits // 8] ^ interface.CODE_OFFSETS[bits]
+    if element == "e2m1" and scales.dtype == _FP8:
         scale_type, scales, tensor_scales = "e4m3-over", as_bytes(scales, _FP8), parts["_global_scale"]
     else:
         scale_type = "e8m0" if scales.dtype == torch.uint8 else interface.float_scale_type(scales)

@@ -1,7 +1,11 @@
-"""What each layout provides. A weight's parts are the file's tensors, by what follows the weight's name."""
+"""What each layout provides.
+
+A weight's parts are the file's tensors, by the suffix that follows the weight's name. A suffix that starts with a slash
+takes the place of "weight" instead: "/scales" is the key "up_proj.scales" for "up_proj.weight".
+"""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, ClassVar, NamedTuple, NoReturn
 
 import torch
@@ -15,6 +19,7 @@ Parts = dict[str, Tensor]
 Config = dict[str, Any]
 
 MXFP4 = Scheme("e2m1", "e8m0", (1, 32))
+CODE_OFFSETS = {4: 0x88, 8: 0x80}  # by bits: turns bytes of unsigned codes into two's complement, and back
 
 
 class Candidate(NamedTuple):
@@ -31,6 +36,7 @@ class PublishedLayout(ABC):
     readers: ClassVar[str]  # who opens it, for the export's report
     markers: ClassVar[tuple[str, ...]]  # each quantized weight has one of these parts
     suffixes: ClassVar[tuple[str, ...]]  # all the parts that it may have
+    settings: ClassVar[frozenset[str]] = frozenset()  # the keys of its config that it reads, or that change no value
     holds_linears = True
     holds_experts = True  # one by one
     holds_transposed = False  # weights that the model has as (inputs, outputs)
@@ -40,10 +46,14 @@ class PublishedLayout(ABC):
     def __init__(self, config: Config | None = None) -> None:
         """`config` is a folder's `quantization_config`. One that cannot be read raises NotImplementedError."""
         self.config = config or {}
+        check_settings(self.config, self.settings | {"quant_method"}, self.name)
 
     @abstractmethod
-    def read(self, parts: Parts) -> tuple[Matrices, tuple[int, ...]]:
-        """With the weight's shape. To check a file first, this is called with the large parts on the meta device."""
+    def read(self, parts: Parts, layer: str) -> tuple[Matrices, tuple[int, ...]]:
+        """With the weight's shape. To check a file first, this is called with the large parts on the meta device.
+
+        `layer` is the module's name in the file. A part that this does not read is refused.
+        """
 
     @abstractmethod
     def write(self, matrices: Matrices, shape: tuple[int, ...], dtype: torch.dtype, original: Parts) -> Parts:
@@ -65,11 +75,43 @@ class PublishedLayout(ABC):
         """Whether the part is needed to check the others, or to write them back as they were."""
         return False
 
+    def is_quantized(self, parts: Parts) -> bool:
+        """For a weight that has a marker."""
+        return True
+
+    def changes_nothing(self, suffix: str, part: Tensor, scheme: Scheme) -> bool:
+        """For a part that `read` has no use for. If so, it is carried to the export."""
+        return False
+
+    def dtype_for(self, schemes: Mapping[str, Scheme], dtype: torch.dtype) -> torch.dtype:
+        """The one that the config names, and so the one that readers load the model in."""
+        return dtype
+
+    def misreading_of(self, schemes: Mapping[str, Scheme]) -> str | None:
+        """What the installed transformers is known to get wrong in such a folder."""
+        return None
+
     def readers_of(self, schemes: Mapping[str, Scheme]) -> str:
         return self.readers
 
     def other_files(self, config: Config) -> dict[str, Config]:
         return {}
+
+
+def key_of(name: str, suffix: str) -> str:
+    return name.removesuffix("weight") + suffix[1:] if suffix.startswith("/") else name + suffix
+
+
+def name_of(key: str, suffix: str) -> str | None:
+    """The weight whose part this key would be."""
+    ending, own = (f".{suffix[1:]}", ".weight") if suffix.startswith("/") else (suffix, "")
+    return key.removesuffix(ending) + own if key.endswith(ending) else None
+
+
+def check_settings(config: Config, known: Collection[str], layout: str) -> None:
+    """A setting that is empty or false asks for nothing."""
+    if unknown := [key for key, value in config.items() if value and key not in known]:
+        refuse(f"{layout} with the setting {unknown[0]!r}, which it does not know, and which may change the values")
 
 
 def refuse(what: str) -> NoReturn:
@@ -92,8 +134,9 @@ def float_scale_type(scales: Tensor) -> str:
 
 
 def checked_shape(matrices: Matrices) -> tuple[Matrices, tuple[int, ...]]:
-    """For one matrix. Scales in the wrong order would have the right number."""
-    if matrices.scales.numel() > 1 and matrices.scales.squeeze().shape != _squeezed(matrices.tiles):
+    """Scales in the wrong order would have the right number."""
+    expected = (matrices.size[0], *matrices.tiles)
+    if matrices.scales.numel() > 1 and matrices.scales.squeeze().shape != _squeezed(expected):
         raise ValueError(f"its scales have the shape {tuple(matrices.scales.shape)}, not {matrices.tiles}")
     return matrices, matrices.size[1:]
 

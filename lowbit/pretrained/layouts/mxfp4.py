@@ -13,12 +13,13 @@ class GptOssMXFP4(PublishedLayout):
     name, readers = "mxfp4", "transformers, vLLM and SGLang"
     markers = ("_blocks",)
     suffixes = ("_blocks", "_scales")
+    settings = frozenset(["modules_to_not_convert", "dequantize"])
     holds_linears, holds_experts, holds_transposed = False, False, True
 
     def quantize_options(self) -> Config:
         return {"format": "mxfp4"}
 
-    def read(self, parts: Parts) -> tuple[Matrices, tuple[int, ...]]:
+    def read(self, parts: Parts, layer: str) -> tuple[Matrices, tuple[int, ...]]:
         codes, scales = as_bytes(parts["_blocks"], torch.uint8), as_bytes(parts["_scales"], torch.uint8)
         if codes.shape != (*scales.shape, 16) or scales.dim() != 3:
             raise ValueError(f"its blocks have the shape {tuple(codes.shape)}, and its scales {tuple(scales.shape)}")

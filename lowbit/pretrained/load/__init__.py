@@ -8,6 +8,7 @@ from typing import Any
 from lowbit import compat
 from lowbit.formats.schemes import WeightFormat
 from lowbit.pretrained.layouts.interface import refuse
+from lowbit.pretrained.load.folder import HUB_OPTIONS
 from lowbit.pretrained.load.into_shards import Sharding
 
 QUANTIZE_OPTIONS = ("block_size", "zero_point", "residual_bits", "seed")
@@ -24,8 +25,9 @@ def load_pretrained(
 ) -> Any:
     """Load a model whose quantized weights can all be trained. It never exists in full precision.
 
-    It reads compressed-tensors, transformers' fine-grained FP8, gpt-oss's MXFP4, ModelOpt's NVFP4, bitsandbytes' NF4
-    and FP4, lowbit's packed folders and plain ones. Activations are not rounded, and their scales are kept for export.
+    It reads compressed-tensors, transformers' fine-grained FP8, gpt-oss's MXFP4, ModelOpt's NVFP4 and FP8, fbgemm's
+    FP8, GPTQ, AWQ, bitsandbytes' NF4 and FP4, lowbit's packed folders and plain ones. Activations are not rounded, and
+    their scales are kept for export. A folder's own code runs only with `trust_remote_code=True`.
 
     Args:
         name: A name on the Hugging Face hub, or a folder.
@@ -56,7 +58,7 @@ def load_pretrained(
         raise ValueError(f"{given[0]} would change the folder's format. Pass format too, or leave it out.")
     if "quantization_config" in arguments:
         raise TypeError("load_pretrained reads the folder's own quantization_config. Pass format to convert it.")
-    if arguments.get("gguf_file"):
+    if arguments.get("gguf_file") or os.fspath(name).lower().endswith(".gguf"):
         refuse("GGUF")
     is_diffusers = hasattr(model_class, "load_config")
     if shard_options and mesh is None:
@@ -64,7 +66,7 @@ def load_pretrained(
     if mesh is not None and (is_diffusers or arguments.get("device_map") is not None):
         raise ValueError("mesh is for a model of transformers, without a device_map. Load it, and call fully_shard.")
     sharding = None if mesh is None else Sharding(mesh, dict(shard_options or {}))
-    hub_options = {key: arguments[key] for key in source.HUB_OPTIONS if key in arguments}
+    hub_options = {key: arguments[key] for key in HUB_OPTIONS if key in arguments}
     opened = source.Source(name, "diffusion_pytorch_model" if is_diffusers else "model", hub_options)
     if options and format is None and opened.layout is None:
         raise ValueError(f"{next(iter(options))} is for weights that are quantized now. Pass format too.")

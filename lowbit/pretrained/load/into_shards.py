@@ -1,6 +1,7 @@
 """Loads into FSDP2 shards. Each rank cuts its rows out of each tensor as it is read, and lets go of the rest."""
 
 import os
+import statistics
 import threading
 import zlib
 from collections.abc import Iterator
@@ -74,6 +75,11 @@ class Sharding:
                 param.copy_(values)
         names = {name for module in model.modules() for name in getattr(module, "_no_split_modules", None) or ()}
         blocks = [module for module in model.modules() if type(module).__name__ in names and module is not model]
+        dtype = statistics.mode(param.dtype for param in model.parameters())
+        for module in reversed(list(model.modules())):  # a group has one dtype, and a router may be kept in FP32
+            dtypes = {param.dtype for param in module.parameters(recurse=False)}
+            if dtypes and dtype not in dtypes and module is not model and module not in blocks:
+                fully_shard(module, mesh=self._mesh, **{k: x for k, x in self._options.items() if k != "mp_policy"})
         for block in reversed(blocks):
             fully_shard(block, mesh=self._mesh, **self._options)
         fully_shard(model, mesh=self._mesh, **self._options)

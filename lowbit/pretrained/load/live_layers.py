@@ -38,5 +38,5 @@ def _is(module: nn.Module, name: str) -> bool:
 
 def _weight_of(layer: Any) -> QuantizedWeight:
     parts = {key.removeprefix("weight"): x.cpu() for key, x in layer.state_dict().items() if key.startswith("weight")}
-    weight: Any = as_weight(*BitsAndBytes().read(parts), layer.weight.quant_state.dtype)
+    weight: Any = as_weight(*BitsAndBytes().read(parts, ""), layer.weight.quant_state.dtype)
     return weight.to(layer.weight.device)
