@@ -39,5 +39,5 @@ $(VENV)/.tutorials $(VENV)/.dev: $(VENV)/.%: $(VENV)/.torch pyproject.toml
 
 .PHONY: benchmarks
 benchmarks: $(VENV)/.dev
-	for each in $$(grep -l '^if __name__' benchmarks/*/*.py | grep -v -e census -e tables) benchmarks/plots.py; \
+	for each in $$(grep -l '^if __name__' benchmarks/*/*.py | grep -v -e census -e tables -e in_gguf) benchmarks/plots.py; \
 	    do $(BIN)/python -m $$(echo $${each%.py} | tr / .) || exit; done

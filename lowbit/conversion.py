@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from lowbit.formats.schemes import BlockSize, WeightFormat
-from lowbit.nn.convert import dequantize_weights, quantize_weights
+from lowbit.nn.convert import dequantize_weights, quantize_weights, quantize_weights_like
 from lowbit.nn.matmul import check_matmul
 from lowbit.pretrained.adapt import adapting
 from lowbit.pretrained.load.live_layers import import_layers
@@ -90,3 +90,9 @@ def _refuse_torchao_config(format: object) -> None:
         name = type(format).__name__
         hints = [word for hint, word in _FORMATS_BY_TORCHAO_NAME.items() if hint in name.lower()]
         raise TypeError(f"{name} is torchao's config. Pass lowbit's format in its place: {[*hints, 'int8'][0]!r}.")
+
+
+def quantize_like_(reference: nn.Module, model: nn.Module) -> bool:
+    """Round a reference model as the trained one is rounded, whoever did that. Returns whether anything changed."""
+    with adapting(reference):
+        return quantize_weights_like(reference, model)

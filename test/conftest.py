@@ -25,6 +25,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 SLOW = """
     distributed gpu kernels test_gpu_report.py test_self_check.py test_tutorials.py test_callers.py test_launcher.py
     checkpoint/test_peers.py checkpoint/test_sharing.py integrations/test_ecosystem.py integrations/test_export.py
+    formats/test_affine.py integrations/test_gguf.py integrations/test_more_recipes.py
     integrations/test_published.py integrations/test_releases.py integrations/test_strict_reading.py
     integrations/test_plugins.py
     integrations/test_recipe.py integrations/test_plan.py tensor/test_published.py

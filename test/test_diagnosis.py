@@ -160,3 +160,14 @@ def test_printing_a_model_shows_its_formats_and_keeps_nothing_alive():
     assert "in_features=7" in repr(twin)
     reference, twin = weakref.ref(twin), None
     assert reference() is None
+
+
+@pytest.mark.parametrize("lr", [2e-5, 6e-3])
+def test_it_gives_the_size_of_the_updates_and_says_when_that_is_far_too_large(lr):
+    layer = nn.Linear(256, 64, bias=False)
+    before, optimizer = layer.weight.detach().clone(), AdamW8bit(layer.parameters(), lr=lr, weight_decay=0)
+    layer(torch.randn(4, 256)).sum().backward()
+    optimizer.step()
+    found, expected = lowbit.diagnose(layer, optimizer), (layer.weight - before).abs().mean() / layer.weight.std()
+    assert found.update_to_weight == pytest.approx(expected.item(), rel=0.1)
+    assert ("lower the rate" in str(found)) == (lr > 1e-3)

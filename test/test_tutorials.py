@@ -67,8 +67,25 @@ def test_published(tmp_path):
     assert trained < before - 0.1
 
 
+def test_gguf_chat(tmp_path):
+    pytest.importorskip("gguf")
+    import gguf_files
+
+    source, target = gguf_files.write(tmp_path / "in.gguf"), tmp_path / "out.gguf"
+    before, after = losses_in(run_tutorial("gguf_chat.py", source, target, "--steps", 5, "--lr", 1e-3))
+    assert after < before / 2
+    assert target.stat().st_size == source.stat().st_size
+
+
+def test_grpo(tmp_path):
+    output = run_tutorial("grpo.py", tmp_path, "--model", "EleutherAI/pythia-14m")
+    distance, first, last = map(float, re.findall(r" (\d\.\d+)", output)[-3:])
+    assert distance == 0
+    assert last > first + 0.1
+
+
 def test_will_it_fit():
-    output = run_tutorial("will_it_fit.py", "--model", "EleutherAI/pythia-14m", "--memory", "0.5GB")
+    output = run_tutorial("will_it_fit.py", "--model", "EleutherAI/pythia-14m", "--memory", "1.5GB")
     assert "Nothing fits" in output
     assert "1024 tokens: safest" in output
 

@@ -8,7 +8,10 @@ import lowbit
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", help="a name on the Hugging Face hub, a folder, or a config.json")
+    parser.usage = "%(prog)s [OPTION ...] MODEL"
+    parser.add_argument(
+        "model", nargs="?", help="a name on the Hugging Face hub, a folder, a config.json or a GGUF file"
+    )
     parser.add_argument("--memory", nargs="+", metavar="SIZE", help="of each device, as 24GB, 24 GiB or 24g")
     parser.add_argument("--batch-size", type=int, default=1, help="sequences in a micro-batch, on each device")
     parser.add_argument("--sequence-length", type=int, default=2048)
@@ -16,10 +19,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--devices", type=int, default=1, help="that share the model under FSDP2")
     parser.add_argument("--activation-checkpointing", action=argparse.BooleanOptionalAction, default=True)
     parser.add_argument("--chunked-loss", action="store_true", help="never hold all the logits, as SFTTrainer does not")
+    parser.add_argument("--lora-rank", type=int, default=16, help="of the adapter that qlora trains")
+    parser.add_argument("--trainer", type=str.lower, choices=["sft", "dpo", "grpo"], help="count what it adds")
     parser.add_argument("--json", action="store_true", help="print JSON, with sizes in bytes")
 
 
 def main(arguments: argparse.Namespace) -> int:
+    if arguments.model is None and len(arguments.memory or ()) < 2:
+        arguments.parser.error("name the model")
+    arguments.model = arguments.model or arguments.memory.pop()  # a size may be two words, so --memory takes all
     gc.disable()  # collecting among so many imports takes seconds, and frees little
     try:
         plan = lowbit.plan(
@@ -31,8 +39,10 @@ def main(arguments: argparse.Namespace) -> int:
             arguments.devices,
             activation_checkpointing=arguments.activation_checkpointing,
             chunked_loss=arguments.chunked_loss,
+            lora_rank=arguments.lora_rank,
+            trainer=arguments.trainer,
         )
-    except (ValueError, OSError, NotImplementedError, ImportError) as error:
+    except Exception as error:  # transformers has errors of its own for a bad config
         arguments.parser.exit(2, f"lowbit plan: {error}\n")
     finally:
         gc.freeze()

@@ -8,12 +8,12 @@ import tempfile
 from pathlib import Path
 
 from lowbit.integrations import launcher
-from lowbit.recipes import RECIPES
+from lowbit.recipes import NAMES
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s --recipe RECIPE (SCRIPT | COMMAND | -m MODULE) [ARGUMENT ...]"
-    parser.add_argument("--recipe", choices=RECIPES, required=True)
+    parser.add_argument("--recipe", type=str.lower, choices=NAMES, required=True)
     parser.add_argument("-m", dest="is_module", action="store_true", help="the program is a module")
     parser.add_argument("program", nargs=argparse.REMAINDER, help="a script, or an installed command such as trl")
 

@@ -2,8 +2,10 @@
 
 import importlib
 from collections.abc import Collection
+from typing import Any
 
 from lowbit.formats.absmax import E4M3Codec, Int12Codec, LinearCodec, SquareRootCodec
+from lowbit.formats.affine import GGUF_FORMATS, AffineResidual
 from lowbit.formats.codec import Codec, Encoding
 from lowbit.formats.elements import Element
 from lowbit.formats.fp32 import FP32Codec
@@ -84,8 +86,11 @@ RESIDUAL_CODECS = {
     for bits in (4, 8)
 }
 RESIDUAL_CODECS |= {(x, bits): PublishedResidual(x, bits) for x in PUBLISHED_CODECS.values() for bits in (4, 8)}
+_AFFINE_CODECS: list[Any] = [encoding.codec for encoding in GGUF_FORMATS.values()]
+RESIDUAL_CODECS |= {(x, bits): AffineResidual(x, bits) for x in _AFFINE_CODECS for bits in (4, 8)}
 FP32_CODEC = FP32Codec()
 WEIGHT_CODECS = [*(encoding.codec for encoding in WEIGHT_FORMATS.values()), *PUBLISHED_CODECS.values(), FP32_CODEC]
+WEIGHT_CODECS += _AFFINE_CODECS
 
 GRADIENT_FORMATS = {"8bit": Encoding(GradientCodec("gradient8", bits=8), block_size=256)}
 
@@ -102,6 +107,7 @@ def _format_of(codec: PublishedCodec) -> str:
 FORMAT_NAMES = {codec: name for name, format in STATE_FORMATS.items() for codec in format.codecs.values()}
 FORMAT_NAMES |= {encoding.codec: name for name, encoding in (*WEIGHT_FORMATS.items(), *GRADIENT_FORMATS.items())}
 FORMAT_NAMES |= {codec: _format_of(codec) for codec in PUBLISHED_CODECS.values()}
+FORMAT_NAMES |= {codec: codec.name for codec in _AFFINE_CODECS}
 FORMAT_NAMES[FP32_CODEC] = "fp32"
 CODECS = {codec.name: codec for codec in (*FORMAT_NAMES, *RESIDUAL_CODECS.values())}
 
@@ -119,7 +125,7 @@ def weight_encoding(format: str, block_size: int | None = None) -> Encoding:
 
 def residual_bits_for(codec: Codec, asked: object = None) -> int:
     if asked is None:
-        return TRAINED_BITS - codec.bits if (codec, TRAINED_BITS - codec.bits) in RESIDUAL_CODECS else 0
+        return 0 if codec.bits >= TRAINED_BITS else 4 if codec.bits + 4 >= TRAINED_BITS else 8
     if type(asked) is not int or (asked and (codec, asked) not in RESIDUAL_CODECS):
         raise ValueError(f"residual_bits must be None, 0, 4 or 8, not {asked!r}.")
     return asked

@@ -26,7 +26,7 @@ class Buffer(NamedTuple):
 
     name: str  # stored in files
     dtype: torch.dtype
-    bits: int  # of each item: 4, 8 or 32 for an element, and 8, 16 or 32 for a block
+    bits: int  # of each item: 1, 2, 4, 8 or 32 for an element, and 8, 16 or 32 for a block
     per_block: int = 0  # how many items a block has, or 0 if each element has one
     span: int = 0  # the elements that share those items, where that is more than a block
 

@@ -51,6 +51,22 @@ class Integer(Element):
         return to_float(code) * 2.0**-extra
 
 
+class Unsigned(Element):
+    """Codes from 0 up, of which `zero` stands for the level 0."""
+
+    version = 4
+
+    def __init__(self, bits: int, zero: int = 0) -> None:
+        super().__init__(f"uint{bits}", bits, (float(-zero), float((1 << bits) - 1 - zero)), (1.0, 1.0))
+
+    def code_of(self, value: Expr, extra: int, rounding: Rounding) -> Expr:
+        return _rounded(value - self.lowest, 0, (1 << self.bits) - 1, extra, rounding)
+
+    def level_of(self, code: Expr, extra: int) -> Expr:
+        level = to_float(code + (int(self.lowest) << extra) if self.lowest else code)
+        return level * 2.0**-extra if extra else level
+
+
 class Float(Element):
     is_sign_and_magnitude = True
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from lowbit.formats.affine import GGUF_FORMATS
 from lowbit.formats.catalog import (
     PUBLISHED_CODECS,
     PUBLISHED_FORMATS,
@@ -65,7 +66,7 @@ class WeightFormat:
     def __init__(
         self, format: str, block_size: BlockSize = None, zero_point: bool = False, residual_bits: int | None = None
     ) -> None:
-        check_format(format, [*WEIGHT_FORMATS, *PUBLISHED_FORMATS])
+        check_format(format, [*WEIGHT_FORMATS, *PUBLISHED_FORMATS, *GGUF_FORMATS])
         if zero_point not in (False, True) or (zero_point and format not in ("int4", "int8")):
             raise ValueError(f"zero_point is True or False, and only int4 and int8 can have one, not {format!r}.")
         tile = _tile_of(block_size)
@@ -74,7 +75,11 @@ class WeightFormat:
         self.name, self.has_default_scales = format, block_size is None and not zero_point
         is_absmax = format in WEIGHT_FORMATS and not tile and not zero_point
         self._encoding = weight_encoding(format, block_size) if is_absmax else None  # type: ignore[arg-type]
-        self._scheme = None if is_absmax else self._published_scheme(block_size, tile, zero_point)
+        if format in GGUF_FORMATS:
+            self._encoding = GGUF_FORMATS[format]
+            if block_size not in (None, size := self._encoding.block_size):
+                raise ValueError(f"{format!r} has blocks of {size} by its definition. Leave out block_size.")
+        self._scheme = None if self._encoding else self._published_scheme(block_size, tile, zero_point)
         self.residual_bits = residual_bits_for(self.codec, residual_bits)
 
     def _published_scheme(self, block_size: Any, tile: tuple[int, int] | None, zero_point: bool) -> Scheme:
@@ -95,6 +100,8 @@ class WeightFormat:
         """Scales of no other type have the weight's, as in published files."""
         if self._scheme is None:
             assert self._encoding is not None
+            if self.name in GGUF_FORMATS and shape and shape[-1] % (size := self._encoding.alignment):
+                raise ValueError(f"its rows have {shape[-1]} values, and {self.name} needs a multiple of {size}")
             return Storage(self._encoding)
         scheme = self._scheme._replace(scale_type=self._scheme.scale_type or FLOAT_SCALES[dtype])
         return storage_for(scheme, shape, matrices_of(shape), rows_may_share_blocks=True)

@@ -2,6 +2,7 @@
 
 import math
 import os
+import statistics
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -24,6 +25,7 @@ from lowbit.tensor import QuantizedWeight, access
 # Noise is a risk when it is over both of these shares: of the weight, and of the length of the path that it has taken.
 _NOISE_OF_WEIGHT, _NOISE_OF_PATH = 0.05, 0.2
 _MOST_ZEROS = 0.9
+_LARGE_UPDATE = 0.01  # of a weight, in one step. A fine-tune takes a hundredth of this or less
 _NOISY = "rounding adds much noise to its updates. {} master_weight_bits=32."
 _LOST = "most of its updates are too small for {}, and are lost. {}."
 _NOT_FINITE = "its {} went to NaN or infinity. Go back to a checkpoint, and lower the rate or clip the gradients."
@@ -43,6 +45,7 @@ class Finding:
     why_plain: str | None
     rounding_error: float  # of what its layer sees, over the weight
     update_to_resolution: float | None  # the mean update, over the gap between the values that the weight can hold
+    update_to_weight: float | None  # the mean update, over the weight
     noise_to_weight: float | None  # what rounding the updates adds up to in the given number of steps
     noise_to_movement: float | None  # the same, over how far those steps will move it
     state_at_ends: float | None  # the share of its momentum that is zero, or the largest of its block
@@ -64,15 +67,21 @@ class Diagnosis:
         """Each with its cause and its cure."""
         return {name: each.problem for name, each in self.findings.items() if each.problem}
 
+    @property
+    def update_to_weight(self) -> float:
+        """The median over the parameters, or 0 if no update is known."""
+        return statistics.median([x.update_to_weight for x in self.findings.values() if x.update_to_weight] or [0.0])
+
     def summary(self) -> dict[str, float]:
         """The worst of each figure, for a logger."""
         names = ("rounding_error", "noise_to_weight", "state_at_ends")
         worst = {name: max((getattr(x, name) or 0.0 for x in self.findings.values()), default=0.0) for name in names}
-        return {"problems": len(self.problems), **worst}
+        return {"problems": len(self.problems), "update_to_weight": self.update_to_weight, **worst}
 
     def table(self, rows: int | None = None) -> str:
         """The worst `rows`, or all."""
-        header = ["", "Format", "Bytes", "Rounding", "Update/gap", "Noise/weight", "Noise/move", "State at ends"]
+        header = ["", "Format", "Bytes", "Rounding", "Update/gap", "Update/weight"]
+        header += ["Noise/weight", "Noise/move", "State at ends"]
         shown = list(self.findings.items())[:rows]
         lines = format_table([header, *([name, *_cells(each)] for name, each in shown)])
         notes = ["", *(f"  plain, {x.why_plain}" if x.why_plain else "" for _, x in shown)]
@@ -86,6 +95,10 @@ class Diagnosis:
         lines.append(f"\nNoise is after {self.steps:,} steps. " + ("At risk:" if by_problem else "Nothing is at risk."))
         for problem, (name, *others) in by_problem.items():
             lines.append(f"- {name}{f' and {len(others)} more' * bool(others)}: {problem}")
+        if (typical := self.update_to_weight) > _LARGE_UPDATE:
+            lines.append(
+                f"A step moves a typical weight by {typical:.1%} of its size. For a fine-tune, lower the rate."
+            )
         return "\n".join(lines)
 
     def __repr__(self) -> str:
@@ -100,9 +113,9 @@ class Diagnosis:
 
 def _cells(own: Finding) -> list[str]:
     shares = (own.noise_to_weight, own.noise_to_movement, own.state_at_ends)
-    ratio = "-" if own.update_to_resolution is None else f"{own.update_to_resolution:.2g}"
+    ratios = ["-" if each is None else f"{each:.2g}" for each in (own.update_to_resolution, own.update_to_weight)]
     percents = ["-" if share is None else f"{share:.1%}" for share in shares]
-    return [own.format, format_size(own.bytes), f"{own.rounding_error:.2%}", ratio, *percents]
+    return [own.format, format_size(own.bytes), f"{own.rounding_error:.2%}", *ratios, *percents]
 
 
 @torch.no_grad()
@@ -165,6 +178,7 @@ class _Updates(NamedTuple):
     """What rounding does to a parameter's updates."""
 
     to_resolution: float | None = None
+    to_weight: float | None = None
     noise_to_weight: float | None = None
     noise_to_movement: float | None = None
     risk: float = 0.0
@@ -186,6 +200,7 @@ def _finding(param: Tensor, sums: Any, reason: str, steps: int, optimizer: Any, 
         why_plain=None if isinstance(weight, QuantizedWeight) else reason,
         rounding_error=math.sqrt(sums["served error²"] / sums["weight²"]) if sums["weight²"] else 0.0,
         update_to_resolution=updates.to_resolution,
+        update_to_weight=updates.to_weight,
         noise_to_weight=updates.noise_to_weight,
         noise_to_movement=updates.noise_to_movement,
         state_at_ends=sums["at ends"] / sums["live"] if sums["live"] else None,
@@ -216,7 +231,7 @@ def _updates_of(param: Tensor, sums: Any, steps: int, optimizer: Any, group: Gro
         noise = movement if risk > 1 else math.sqrt(steps / 12) * gap
         cure = "Leave out bf16_stochastic_round=False" if is_low_bit else "Use a lowbit optimizer or a recipe"
         problem = _LOST.format(access.format_of(weight), cure)
-    return _Updates(update / gap, noise / size, noise / movement if movement else None, risk, problem)
+    return _Updates(update / gap, update / size, noise / size, noise / movement if movement else None, risk, problem)
 
 
 def _movement(mean_square: float, group: Group, state: dict[str, Any], steps: int) -> float:

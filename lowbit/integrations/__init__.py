@@ -15,7 +15,8 @@ def apply_recipe(trainer: Any, recipe: str) -> None:
     Args:
         trainer: Before its `train()` is called.
         recipe: "balanced" holds the optimizer's state in 4 bits, and "safest" adds master weights. "smallest" has
-            4-bit state, int12 weights and 8-bit gradients.
+            4-bit state, int12 weights and 8-bit gradients. "offload" keeps only what the layers read on the device.
+            "qlora" holds the base of the model's own adapter in NF4. "auto" takes the safest that fits, at `train()`.
 
     Example:
         >>> import transformers

@@ -4,7 +4,7 @@ plugins: [lowbit.integrations.axolotl.LowbitPlugin]
 lowbit_recipe: smallest
 """
 
-from typing import Any, Literal
+from typing import Any
 
 from axolotl.integrations.base import BasePlugin
 from pydantic import BaseModel
@@ -16,7 +16,7 @@ from lowbit.recipes import recipe_named
 class LowbitArguments(BaseModel):
     """The key that the plug-in adds to the config."""
 
-    lowbit_recipe: Literal["smallest", "balanced", "safest"]
+    lowbit_recipe: str
 
 
 class LowbitPlugin(BasePlugin):

@@ -4,7 +4,10 @@ import os
 from pathlib import Path
 from typing import Any
 
-from lowbit.integrations import apply_recipe
+from torch import nn
+
+from lowbit import compat
+from lowbit.recipes import recipe_named
 
 _RECIPE, _MARK = "LOWBIT_RUN_RECIPE", "LOWBIT_RUN_MARK"
 
@@ -15,6 +18,18 @@ def environment(recipe: str, mark: str) -> dict[str, str]:
     return {**os.environ, _RECIPE: recipe, _MARK: mark, "PYTHONPATH": os.pathsep.join(paths)}
 
 
-def apply_to(trainer: Any) -> None:
-    apply_recipe(trainer, os.environ[_RECIPE])
+def prepare(model: Any) -> None:
+    """Before a Trainer moves the model to its device. "auto" has to wait until it knows whether the run is resumed."""
+    if isinstance(model, nn.Module):
+        recipe = recipe_named(os.environ[_RECIPE])
+        recipe.check(model)
+        recipe.quantize_weights(model, recipe.weights_of(model))
+
+
+def apply_to(trainer: Any, resume_from_checkpoint: Any = None, *_: Any, **__: Any) -> None:
+    """With the arguments of `train`."""
+    compat.require_library("transformers", "trainers")
+    from lowbit.integrations.transformers.trainer import apply_at_start
+
+    apply_at_start(trainer, recipe_named(os.environ[_RECIPE]), resume_from_checkpoint)
     Path(os.environ[_MARK]).touch()

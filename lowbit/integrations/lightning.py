@@ -5,14 +5,14 @@ from typing import Any
 from lightning.pytorch import Callback
 
 from lowbit.nn.gradients import GradientQuantizer, quantize_gradients_, quantizes_gradients
-from lowbit.recipes import log_choices, recipe_named
+from lowbit.recipes import AUTO, log_choices, recipe_named
 
 
 class LowbitRecipe(Callback):
     """Applies a recipe to the module's weights and gradients, and to the optimizers that it configures.
 
     Args:
-        recipe: "smallest", "balanced" or "safest", as in `lowbit.apply_recipe`.
+        recipe: As in `lowbit.apply_recipe`, but not "auto". Under "offload", gradients stay on the device in 8 bits.
 
     Example:
         >>> from lowbit.integrations.lightning import LowbitRecipe
@@ -21,12 +21,17 @@ class LowbitRecipe(Callback):
 
     def __init__(self, recipe: str) -> None:
         self._recipe = recipe_named(recipe)
+        if self._recipe is AUTO:
+            raise ValueError(
+                '"auto" needs to know the batches, which Lightning does not show. Choose with lowbit.plan.'
+            )
         self._gradients: GradientQuantizer | None = None
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if type(trainer.strategy).__name__.startswith(("DeepSpeed", "FSDP")):
             raise ValueError(f"{type(trainer.strategy).__name__} keeps the parameters itself, so no recipe can act.")
         if stage == "fit":
+            self._recipe.check(pl_module)
             self._recipe.quantize_weights(pl_module, self._recipe.weights_of(pl_module))
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 from swift.callbacks import TrainerCallback, callbacks_map
 
 from lowbit.integrations.transformers.trainer import apply_when_it_trains
-from lowbit.recipes import RECIPES, Recipe
+from lowbit.recipes import NAMES, Recipe, recipe_named
 
 
 class _Callback(TrainerCallback):
@@ -20,4 +20,4 @@ class _Callback(TrainerCallback):
         apply_when_it_trains(trainer, recipe)
 
 
-callbacks_map.update({f"lowbit_{name}": functools.partial(_Callback, recipe) for name, recipe in RECIPES.items()})
+callbacks_map.update({f"lowbit_{name}": functools.partial(_Callback, recipe_named(name)) for name in NAMES})

@@ -1,4 +1,4 @@
-"""TRL's chunked loss adds up the head's gradient in FP32, and then copies it. lowbit's writes it once."""
+"""What a recipe changes in TRL's trainers: the chunked loss, precomputed log-probabilities and vLLM's weights."""
 
 import inspect
 import sys
@@ -8,6 +8,7 @@ from typing import Any
 from lowbit.nn.loss import token_statistics
 from lowbit.notices import warn_once
 from lowbit.pretrained.methods import replaced
+from lowbit.tensor.ops.layers import served
 
 _NAME = "_ChunkedLogProbFunction"
 _OUTPUTS = ("entropy", "log_sum_sq_probs", "mean_logits", "is_top1")
@@ -21,8 +22,54 @@ def is_trainer(trainer: Any) -> bool:
     return any(cls.__module__.startswith("trl.") for cls in type(trainer).__mro__)
 
 
+def kind_of(trainer: Any) -> str | None:
+    """As `lowbit.plan` names it."""
+    names = {cls.__name__ for cls in type(trainer).__mro__ if cls.__module__.startswith("trl.")}
+    kinds = {
+        "SFTTrainer": "sft",
+        "DPOTrainer": "dpo",
+        "KTOTrainer": "dpo",
+        "GRPOTrainer": "grpo",
+        "RLOOTrainer": "grpo",
+    }
+    return next((kind for name, kind in kinds.items() if name in names), None)
+
+
+def precompute_again(trainer: Any, recipe: str) -> None:
+    """DPO and KTO have taken the reference's log-probabilities from weights that have since been rounded."""
+    args = trainer.args
+    if not getattr(args, "precompute_ref_log_probs", False):
+        return
+    if not hasattr(trainer, "_precompute_model_hash"):
+        raise RuntimeError(
+            "This release of TRL cannot compute the reference's log-probabilities again for the rounded weights. "
+            "Call lowbit.quantize_ before you build the trainer, or set precompute_ref_log_probs=False."
+        )
+    trainer._precompute_model_hash += f"-lowbit-{recipe}"  # it names TRL's cache
+
+    def again(data: Any, name: str, batch_size: int) -> Any:
+        if data is None or isinstance(data, dict):
+            return data and {key: again(each, key, batch_size) for key, each in data.items()}
+        stale = [column for column in data.column_names if column.startswith("ref_") and column.endswith("logps")]
+        return trainer._precompute_ref_logps(
+            data.remove_columns(stale), name, args.precompute_ref_batch_size or batch_size
+        )
+
+    trainer.train_dataset = again(trainer.train_dataset, "train", args.per_device_train_batch_size)
+    trainer.eval_dataset = again(trainer.eval_dataset, "eval", args.per_device_eval_batch_size)
+
+
+def serve_to_vllm(trainer: Any) -> None:
+    """vLLM copies a weight's memory. So it gets the served values, one weight at a time."""
+    generation = getattr(trainer, "vllm_generation", None)
+    if weights := getattr(generation, "_iter_model_params", None):
+        vars(generation)["_iter_model_params"] = lambda: ((name, served(each).contiguous()) for name, each in weights())
+    elif getattr(trainer.args, "use_vllm", False):
+        warn_once("lowbit cannot decode the weights that this release of TRL sends to vLLM. Use TRL 1.21.")
+
+
 def lean_loss() -> AbstractContextManager[None]:
-    """A release of TRL whose function has other arguments or outputs keeps its own."""
+    """TRL's adds up the head's gradient in FP32, and then copies it. A release with other arguments keeps its own."""
     module: Any = sys.modules.get("trl.trainer.utils")
     original = getattr(module, _NAME, None)
     arguments = original and tuple(inspect.signature(original.forward).parameters)[1:]

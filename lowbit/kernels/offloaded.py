@@ -16,7 +16,7 @@ from lowbit.formats.layout import BLOCK_SIZES, ceil_div
 from lowbit.kernels.job import Job, Operand, buffers_of
 from lowbit.kernels.packed import Packed
 from lowbit.kernels.program import Program
-from lowbit.kernels.staging import view_of
+from lowbit.kernels.staging import part_of
 
 PIECE_BYTES = 1 << 25
 _SLOTS = 3
@@ -72,16 +72,17 @@ def _pieces(job: Job) -> Iterator[Job]:
     layout, multiple = job.layout, BLOCK_SIZES[-1]
     elements = PIECE_BYTES * layout.numel // sum(buffer.nbytes for buffer in _host_buffers(job))
     for region in layout.regions(max(elements // multiple, 1) * multiple):
-        operands: Any = {name: view_of(x, layout, region, x.device) for name, x in job.operands.items()}
+        operands: Any = {name: part_of(x, layout, region) for name, x in job.operands.items()}
         yield job._replace(layout=region.layout, operands=operands, noise=job.noise.within(layout, region))
 
 
 def _host_operands(job: Job) -> dict[str, Operand]:
-    return {name: x for name, x in job.operands.items() if is_pinned_for(buffers_of(x)[0], job.device)}
+    """Of a weight, only the last buffer is there, which is its residual."""
+    return {name: x for name, x in job.operands.items() if is_pinned_for(buffers_of(x)[-1], job.device)}
 
 
 def _host_buffers(job: Job) -> list[Tensor]:
-    return [buffer for operand in _host_operands(job).values() for buffer in buffers_of(operand)]
+    return [buffer for buffer in job.buffers if is_pinned_for(buffer, job.device)]
 
 
 def _padded_size(buffer: Tensor) -> int:
@@ -94,6 +95,8 @@ def _copies_in(slot: Tensor, job: Job) -> dict[str, Operand]:
 
     def room_for(buffer: Tensor) -> Tensor:
         nonlocal used
+        if not is_pinned_for(buffer, job.device):
+            return buffer
         start, used = used, used + _padded_size(buffer)
         return slot[start : start + buffer.nbytes].view(buffer.dtype).view(buffer.shape)
 
@@ -102,4 +105,5 @@ def _copies_in(slot: Tensor, job: Job) -> dict[str, Operand]:
 
 def _copy(target: Operand, source: Operand) -> None:
     for own, other in zip(buffers_of(target), buffers_of(source)):
-        own.copy_(other, non_blocking=True)
+        if own is not other:
+            own.copy_(other, non_blocking=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable
 
 import torch
@@ -16,7 +17,7 @@ from lowbit.formats.layout import Layout, Region, ceil_div
 class Packed:
     """A tensor for each buffer that the codec declares.
 
-    Codes are uint8 (rows, bytes per row). Of two 4-bit codes the first is the low half of the byte, and each row
+    Codes are uint8 (rows, bytes per row). Narrower codes fill a byte from its lowest bits up, and each row
     starts a new byte. Scales are (rows, blocks per row, scales per block).
     """
 
@@ -29,7 +30,7 @@ class Packed:
         for (name, dtype, shape), found in zip(outline(encoding, layout), buffers, strict=True):
             if found.dtype != dtype or found.shape != shape:
                 raise ValueError(f"its {name} are {found.dtype} {tuple(found.shape)}, and should be {dtype} {shape}")
-            if found.device != self.device:
+            if found.device != self.device and not (name == "residual" and found.is_cpu):  # it may be offloaded
                 raise ValueError(f"its codes are on {self.device} and its {name} on {found.device}")
         self.encoding, self.layout, self.buffers = encoding, layout, buffers
         self.codes, self.scales = buffers[:2]
@@ -43,7 +44,7 @@ class Packed:
     def addresses(self) -> list[int] | None:
         """Where the buffers lie, if a kernel can use them there. Only those that have moved are checked again."""
         if self._addresses is None or self._addresses != list(map(Tensor.data_ptr, self.buffers)):
-            self._addresses = compat.plain_addresses(self.buffers)
+            self._addresses = compat.plain_addresses(self.buffers) if self.buffers[-1].device == self.device else None
         return self._addresses
 
     @property
@@ -57,6 +58,8 @@ class Packed:
     def has_valid_scales(self) -> bool:
         if self.scales.is_meta:
             return True
+        if self.encoding.codec.lowest_scale == -math.inf:
+            return all(each.isfinite().all() for each in self.buffers if each.is_floating_point())
         if self.scales.dtype == torch.uint8:  # 255 is NaN
             others = self.named_buffers.get("tensor_scales", self.scales)
             return bool((self.scales != 255).all() & (others.isfinite() & (others >= 0)).all())

@@ -55,7 +55,7 @@ _OPERATIONS: dict[Op, Callable[..., Tensor]] = {
     Op.TRUNCATE: lambda x: x.to(torch.int32),
 }
 _REDUCTIONS: dict[str, Callable[..., Tensor]] = {"max": torch.amax, "min": torch.amin}
-_INTEGERS = {4: torch.uint8, 8: torch.uint8, 16: torch.int16, 32: torch.int32}
+_INTEGERS = {1: torch.uint8, 2: torch.uint8, 4: torch.uint8, 8: torch.uint8, 16: torch.int16, 32: torch.int32}
 
 
 def launch(program: Program, job: Job, addresses: Sequence[int]) -> bool:
@@ -113,16 +113,16 @@ class _Grid:
         if field.span > 1:
             per_cell = value.expand(self.rows, self.width // self.cell, 1)
             target.copy_(per_cell[:, :: field.span // self.cell, 0][:, : target.shape[1]])
-        elif field.bits == 4:
-            codes = pad(self._elements(value) & 15, (0, self.columns % 2))
-            target.copy_(codes[:, 0::2] | (codes[:, 1::2] << 4))
+        elif (bits := field.bits) < 8:
+            codes = pad(self._elements(value) & (1 << bits) - 1, (0, -self.columns % (8 // bits)))
+            target.copy_(sum(codes[:, shift // bits :: 8 // bits] << shift for shift in range(0, 8, bits)))  # type: ignore[arg-type]
         else:
             target.copy_(self._elements(value))
 
     def load(self, field: Field) -> Tensor:
         value = self._raw(field).to(torch.int32, copy=True)
-        if field.bits == 4:
-            value = torch.stack([value & 15, value >> 4], dim=2).view(self.rows, -1)
+        if (bits := field.bits) < 8:
+            value = torch.stack([value >> shift & (1 << bits) - 1 for shift in range(0, 8, bits)], dim=2).flatten(1)
         elif field.bits == 16:
             value &= 0xFFFF
         value = pad(value, (0, self.width // field.span - value.shape[1]))

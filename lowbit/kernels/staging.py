@@ -13,8 +13,13 @@ from lowbit.kernels.packed import Packed
 
 def view_of(operand: Operand, layout: Layout, region: Region, device: torch.device) -> Operand | None:
     """One region of an operand, if a kernel on `device` can use it where it lies."""
-    if operand.device != device or not all(map(compat.is_plain_memory, buffers_of(operand))):
+    if not all(each.device == device and compat.is_plain_memory(each) for each in buffers_of(operand)):
         return None
+    return part_of(operand, layout, region)
+
+
+def part_of(operand: Operand, layout: Layout, region: Region) -> Operand:
+    """A view of one region of a contiguous operand."""
     if isinstance(operand, Packed):
         return operand.region(region)
     return operand.detach().view(-1).narrow(0, layout.start_of(region), region.layout.numel)

@@ -100,6 +100,7 @@ class PackedSlot:
     def __init__(self, trace: Trace, name: str, encoding: Encoding) -> None:
         self._trace, self._name = trace, name
         self.codec, self.block_size, _ = encoding
+        self.span = max(self.block_size, self.codec.longest_span)  # the values that share any item
         trace.useful_shortcuts[name] = self.codec.has_useful_shortcuts
         self.buffer_names = [f"{name}.{each}" for each in self.codec.buffer_names]
         self._fields = {
@@ -130,8 +131,8 @@ class PackedSlot:
 
     def update(self, value: Expr, rounding: Rounding = NEAREST) -> Expr:
         """Like `store`, but a block whose values have not changed keeps its bytes, whatever the noise."""
-        changed = block_any(value != self.value, self.block_size)
-        surely_changed = block_max(as_int(value) ^ as_int(self.value), self.block_size) > 0
+        changed = block_any(value != self.value, self.span)
+        surely_changed = block_max(as_int(value) ^ as_int(self.value), self.span) > 0
 
         def if_changed(new: Expr, old: Expr) -> Expr:
             return shortcut(surely_changed, new, where(changed, new, old))

@@ -73,6 +73,15 @@ def dequantize_weights(model: nn.Module, exact: bool = True) -> None:
     _replace(model, weights, lambda _, weight: plain_as_before(weight, exact), dict.fromkeys(model.modules()))
 
 
+def quantize_weights_like(model: nn.Module, other: nn.Module) -> bool:
+    """Give each plain weight the format of the one with its name in `other`. Returns whether there was any."""
+    theirs = {name: x for name, x in other.named_parameters() if isinstance(x, QuantizedWeight)}
+    plain = {name: x for name, x in model.named_parameters() if type(x) is nn.Parameter and x.is_floating_point()}
+    weights = {name: x for name, x in plain.items() if name in theirs and theirs[name].shape == x.shape}
+    _replace(model, weights, lambda name, x: access.in_format_of(theirs[name], x), {})
+    return bool(weights)
+
+
 def loaded_weight(values: Tensor, name: str, format: WeightFormat | None, options: Mapping[str, Any]) -> Tensor:
     """In `format`, or without one in the codes that `values` has. `options` are named as in `quantize_`."""
     storage = checked_storage(format, values, f"Weight {name!r}") if format else access.storage_of(values)

@@ -5,6 +5,7 @@ import fnmatch
 import itertools
 import os
 import re
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,20 +20,14 @@ from lowbit.nn.convert import choose_weights
 from lowbit.nn.loss import linear_cross_entropy
 from lowbit.planning.rows import Plan, Settings, Variant, rows_for
 from lowbit.planning.timeline import trace
+from lowbit.pretrained import gguf
 from lowbit.pretrained.layouts import layout_for
 from lowbit.recipes import RECIPES, trains_adapter
 from lowbit.tensor import QuantizedWeight
 
 _APPLY = 'lowbit.apply_recipe(trainer, "{}")'
-# From the safest down, each with the line that applies it.
-_LINES = {
-    **{name: _APPLY.format(name) for name in RECIPES},
-    "offload": 'Trainer(..., optimizer_cls_and_kwargs=(lowbit.optim.AdamW4bit, {"offload": True})), then '
-    + _APPLY.format("smallest"),
-    "qlora": "peft.get_peft_model({}, peft.LoraConfig(r=16, target_modules='all-linear')), then "
-    + _APPLY.format("smallest"),
-}
-_RANK = 16
+_ADAPT = 'peft.get_peft_model(model, peft.LoraConfig(r={}, target_modules="all-linear")), then '
+_TRAINERS = (None, "sft", "dpo", "grpo")
 _SKIP_LISTS = ("ignore", "modules_to_not_convert", "llm_int8_skip_modules", "exclude_modules")
 
 
@@ -46,8 +41,10 @@ def plan(
     *,
     activation_checkpointing: bool = True,
     chunked_loss: bool = False,
+    lora_rank: int = 16,
+    trainer: str | None = None,
 ) -> Plan:
-    """Find the peak memory of stock AdamW, each recipe, offloading and QLoRA, without loading a weight. Print it.
+    """Find the peak memory of stock AdamW and of each recipe, without loading a weight. Print it.
 
     Args:
         name_or_model: A name on the Hugging Face hub, a folder or a config, which is planned in BF16 or in its
@@ -59,16 +56,19 @@ def plan(
         devices: How many share the model under FSDP2.
         activation_checkpointing: Whether each block is computed again in backward.
         chunked_loss: Whether the logits never exist whole, as with `linear_cross_entropy`.
+        lora_rank: Of the adapter that "qlora" trains, on all linear layers and experts.
+        trainer: "sft" has a chunked loss. "dpo" has pairs and a reference model, and "grpo" a reference and rollouts.
 
     Example:
         >>> from transformers import LlamaConfig
         >>> lowbit.plan(LlamaConfig(num_hidden_layers=4), sequence_length=512, memory="8GB").recommended
         'safest'
     """
-    settings = Settings(
-        batch_size, sequence_length, accumulation_steps, devices, activation_checkpointing, chunked_loss
-    )
-    for name in ("batch_size", "sequence_length", "accumulation_steps", "devices"):
+    if trainer not in _TRAINERS:
+        raise ValueError(f"Unknown trainer {trainer!r}. Choose one of {', '.join(map(repr, _TRAINERS))}.")
+    sizes, chunked_loss = (batch_size, sequence_length, accumulation_steps, devices), chunked_loss or trainer == "sft"
+    settings = Settings(*sizes, activation_checkpointing, chunked_loss, lora_rank, trainer)
+    for name in ("batch_size", "sequence_length", "accumulation_steps", "devices", "lora_rank"):
         if type(value := getattr(settings, name)) is not int or not 0 < value < 1 << 24:
             raise ValueError(f"{name} must be a whole number from 1 up to 16 million, not {value!r}.")
     limit = None if memory is None else parse_size(memory)
@@ -85,22 +85,27 @@ def plan(
             failures.append(f"{type(error).__name__}: {str(error).partition(chr(10))[0]}")
             return Variant(model, None)
 
-    small, adapted = _meta_copy(own), _meta_copy(own)
-    RECIPES["smallest"].quantize_weights(small, RECIPES["smallest"].weights_of(small))
+    def under(recipe: str) -> nn.Module:
+        model = _meta_copy(own)
+        RECIPES[recipe].quantize_weights(model, RECIPES[recipe].weights_of(model))
+        return model
+
+    small, served, adapted = under("smallest"), under("offload"), _meta_copy(own)
     if not formats and choose_weights(adapted, filters.matrices, 4):
         quantize_(adapted, "nf4", filters.matrices)
     first = traced(own)
-    variants = [traced(dequantize_(_meta_copy(own))), first, first] if formats else [first, first, traced(small)]
-    variants.append(traced(_with_adapters(adapted)))
-    rows = rows_for(*(x._replace(timeline=None) if failures else x for x in variants), settings)  # type: ignore[call-arg, arg-type]
+    variants = {"stock": traced(dequantize_(_meta_copy(own))) if formats else first, "safest": first, "balanced": first}
+    variants["smallest"] = first if formats else traced(small)
+    variants["offload"] = variants["smallest"]._replace(model=served)
+    variants["qlora"] = traced(_with_adapters(adapted, lora_rank))
+    rows = rows_for({name: x._replace(timeline=None) if failures else x for name, x in variants.items()}, settings)
 
     label = os.fspath(name_or_model) if isinstance(name_or_model, str | os.PathLike) else type(own).__name__
     dtype = dtype_name(next(own.parameters()).dtype)
     description = (
         f"{label}: {sum(map(Tensor.numel, own.parameters())):,} parameters in {' and '.join(formats) or dtype}"
     )
-    loading = "lowbit.load_pretrained(name)" if formats else 'lowbit.load_pretrained(name, "nf4")'
-    lines = _LINES | {"qlora": _LINES["qlora"].format(loading)}
+    lines = {name: _ADAPT.format(lora_rank) * x.needs_adapter + _APPLY.format(name) for name, x in RECIPES.items()}
     return Plan(description, settings, limit, rows, lines, failures[0] if failures else None)
 
 
@@ -119,6 +124,8 @@ def _built_from(source: Any) -> nn.Module:
     from lowbit.pretrained.load.folder import Folder
     from lowbit.pretrained.load.transformers import class_named_by, config_class_for, on_meta_device
 
+    if isinstance(source, str | os.PathLike) and gguf.is_gguf_name(source):
+        return _built_from_gguf(Path(source).expanduser())
     if isinstance(source, str | os.PathLike):
         folder = Folder(source, {})
         model_class, quantization = class_named_by(folder.config), folder.quantization()
@@ -137,6 +144,16 @@ def _built_from(source: Any) -> nn.Module:
     model = on_meta_device(model_class, config, trust_remote_code=False).to(torch.bfloat16)
     if quantization:
         _quantize_as(model, quantization if isinstance(quantization, dict) else quantization.to_dict())
+    return model
+
+
+def _built_from_gguf(path: Path) -> nn.Module:
+    file = gguf.module("model_file").ModelFile(path)
+    with torch.device("meta"):
+        model = file.model_class(file.config).to(torch.bfloat16)
+    for kind in {file.kind_of(name) for name in file.places if file.storage_of(name)}:
+        chosen = {model.get_parameter(name) for name in file.places if file.kind_of(name) == kind}
+        quantize_(model, kind.lower(), lambda x, _, own=chosen: not own.isdisjoint(x.parameters(recurse=False)))  # type: ignore[misc]
     return model
 
 
@@ -161,23 +178,36 @@ def _quantize_as(model: nn.Module, config: dict[str, Any]) -> None:
     quantize_(model, filter_fn=is_chosen, **options)
 
 
-def _with_adapters(model: nn.Module) -> nn.Module:
-    """LoRA on each linear layer but the head, in FP32 as PEFT has it. PEFT itself is slow to import."""
+def _with_adapters(model: nn.Module, rank: int) -> nn.Module:
+    """LoRA in FP32 on each expert and each linear layer but the head, as in PEFT, which is slow to import."""
     if trains_adapter(model):
         return model
     heads = filters.heads_of(model.requires_grad_(False))
     for layer in [x for x in model.modules() if filters.is_linear(x, "") and hasattr(x, "weight") and x not in heads]:
         inputs, outputs = layer.weight.shape[:: -1 if isinstance(layer, nn.Linear) else 1]  # type: ignore[index]
-        sizes = itertools.pairwise((inputs, _RANK, outputs))
+        sizes = itertools.pairwise((inputs, rank, outputs))
         layer.lora = nn.Sequential(*(nn.Linear(*each, False, "meta", torch.float32) for each in sizes))
         layer.register_forward_hook(lambda x, args, result: (result + x.lora(args[0].float()) * 2).to(result.dtype))
+    for module in [x for name, x in model.named_modules() if name.endswith(".experts")]:
+        # Each of two fused projections gets the whole rank.
+        stacks = [(*x.shape, rank * (1 + ("gate_up" in key))) for key, x in module.named_parameters() if x.dim() == 3]
+        shapes = [shape for count, rows, columns, r in stacks for shape in ((count, rows, r), (count, r, columns))]
+        module.lora = nn.ParameterList(torch.empty(x, dtype=torch.float32, device="meta") for x in shapes)
+        module.register_forward_hook(_with_whole_updates)
     return model
+
+
+def _with_whole_updates(experts: Any, args: Any, result: Tensor) -> Tensor:
+    """PEFT multiplies the two factors out for all experts, and adds that to the weights."""
+    factors = [each.to(result.dtype) for each in experts.lora]
+    return result + sum((left @ right).square().sum() for left, right in zip(factors[::2], factors[1::2]))
 
 
 def _loss(model: Any, settings: Settings) -> Tensor:
     if getattr(model, "main_input_name", None) != "input_ids":
         raise TypeError("lowbit can make up the input only of transformers' models that take tokens")
-    tokens = torch.zeros(settings.batch_size, settings.sequence_length, dtype=torch.long, device="meta")
+    rows = settings.batch_size * (2 if settings.trainer == "dpo" else 1)
+    tokens = torch.zeros(rows, settings.sequence_length, dtype=torch.long, device="meta")
     for module in model.modules():  # `train()` would look for kernels for the meta device
         module.training = True
     model.config.use_cache = False

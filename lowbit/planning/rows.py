@@ -8,12 +8,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from lowbit import compat
 from lowbit.formats.catalog import MIN_QUANTIZED_SIZE, gradient_encoding
 from lowbit.insight.report import bytes_of, memory_report
 from lowbit.insight.sizes import format_size, format_table
 from lowbit.planning.timeline import Timeline
-from lowbit.recipes import RECIPES, Recipe
+from lowbit.recipes import RECIPES, Recipe, trains_adapter
 from lowbit.tensor import QuantizedGradient, access
+
+_CONTEXT, _FRAGMENTATION = 10**9, 0.05  # room for CUDA's context and workspaces, in bytes, and as a share of the peak
 
 
 @dataclass(frozen=True)
@@ -24,16 +27,18 @@ class Settings:
     devices: int
     activation_checkpointing: bool
     chunked_loss: bool
+    lora_rank: int
+    trainer: str | None
 
 
 @dataclass(frozen=True)
 class Row:
     """Bytes on each device. The last three are those of a model that could be traced, and otherwise 0, 0 and a sum."""
 
-    weights: int
+    weights: int  # with a reference model
     gradients: int
     state: int  # with the masters
-    host: int  # offloaded state
+    host: int  # offloaded state, residuals and gradients
     activations: int
     transient: int
     peak: int
@@ -55,12 +60,25 @@ class Plan:
         return {name: row.peak for name, row in self.rows.items()}
 
     @property
+    def needed_bytes(self) -> dict[str, int]:
+        """The peak, with room for the CUDA context and for fragmentation."""
+        return {name: int(row.peak * (1 + _FRAGMENTATION)) + _CONTEXT for name, row in self.rows.items()}
+
+    @property
+    def longest_sequence(self) -> int | None:
+        """That surely fits with the recommended row. It takes all of a step's own memory to grow with the length."""
+        if not (name := self.recommended) or self.memory is None:
+            return None
+        row, spare = self.rows[name], (self.memory - self.needed_bytes[name]) / (1 + _FRAGMENTATION)
+        return int(self.settings.sequence_length * (1 + spare / max(row.activations + row.transient, 1)))
+
+    @property
     def fits(self) -> dict[str, bool | None]:
         """None where that is not known."""
         verdict = None if self.why_untraced else True
         if self.memory is None:
             return dict.fromkeys(self.rows)
-        return {name: verdict if row.peak <= self.memory else False for name, row in self.rows.items()}
+        return {name: verdict if size <= self.memory else False for name, size in self.needed_bytes.items()}
 
     @property
     def recommended(self) -> str | None:
@@ -69,27 +87,34 @@ class Plan:
 
     def to_dict(self) -> dict[str, Any]:
         """For JSON."""
-        return asdict(self) | {"peak_bytes": self.peak_bytes, "fits": self.fits, "recommended": self.recommended}
+        derived = ("peak_bytes", "needed_bytes", "fits", "recommended", "longest_sequence")
+        return asdict(self) | {name: getattr(self, name) for name in derived}
 
-    def __repr__(self) -> str:
-        own, header = self.settings, ["", "Weights", "Gradients", "State", "Activations", "Transient", "Peak", "Fits"]
-        table = [header]
+    def table(self) -> str:
+        """The rows, as they are printed."""
+        table = [["", "Weights", "Gradients", "State", "Activations", "Transient", "Peak", "Fits"]]
         for name, x in self.rows.items():
             traced = ["?"] * 2 if self.why_untraced else [format_size(x.activations), format_size(x.transient)]
             fits = {True: "yes", False: "no", None: "?"}[self.fits[name]]
             peak = "over " * bool(self.why_untraced) + format_size(x.peak)
             table.append([name, *map(format_size, (x.weights, x.gradients, x.state)), *traced, peak, fits])
+        return "\n".join(format_table([row[: None if self.memory else -1] for row in table]))
+
+    def __repr__(self) -> str:
+        own = self.settings
         run = f"{own.batch_size} x {own.sequence_length:,} tokens, {own.accumulation_steps} micro-batch(es) in a step, "
         run += f"{'with' if own.activation_checkpointing else 'no'} activation checkpointing, "
         run += f"{'a chunked' if own.chunked_loss else 'the whole'} loss"
-        run += f", on each of {own.devices} devices under FSDP2" * (own.devices > 1)
+        run += f", on each of {own.devices} devices under FSDP2" * (own.devices > 1) + f", for {own.trainer}" * bool(
+            own.trainer
+        )
         notes = [
-            "stock is torch.optim.AdamW. The parts do not all exist at once, so the peak is less than their sum. It "
-            "leaves out the CUDA context and the libraries' workspaces, about 1 GB, and fragmentation. offload also "
+            "stock is torch.optim.AdamW. The parts do not all exist at once, so the peak is less than their sum. A "
+            "row fits if that leaves 1 GB for the CUDA context and 5% for fragmentation. offload also "
             f"takes {format_size(self.rows['offload'].host)} of the host's memory for each device.",
             self.why_untraced and f"Activations are not counted, as the step could not be traced: {self.why_untraced}",
         ]
-        lines = [self.description, run, "", *format_table([row[: None if self.memory else -1] for row in table]), ""]
+        lines = [self.description, run, "", self.table(), ""]
         return "\n".join([*lines, *(textwrap.fill(note, 100) for note in notes if note), "", self._advice()])
 
     def _advice(self) -> str:
@@ -97,17 +122,18 @@ class Plan:
             return "Name the device's memory, as in 24GB, to see what fits."
         limit = format_size(self.memory)
         if self.recommended:
-            name, spare = self.recommended, format_size(self.memory - self.peak_bytes[self.recommended])
-            return f'The safest that fits in {limit} is "{name}", with {spare} to spare:\n    {self.lines[name]}'
+            name, spare = self.recommended, format_size(self.memory - self.needed_bytes[self.recommended])
+            spare += f" to spare, or sequences of {self.longest_sequence:,} tokens"
+            return f'The safest that fits in {limit} is "{name}", with {spare}:\n    {self.lines[name]}'
         if None in self.fits.values():
             return f"Whether a row fits in {limit} depends on its activations."
         name, own = min(self.rows, key=self.peak_bytes.__getitem__), self.settings
         row, remedies = self.rows[name], []
-        if row.weights + row.gradients + row.state < self.memory:
+        if row.weights + row.gradients + row.state + _CONTEXT < self.memory:
             remedies += ["activation checkpointing"] * (not own.activation_checkpointing)
             remedies += ["a chunked loss, as SFTTrainer's"] * (not own.chunked_loss)
             remedies += ["a smaller batch, with accumulation"] * (own.batch_size > 1) + ["shorter sequences"]
-        remedies += ["more devices", f"{format_size(row.peak)} on each"]
+        remedies += ["more devices", f"{format_size(self.needed_bytes[name])} on each"]
         return f'Nothing fits in {limit}. The nearest is "{name}", which needs one of: {"; ".join(remedies)}.'
 
 
@@ -118,28 +144,58 @@ class Variant(NamedTuple):
     timeline: Timeline | None
 
 
-def rows_for(plain: Variant, own: Variant, small: Variant, adapted: Variant, settings: Settings) -> dict[str, Row]:
-    """`own` has the format that the model was published in, and `small` that of the smallest recipe."""
-    rows = {"stock": _row(plain, None, settings)}
-    rows |= {name: _row(small if each.weights else own, each, settings) for name, each in RECIPES.items()}
-    smallest = rows["smallest"]
-    rows["offload"] = replace(smallest, state=0, host=smallest.state, peak=smallest.peak - smallest.state)
-    return rows | {"qlora": _row(adapted, RECIPES["smallest"]._replace(state="8bit"), settings, is_adapter=True)}
+def rows_for(variants: dict[str, Variant], settings: Settings) -> dict[str, Row]:
+    """`variants` is by the row's name."""
+    return {
+        name: _with_trainer(_row(x, RECIPES.get(name), settings), name, x.model, settings)
+        for name, x in variants.items()
+    }
 
 
-def _row(variant: Variant, recipe: Recipe | None, settings: Settings, is_adapter: bool = False) -> Row:
+def _with_trainer(row: Row, name: str, model: Any, settings: Settings) -> Row:
+    """What the trainer holds beside a plain step. Under an adapter, the base is its own reference."""
+    has_reference = settings.trainer in ("dpo", "grpo") and name != "qlora" and not trains_adapter(model)
+    reference = has_reference * bytes_of(model.parameters()) // settings.devices
+    peak, head = row.peak, compat.output_embeddings(model)
+    if name == "stock" and settings.chunked_loss and head is not None:
+        peak += 8 * head.weight.numel()  # TRL's own loss sums the head's gradient in FP32, and copies it
+    if settings.trainer == "grpo" and hasattr(model, "config"):
+        peak = max(peak, row.weights + row.state + _rollout_bytes(model.config.get_text_config(), settings))
+    return replace(row, weights=row.weights + reference, peak=peak + reference)
+
+
+def _rollout_bytes(config: Any, settings: Settings) -> int:
+    """The keys and values of all of a step's sequences, in 16 bits."""
+    heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
+    width = heads * (getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads)
+    tokens = settings.batch_size * settings.accumulation_steps * settings.sequence_length
+    return int(4 * config.num_hidden_layers * width * tokens)
+
+
+def _row(variant: Variant, recipe: Recipe | None, settings: Settings) -> Row:
     (model, timeline), devices = variant, settings.devices
     trained = {name: param for name, param in model.named_parameters() if param.requires_grad}
     optimizer = torch.optim.AdamW(trained.values() or [torch.empty(0)])
-    sizes = memory_report(model, recipe.convert(optimizer) if recipe else optimizer).bytes
+    served = bytes_of(model.parameters()) // devices + bytes_of(model.buffers())
+    sizes = memory_report(model, recipe._replace(offloads=False).convert(optimizer) if recipe else optimizer).bytes
     weights = sizes["weights"] // devices + bytes_of(model.buffers())
     state = (sizes["state"] + sizes["masters"]) // devices
     format, accumulates = recipe and recipe.gradients, settings.accumulation_steps > 1
-    is_freed = format and not accumulates and devices == 1 and not is_adapter
+    is_freed = (
+        format
+        and not accumulates
+        and devices == 1
+        and not (recipe and recipe.needs_adapter)
+        and not trains_adapter(model)
+    )
     held = {name: 0 if is_freed else _gradient_bytes(param, format) // devices for name, param in trained.items()}
+    host = 0
+    if recipe and recipe.offloads:  # the first step holds its gradients there in any case
+        host = weights - served + state + sum(_gradient_bytes(param, None) for param in trained.values()) // devices
+        weights, state, held = served, 0, {}
     gradients = sum(held.values())
     if timeline is None:
-        return Row(weights, gradients, state, 0, 0, 0, weights + gradients + state)
+        return Row(weights, gradients, state, host, 0, 0, weights + gradients + state)
     # A gradient that is quantized exists in both forms for a moment.
     before = accumulate((held.get(stage.name or "", 0) for stage in timeline.stages), initial=0)
     peak = max(
@@ -148,7 +204,7 @@ def _row(variant: Variant, recipe: Recipe | None, settings: Settings, is_adapter
     )
     gathered = _gathered_bytes(model) if devices > 1 else 0
     transient = timeline.largest_transient + gathered
-    return Row(weights, gradients, state, 0, timeline.activations, transient, weights + state + peak + gathered)
+    return Row(weights, gradients, state, host, timeline.activations, transient, weights + state + peak + gathered)
 
 
 def _gradient_bytes(param: Tensor, format: str | None) -> int:

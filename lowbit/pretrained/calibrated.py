@@ -9,8 +9,11 @@ from torch import Tensor
 
 from lowbit.formats.codec import Encoding
 from lowbit.formats.layout import Layout
+from lowbit.kernels.dispatch import run
+from lowbit.kernels.job import Job
 from lowbit.kernels.library.conversions import decode
 from lowbit.kernels.packed import Packed
+from lowbit.kernels.trace import PackedSlot, Slot, Trace
 from lowbit.tensor import access
 from lowbit.tensor.payload import Payload
 from lowbit.tensor.weight import QuantizedWeight
@@ -57,23 +60,25 @@ def _levels_of(encoding: Encoding) -> tuple[Tensor, Tensor]:
 
 
 def _put_codes(packed: Packed, codes: Tensor) -> None:
-    codes = codes.view(packed.layout)
-    if packed.encoding.codec.bits == 4:
-        codes = torch.nn.functional.pad(codes, (0, codes.shape[1] % 2))
-        codes = codes[:, 0::2] | codes[:, 1::2] << 4
-    packed.codes.copy_(codes)
+    run(_store_codes, Job(packed.layout, {"target": packed, "codes": codes.contiguous()}))
+
+
+def _store_codes(trace: Trace, target: PackedSlot, codes: Slot) -> None:
+    items = target.codec.to_items(target.held._replace(code=codes.value))
+    target.store_items({name: own for name, own in items.items() if own[0].span == 1})
 
 
 def _all_at(packed: Packed, code: int) -> Tensor:
-    codes = torch.full_like(packed.codes, code * 17 if packed.encoding.codec.bits == 4 else code)
-    return decode(Packed(packed.encoding, packed.layout, codes, *packed.buffers[1:]), torch.float32)
+    twin = packed.map(Tensor.clone)
+    _put_codes(twin, torch.full(packed.layout, code, dtype=torch.uint8, device=packed.device))
+    return decode(twin, torch.float32)
 
 
 def _descend(
     start: Tensor, update: Tensor, gram: Tensor, levels: Tensor, low: Tensor, width: Tensor, seed: int
 ) -> Tensor:
     """The index of each element's level. It may be any of `low + levels * width`."""
-    inverse, halfway = width.reciprocal().where(width > 0, 0), (levels[1:] + levels[:-1]) / 2
+    inverse, halfway = width.reciprocal().where(width != 0, 0), (levels[1:] + levels[:-1]) / 2
     position = ((start + update - low) * inverse).contiguous()
     below = (torch.bucketize(position, levels) - 1).clamp_(0, len(levels) - 2)
     noise = torch.rand(start.shape, generator=torch.Generator().manual_seed(seed), device="cpu").to(start.device)

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from lowbit import compat
 from lowbit.notices import warn_once
+from lowbit.pretrained.gguf import came_from_gguf
 from lowbit.pretrained.methods import Method, replace_method, replaced
 from lowbit.pretrained.safetensors_writer import write_file
 from lowbit.tensor import QuantizedWeight, access, serial
@@ -35,7 +36,7 @@ def take_over(model: nn.Module, is_quantized: bool) -> None:
 
 
 def save_served_from_now_on(model: nn.Module) -> None:
-    for module in filter(_is_taken_over, model.modules()):
+    for module in (each for each in model.modules() if _is_taken_over(each) or came_from_gguf(each)):
         replace_method(module, "save_pretrained", save_served)
 
 
@@ -50,7 +51,7 @@ def is_packed(model: nn.Module) -> bool:
 
 def is_exported(model: nn.Module) -> bool:
     """Whether a recipe saves it in the layout that it was published in."""
-    was_loaded_quantized = is_packed(model) or bool(vars(model).get(FROM_BITSANDBYTES))
+    was_loaded_quantized = is_packed(model) or bool(vars(model).get(FROM_BITSANDBYTES)) or came_from_gguf(model)
     return was_loaded_quantized and not _has_own_adapter(model)
 
 

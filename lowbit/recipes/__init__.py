@@ -30,6 +30,15 @@ class Recipe(NamedTuple):
     master_weight_bits: int | None = None
     weights: str | None = None
     gradients: str | None = None
+    offloads: bool = False  # state, residuals and accumulated gradients are on the host
+    needs_adapter: bool = False
+
+    def check(self, model: nn.Module) -> None:
+        if self.needs_adapter and not trains_adapter(model):
+            raise ValueError(
+                f'"{self.name}" trains an adapter, and this model has none. Before you build the trainer, add: '
+                'model = peft.get_peft_model(model, peft.LoraConfig(r=16, target_modules="all-linear"))'
+            )
 
     def for_model(self, model: nn.Module) -> Recipe:
         """An adapter's state is small in any format, so it gets the more accurate one."""
@@ -48,7 +57,8 @@ class Recipe(NamedTuple):
             )
         if not self.weights or not all(compat.is_transparent(type(x)) and x.dtype in FLOAT_DTYPES for x in params):
             return {}
-        chosen, is_adapted = choose_weights(model, _matrices_and_embeddings, bits=12), trains_adapter(model)
+        choice = (filters.matrices, 4) if self.needs_adapter else (_matrices_and_embeddings, 12)
+        chosen, is_adapted = choose_weights(model, *choice), trains_adapter(model)
         heads = filters.heads_of(model) if "cut_cross_entropy" in sys.modules else ()  # its kernels read their memory
         plain = {x for head in heads for x in head.parameters()} | {x for x in params if x.numel() < MIN_QUANTIZED_SIZE}
         return {name: x for name, x in chosen.items() if x.requires_grad != is_adapted and x not in plain}
@@ -62,6 +72,12 @@ class Recipe(NamedTuple):
 
     def convert(self, optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
         """The same algorithm with the same groups. Only another library's low-bit optimizer is replaced."""
+        optimizer = self._in_low_bit(optimizer)
+        for group in (optimizer.defaults, *optimizer.param_groups) if self.offloads else ():
+            group["offload"] = True
+        return optimizer
+
+    def _in_low_bit(self, optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
         if isinstance(optimizer, LowBitOptimizer):
             return optimizer
         for ref in param_refs(optimizer) if self.master_weight_bits else ():
@@ -78,14 +94,18 @@ RECIPES = {
         Recipe("safest", master_weight_bits=32),
         Recipe("balanced"),
         Recipe("smallest", weights="int12", gradients="8bit"),
+        Recipe("offload", weights="int8", gradients="8bit", offloads=True),
+        Recipe("qlora", state="8bit", weights="nf4", gradients="8bit", needs_adapter=True),
     )
 }
+AUTO = Recipe("auto")  # stands for the safest that fits, which is chosen when a Trainer starts
+NAMES = (*RECIPES, AUTO.name)
 
 
 def recipe_named(name: str) -> Recipe:
-    if not isinstance(name, str) or name not in RECIPES:
-        raise ValueError(f"Unknown recipe {name!r}. Choose one of {', '.join(map(repr, RECIPES))}.")
-    return RECIPES[name]
+    if not isinstance(name, str) or (key := name.strip().lower()) not in NAMES:
+        raise ValueError(f"Unknown recipe {name!r}. Choose one of {', '.join(map(repr, NAMES))}.")
+    return RECIPES.get(key, AUTO)
 
 
 def trains_adapter(model: nn.Module) -> bool:
@@ -111,6 +131,7 @@ def log_choices(recipe: Recipe, model: nn.Module, optimizer: torch.optim.Optimiz
     group = optimizer.param_groups[0]
     options = [f"{name}={group[name]}" for name in ("betas", "eps", "weight_decay") if name in group]
     state = f"{group['state_format']} state" + " and master weights" * bool(group["master_weight_bits"])
+    state += " on the host" * recipe.offloads
     logging.getLogger("lowbit").warning(
         f'lowbit applied the recipe "{recipe.name}".\n  Weights: {weights}\n  Gradients: {gradients}\n'
         f"  Optimizer: {type(optimizer).__name__} with {state}, "

@@ -10,12 +10,13 @@ import torch
 from torch import Tensor
 
 from lowbit import compat
-from lowbit.formats.catalog import RESIDUAL_CODECS
+from lowbit.formats.catalog import RESIDUAL_CODECS, residual_bits_for
 from lowbit.formats.codec import Encoding
 from lowbit.formats.dtypes import dtype_name
 from lowbit.formats.layout import Layout, Region
 from lowbit.formats.schemes import Storage
 from lowbit.kernels.job import Noise, Operand
+from lowbit.kernels.library.residuals import with_residual
 from lowbit.kernels.packed import Packed
 from lowbit.tensor import writes
 from lowbit.tensor.entry import StateDictEntry
@@ -143,6 +144,10 @@ def new_weight(
     return weight
 
 
+def weight_over(packed: Packed, shape: Sequence[int], dtype: torch.dtype) -> QuantizedWeight:
+    return QuantizedWeight(Payload(packed, residual_bits=residual_bits_for(packed.encoding.codec)), shape, dtype)
+
+
 def new_gradient(values: Tensor, encoding: Encoding, noise_key: int) -> QuantizedGradient:
     """Round stochastically."""
     return QuantizedGradient._from_values(values, encoding, noise_key)
@@ -176,6 +181,13 @@ def start_training(weight: QuantizedTensor, noise: Noise, is_captured: bool) -> 
     weight._payload.start_residual(noise)
     weight._payload.has_had_gradient = True
     weight._payload.is_captured |= is_captured
+
+
+def place_residual(weight: QuantizedTensor, place: Callable[[Tensor], Tensor]) -> None:
+    """`place` returns the residual's buffer, or a copy on the host or beside the codes."""
+    payload = weight._payload
+    if payload.with_residual and (moved := place(held := payload.with_residual.buffers[-1])) is not held:
+        payload.with_residual = with_residual(payload.packed, payload.residual_bits, moved)
 
 
 def share_master(weight: QuantizedTensor, master: Tensor, is_loaded: bool = False) -> None:

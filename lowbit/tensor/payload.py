@@ -176,7 +176,7 @@ class Payload:
         """The region is about to get values that have nothing to do with its present ones."""
         if self.packed.encoding.codec.keeps_scales:
             for name, buffer in self.packed.region(region).named_buffers.items():
-                if name == "scales" or (name == "tensor_scales" and region == self.whole):
+                if name.endswith(("scales", "offsets")) and (name != "tensor_scales" or region == self.whole):
                     buffer.zero_()
 
     def set_master(self, values: Tensor | None) -> None:
@@ -240,7 +240,7 @@ class Payload:
         if self.scales_need_sync:
             self.share_scales()
         source = self.exact if is_exact else self.packed
-        parts = [buffer.index_select(0, indices) for buffer in source.buffers]
+        parts = [x.index_select(0, indices.to(x.device)) for x in source.buffers]
         layout = Layout(len(indices), source.layout.columns)
         rows = Payload(Packed(self.packed.encoding, layout, *parts[: len(self.packed.buffers)]))
         rows.residual_bits = self.residual_bits

@@ -144,7 +144,8 @@ def quantize(
 
     Args:
         tensor: Finite FP32, BF16 or FP16 values. The result reports the same dtype.
-        format: "int12", "int8", "fp8", "mxfp8", "int4", "mxfp4", "nvfp4", "nf4", "fp4" or "bnb-fp4".
+        format: "int12", "int8", "fp8", "mxfp8", "int4", "mxfp4", "nvfp4", "nf4", "fp4", "bnb-fp4", or one of
+            GGUF's, such as "q4_k".
         block_size: How many values share a scale: a power of two from 16 to 4096. int4, int8 and fp8 also take
             "row", "tensor", or a tile such as (128, 128).
         zero_point: Give int4 or int8 a zero point beside each scale.

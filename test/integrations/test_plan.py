@@ -60,16 +60,37 @@ def test_each_option_moves_the_right_figure():
     assert row(chunked_loss=True).activations < usual.activations / 2
     assert usual.gradients == 0 < row(accumulation_steps=2).gradients
     assert row(devices=4).state == usual.state // 4
-    assert (row("offload").state, row("offload").host) == (0, usual.state)
+    offload = row("offload", accumulation_steps=2)
+    assert offload.state == offload.gradients == 0
+    assert offload.weights == pytest.approx(usual.weights * 1.0625 / 1.5625, rel=0.01)
+    assert offload.host > usual.state + usual.weights - offload.weights
+    assert row("qlora", lora_rank=64).state > 1.5 * row("qlora", lora_rank=32).state
+    pairs = row(trainer="dpo")
+    assert (pairs.weights, pairs.activations) == pytest.approx((2 * usual.weights, 2 * usual.activations), rel=0.05)
+    assert row(trainer="grpo", accumulation_steps=64).peak > row(trainer="grpo", accumulation_steps=2).peak
+
+
+def test_the_adapter_of_a_mixture_of_experts_is_pefts():
+    peft, config = (
+        pytest.importorskip("peft"),
+        transformers.Qwen3MoeConfig(**SIZES, vocab_size=64, num_key_value_heads=2),
+    )
+    with torch.device("meta"):
+        model = peft.get_peft_model(
+            transformers.Qwen3MoeForCausalLM(config), peft.LoraConfig(r=16, target_modules="all-linear")
+        )
+    trained = sum(each.numel() for each in model.parameters() if each.requires_grad)
+    assert lowbit.plan(config, sequence_length=8).rows["qlora"].gradients == pytest.approx(trained, rel=0.05)
 
 
 def test_the_advice_is_the_safest_row_that_fits():
-    peaks = lowbit.plan(LLAMA, sequence_length=8).peak_bytes
+    peaks = lowbit.plan(LLAMA, sequence_length=8).needed_bytes
     for name in ("safest", "balanced", "smallest", "offload"):
         plan = lowbit.plan(LLAMA, sequence_length=8, memory=peaks[name])
-        assert plan.recommended == name
+        assert (plan.recommended, plan.longest_sequence) == (name, 8)
+        assert peaks[name] - plan.peak_bytes[name] > 1e9
         assert "lowbit.apply_recipe(trainer, " in str(plan).splitlines()[-1]
-    assert "Nothing fits in 9.0 MB" in (text := str(lowbit.plan(LLAMA, batch_size=4, memory="9MB")))
+    assert "Nothing fits in 1.0 GB" in (text := str(lowbit.plan(LLAMA, batch_size=4, memory="1009MB")))
     assert "a smaller batch" in text
 
 
@@ -82,6 +103,7 @@ def test_the_advice_is_the_safest_row_that_fits():
         ("nf4", "bitsandbytes", {}),
     ],
 )
+@pytest.mark.filterwarnings("ignore:The export is sound")
 def test_a_published_mixture_of_experts_is_planned_from_its_config_alone(format, layout, options, tmp_path):
     config = LLAMA if format == "nf4" else transformers.MixtralConfig(vocab_size=256, num_key_value_heads=2, **SIZES)
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
@@ -108,7 +130,7 @@ def test_a_model_is_left_as_it_was():
 
 
 def test_a_model_that_cannot_be_traced_gets_its_resting_sizes():
-    plan = lowbit.plan(torch.nn.Sequential(torch.nn.Linear(1024, 1024, bias=False)), memory="12MB")
+    plan = lowbit.plan(torch.nn.Sequential(torch.nn.Linear(1024, 1024, bias=False)), memory="1012MB")
     assert plan.peak_bytes["stock"] == 16 * 1024**2
     assert (plan.fits["stock"], plan.fits["smallest"], plan.recommended) == (False, None, None)
     assert "could not be traced" in " ".join(str(plan).split())
@@ -130,7 +152,7 @@ def test_other_sizes_are_refused(text):
 
 def test_the_command(tmp_path, capsys):
     LLAMA.save_pretrained(tmp_path)
-    assert cli.main(["plan", str(tmp_path), "--memory", "1", "GiB", "--sequence-length", "64", "--json"]) == 0
+    assert cli.main(["plan", "--sequence-length", "64", "--json", "--memory", "1", "GiB", str(tmp_path)]) == 0
     found = json.loads(capsys.readouterr().out)
     assert (found["memory"], found["recommended"]) == (1 << 30, "safest")
     assert found["peak_bytes"] == lowbit.plan(LLAMA, sequence_length=64).peak_bytes

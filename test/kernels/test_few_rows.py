@@ -3,7 +3,6 @@
 import pytest
 import torch
 from helpers import PUBLISHED_FORMATS, WEIGHT_FORMATS, assert_same, relative_error, run_python
-from torch import nn
 from torch.nn.functional import linear
 
 import lowbit
@@ -14,6 +13,7 @@ from lowbit.tensor.transposed import swapped
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 CASES = [(name, {}) for name in dict.fromkeys([*WEIGHT_FORMATS, *PUBLISHED_FORMATS])]
 CASES += [("int4", {"zero_point": True}), ("fp8", {"block_size": (4, 128)}), ("int8", {"block_size": 4096})]
+CASES += [(name, {}) for name in ("q5_1", "q2_k", "q4_k", "q6_k")]
 
 
 @pytest.fixture(autouse=True)
@@ -38,10 +38,9 @@ def assert_near(found, inputs, weight, bias=0):
 
 @pytest.mark.parametrize(("format", "options"), CASES, ids=str)
 def test_every_format_multiplies_its_served_values(format, options, launches):
-    weight = nn.Parameter(lowbit.quantize(random(6, 1168), format, **options))
-    weight.grad = random(6, 1168)
-    lowbit.optim.SGD8bit([weight], lr=0.1).step()  # so that it has a residual
-    inputs = random(1, 1168)
+    columns = 1280 if format.startswith("q") else 1168
+    weight, inputs = lowbit.quantize(random(6, columns), format, **options), random(1, columns)
+    lowbit.tensor.access.start_residual(weight)
     assert_near(found := linear(inputs, weight), inputs, weight)
     assert found.data_ptr() == launches[0].data_ptr()
 

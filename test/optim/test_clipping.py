@@ -40,7 +40,7 @@ def update_of(params, optimizer, gradients):
 
 @pytest.mark.parametrize("build", SGDS.values(), ids=SGDS)
 def test_each_gradient_is_clipped_by_the_documented_rule_and_within_its_bound(build):
-    params, last = zeros(), 0.0
+    params, last, norms = zeros(), 0.0, []
     optimizer = build(params)
     handle = step_in_backward(optimizer, max_norm=2.0)
     update_of(params, optimizer, torch.zeros(6, 64, 128))  # the rehearsal, which rounds its gradients
@@ -52,7 +52,8 @@ def test_each_gradient_is_clipped_by_the_documented_rule_and_within_its_bound(bu
         torch.testing.assert_close(update, gradients * factors.float().view(-1, 1, 1), rtol=1e-4, atol=1e-7)
         assert handle.grad_norm == pytest.approx(running[-1].item(), rel=1e-5)
         assert update.norm() <= 2.0 * math.sqrt(1 + 2 * max(math.log(running[-1] / max(last, 2.0)), 0)) * 1.0001
-        last = running[-1].item()
+        norms.append(running[-1].item())
+        last = min(norms[-2:])  # so the step after the spike is not shrunk
 
 
 @pytest.mark.parametrize("build", SGDS.values(), ids=SGDS)

@@ -10,25 +10,39 @@ import os
 import sys
 from typing import Any
 
-_MODULE = "transformers.trainer"
 
+def _patch_trainer(module: Any) -> None:
+    initialise, train = module.Trainer.__init__, module.Trainer.train
 
-def _patch(trainer_class: Any) -> None:
-    train = trainer_class.train
+    @functools.wraps(initialise)
+    def initialise_quantized(self: Any, *args: Any, **kwargs: Any) -> None:
+        from lowbit.integrations import launcher
+
+        launcher.prepare(args[0] if args else kwargs.get("model"))
+        initialise(self, *args, **kwargs)
 
     @functools.wraps(train)
     def train_with_recipe(self: Any, *args: Any, **kwargs: Any) -> Any:
         from lowbit.integrations import launcher
 
-        launcher.apply_to(self)
+        launcher.apply_to(self, *args, **kwargs)
         return train(self, *args, **kwargs)
 
-    trainer_class.train = train_with_recipe
+    module.Trainer.__init__, module.Trainer.train = initialise_quantized, train_with_recipe
+
+
+def _patch_trl(module: Any) -> None:
+    """TRL would load a model that is given by its name straight onto the device."""
+    if create := getattr(module, "create_model_from_path", None):
+        module.create_model_from_path = functools.partial(create, device_map=None)
+
+
+_PATCHES = {"transformers.trainer": _patch_trainer, "trl.trainer.utils": _patch_trl}
 
 
 class _Finder:
     def find_spec(self, name: str, *_: Any) -> Any:
-        if name != _MODULE:
+        if name not in _PATCHES:
             return None
         position = sys.meta_path.index(self)
         del sys.meta_path[position]
@@ -40,7 +54,7 @@ class _Finder:
 
         def execute_and_patch(module: Any) -> None:
             execute(module)
-            _patch(module.Trainer)
+            _PATCHES[name](module)
 
         spec.loader.exec_module = execute_and_patch
         return spec

@@ -91,7 +91,10 @@ class LowbitCallback(TrainerCallback):
         if self._is_under_ddp and args.should_log:
             warn_once(_savings_of_fsdp2(model, optimizer, args.world_size))
         if self._is_sending or not self._is_under_ddp:
-            self._gradients = quantize_gradients_(model, "8bit", communicate=self._is_sending)
+            self._hold_gradients(model, optimizer)
+
+    def _hold_gradients(self, model: nn.Module, optimizer: Any) -> None:
+        self._gradients = quantize_gradients_(model, "8bit", communicate=self._is_sending)
 
     def _may_clip_in_backward(self) -> bool:
         return False
@@ -100,7 +103,7 @@ class LowbitCallback(TrainerCallback):
         """What happens to the gradients, in a few words."""
         clipping = f", clipped to {args.max_grad_norm}" * ((args.max_grad_norm or 0) > 0)
         if self._stepping:
-            return "applied and freed during backward" + (clipping and f"{clipping} by the norm of the step before")
+            return "applied and freed during backward" + (clipping and f"{clipping} by the norms of the steps before")
         held = "held in 8 bits" if self._gradients and not self._is_under_ddp else "plain"
         return held + ", sent in 8 bits" * self._is_sending + clipping
 
@@ -123,7 +126,7 @@ class LowbitCallback(TrainerCallback):
             self._stepping.remove()
             self._stepping = None
             if not quantizes_gradients(parts["model"]):
-                self._gradients = quantize_gradients_(parts["model"], "8bit")
+                self._hold_gradients(parts["model"], parts["optimizer"])
         if self.diagnose_every and state.global_step % self.diagnose_every == 0:
             found = diagnose(parts["model"], parts["optimizer"], max(state.max_steps, 1))
             self._figures, control.should_log = {f"lowbit/{name}": x for name, x in found.summary().items()}, True

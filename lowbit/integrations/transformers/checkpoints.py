@@ -19,6 +19,8 @@ from lowbit.tensor import QuantizedWeight, access
 
 EXACT_WEIGHTS = Path("lowbit", "weights.safetensors")  # in a folder of its own, since servers read all of the top's
 _FINGERPRINT = EXACT_WEIGHTS.with_name("fingerprint")
+CHOSEN_RECIPE = EXACT_WEIGHTS.with_name("recipe")  # the one that "auto" stood for
+APPLIED, WAS_CHOSEN = "_lowbit_recipe", "_lowbit_recipe_was_chosen"  # attributes of a trainer
 _SAMPLES, _SAMPLE_SIZE = 1024, 1024
 
 
@@ -49,6 +51,9 @@ def save_model(trainer: Any, original: Callable[..., Any], *args: Any, **kwargs:
             patches.enter_context(replaced(trainer.accelerator, "get_state_dict", lambda *_, **__: {}))
             patches.enter_context(replaced(model, "save_pretrained", lambda *_, **__: None))
         original(*args, **kwargs)
+    if is_checkpoint and writes and vars(trainer).get(WAS_CHOSEN):
+        (root / CHOSEN_RECIPE.parent).mkdir(parents=True, exist_ok=True)
+        (root / CHOSEN_RECIPE).write_text(vars(trainer)[APPLIED])
     if not is_checkpoint or not _trains_quantized(model):
         return
     if has_shards and not exports and not _has_full(trainer):  # the Trainer's own shards are exact
@@ -67,7 +72,7 @@ def save_model(trainer: Any, original: Callable[..., Any], *args: Any, **kwargs:
 def _fingerprint_of(root: Path) -> str:
     """Of samples of the served weights. A run without a recipe may overwrite those, and leave the exact ones."""
     checksum = 0
-    for path in sorted(root.glob("*.safetensors")):
+    for path in sorted([*root.glob("*.safetensors"), *root.glob("*.gguf")]):
         with path.open("rb") as file:
             for start in range(0, size := path.stat().st_size, max(size // _SAMPLES, _SAMPLE_SIZE)):
                 file.seek(start)

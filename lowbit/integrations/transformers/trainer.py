@@ -9,28 +9,40 @@ from torch import nn
 from transformers import Trainer, TrainerControl, TrainerState, TrainingArguments
 
 from lowbit import compat
+from lowbit.conversion import quantize_like_
 from lowbit.formats.catalog import MIN_QUANTIZED_SIZE
 from lowbit.integrations import trl
-from lowbit.integrations.transformers import checkpoints
+from lowbit.integrations.transformers import auto, checkpoints
 from lowbit.integrations.transformers.callback import LowbitCallback
 from lowbit.optim.converted.traits import check_supported
 from lowbit.optim.step.base import unwrapped
+from lowbit.optim.step.offloaded_gradients import HostGradients, host_gradients_of
+from lowbit.pretrained.methods import replaced
 from lowbit.pretrained.save_pretrained import save_served_from_now_on
-from lowbit.recipes import Recipe, log_choices, trains_adapter
+from lowbit.recipes import AUTO, Recipe, log_choices, trains_adapter
 
-_APPLIED = "_lowbit_recipe"  # an attribute of a trainer
+# The methods that run backward, and that could look at its gradients before the step or drop them.
+_LOOP = ("training_step", "_run_epoch", "_inner_training_loop")
 
 
 def apply(trainer: Any, recipe: Recipe) -> None:
     if not isinstance(trainer, Trainer):
         raise TypeError(f"Expected a transformers.Trainer, not {type(trainer).__name__}. Pass the trainer itself.")
-    if earlier := vars(trainer).get(_APPLIED):
+    if recipe is AUTO:
+        apply_when_it_trains(trainer, recipe)
+        return
+    if earlier := vars(trainer).get(checkpoints.APPLIED):
         if earlier != recipe.name:
             raise RuntimeError(f"This trainer has the recipe {earlier!r} already. Apply only one.")
         return
     _check(trainer)
     model: Any = trainer.model
-    _set_up_model(model, recipe, getattr(trainer, "ref_model", None))
+    is_changed, reference = _set_up_model(model, recipe), getattr(trainer, "ref_model", None)
+    if isinstance(reference, nn.Module) and reference is not model:
+        is_changed = quantize_like_(reference, model)  # so that the two start out equal
+    if trl.is_trainer(trainer) and is_changed:
+        trl.precompute_again(trainer, recipe.name)
+    trl.serve_to_vllm(trainer)
     recipe = recipe.for_model(model)
     _wrap(trainer, "call_model_init", functools.partial(_new_model, recipe))
     _wrap(trainer, "create_optimizer", functools.partial(_create_optimizer, recipe))
@@ -39,17 +51,25 @@ def apply(trainer: Any, recipe: Recipe) -> None:
     _wrap(trainer, "_load_best_model", checkpoints.load_best_model)
     trainer.callback_handler.callbacks.insert(0, callback := _RecipeCallback(recipe, trainer))
     _wrap(trainer, "_inner_training_loop", callback.around_loop)
-    vars(trainer)[_APPLIED] = recipe.name
+    vars(trainer)[checkpoints.APPLIED] = recipe.name
 
 
 def apply_when_it_trains(trainer: Any, recipe: Recipe) -> None:
-    """For plug-ins that get a trainer before it is complete."""
+    """For "auto", and for plug-ins that get a trainer before it is complete."""
 
     def train(trainer: Any, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        apply(trainer, recipe)
+        apply_at_start(trainer, recipe, args[0] if args else kwargs.get("resume_from_checkpoint"))
         return original(*args, **kwargs)
 
     _wrap(trainer, "train", train)
+
+
+def apply_at_start(trainer: Any, recipe: Recipe, resume_from_checkpoint: Any) -> None:
+    if recipe is not AUTO:
+        apply(trainer, recipe)
+    elif checkpoints.APPLIED not in vars(trainer):
+        apply(trainer, auto.choose(trainer, resume_from_checkpoint))
+        vars(trainer)[checkpoints.WAS_CHOSEN] = True
 
 
 def _check(trainer: Any) -> None:
@@ -73,15 +93,14 @@ def _wrap(trainer: Any, name: str, wrapper: Callable[..., Any]) -> None:
     setattr(trainer, name, functools.wraps(original)(functools.partial(wrapper, trainer, original)))
 
 
-def _set_up_model(model: nn.Module, recipe: Recipe, reference: Any = None) -> None:
-    """A reference model is rounded as the trained one is, so that the two start out equal."""
+def _set_up_model(model: nn.Module, recipe: Recipe) -> bool:
+    """Returns whether it has rounded any weight."""
+    recipe.check(model)
     weights = recipe.weights_of(model)
     checkpoints.check(model)
     recipe.quantize_weights(model, weights)
     save_served_from_now_on(model)
-    if isinstance(reference, nn.Module) and reference is not model:
-        params = {name: x for name, x in reference.named_parameters() if name in weights and type(x) is nn.Parameter}
-        recipe.quantize_weights(reference, params)
+    return bool(weights)
 
 
 def _new_model(recipe: Recipe, trainer: Any, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -105,12 +124,14 @@ class _RecipeCallback(LowbitCallback):
     def __init__(self, recipe: Recipe, trainer: Any) -> None:
         super().__init__()
         self._recipe, self._handler, self._patches = recipe, trainer.callback_handler, ExitStack()
-        self._is_trl = trl.is_trainer(trainer)
+        self._outside = ExitStack()
+        self._is_trl, self._has_own_loop = trl.is_trainer(trainer), _has_own_loop(trainer)
 
     def _set_up_gradients(self, args: TrainingArguments, model: nn.Module, optimizer: Any) -> None:
         others = [each for each in self._handler.callbacks if each is not self]
         # Under an adapter, stepping in backward would save next to nothing.
-        mode = "gradients" if trains_adapter(model) or any(map(_reads_gradients, others)) else "auto"
+        needs_gradients = not self._has_own_loop or any(map(_reads_gradients, others))
+        mode = "gradients" if trains_adapter(model) or needs_gradients else "auto"
         has_large = any(x.requires_grad and x.numel() >= MIN_QUANTIZED_SIZE for x in model.parameters())
         mode = mode if self._recipe.gradients and has_large else "plain"
         for each in (each for each in others if isinstance(each, LowbitCallback)):
@@ -119,6 +140,12 @@ class _RecipeCallback(LowbitCallback):
             mode = "gradients" if self.communicate and mode == "plain" else mode
         self.mode = mode
         super()._set_up_gradients(args, model, optimizer)
+
+    def _hold_gradients(self, model: nn.Module, optimizer: Any) -> None:
+        if not self._recipe.offloads or self._stepping or self._is_sending or getattr(optimizer, "scaler", None):
+            super()._hold_gradients(model, optimizer)
+        elif not host_gradients_of(unwrapped(optimizer)):
+            HostGradients(unwrapped(optimizer), MIN_QUANTIZED_SIZE)
 
     def _go_first(self) -> None:
         """It is first from the start."""
@@ -130,24 +157,48 @@ class _RecipeCallback(LowbitCallback):
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **parts: Any
     ) -> None:
         super().on_train_begin(args, state, control, **parts)
+        if self._stepping:
+            self._outside.enter_context(self._stepping.accumulate())
         if self._is_trl and not args.torch_compile:
             self._patches.enter_context(trl.lean_loss())
         if args.should_log:
-            log_choices(self._recipe, parts["model"], unwrapped(parts["optimizer"]), self.describe(args))
+            optimizer = unwrapped(parts["optimizer"])
+            gradients = self.describe(args) + ", on the host" * bool(host_gradients_of(optimizer))
+            log_choices(self._recipe, parts["model"], optimizer, gradients)
 
     def around_loop(self, trainer: Any, loop: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """A callback does not hear of an exception, after which another trainer may take the model."""
+        self._has_own_loop &= "training_step" not in vars(trainer)
         try:
-            return loop(*args, **kwargs)
+            with replaced(trainer, "training_step", functools.partial(self._training_step, trainer.training_step)):
+                return loop(*args, **kwargs)
         finally:
             self._remove()
+
+    def _training_step(self, training_step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Only this backward pass updates the weights. Any other, such as a callback's, leaves gradients as usual."""
+        self._outside.close()
+        try:
+            return training_step(*args, **kwargs)
+        finally:
+            if self._stepping:
+                self._outside.enter_context(self._stepping.accumulate())
 
     def _remove(self) -> None:
         super()._remove()
         self._patches.close()
+        self._outside.close()
+
+
+def _has_own_loop(trainer: Any) -> bool:
+    """Whether the code around backward is the Trainer's or TRL's. A script's may drop a batch after it."""
+    owners = (next((cls for cls in type(trainer).__mro__ if name in vars(cls)), Trainer) for name in _LOOP)
+    is_known = all(owner.__module__.startswith(("transformers.", "trl.")) for owner in owners)
+    return is_known and vars(trainer).keys().isdisjoint(_LOOP)
 
 
 def _reads_gradients(callback: Any) -> bool:
     """Between backward and the step, when stepping in backward has left none."""
     owner = next((cls for cls in type(callback).__mro__ if "on_pre_optimizer_step" in vars(cls)), None)
-    return owner is not None and not owner.__module__.startswith(("transformers.", "lowbit."))
+    is_own = owner is not None and not owner.__module__.startswith(("transformers.", "lowbit."))
+    return is_own or "on_pre_optimizer_step" in vars(callback)

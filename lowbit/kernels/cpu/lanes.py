@@ -129,18 +129,20 @@ class Lanes:
     def load(self, base: ir.Value, position: ir.Value, bits: int) -> ir.Value:
         """Unsigned integers of `bits` bits, widened to 32."""
         builder = self.builder
-        if bits != 4:
+        if bits >= 8:
             return builder.zext(self.read(base, position, ir.IntType(bits)), self.type(INT32))
+        byte = builder.udiv(position, INT64(8 // bits))
         if self.count == 1:
-            both = builder.zext(self.read(base, builder.lshr(position, INT64(1)), BYTE), self.type(INT32))
-            return builder.and_(builder.lshr(both, self._nibble_shift(position, INT32)), self.constant(INT32, 15))
-        # Eight lanes each get a copy of one word, and shift their own code to its top.
-        first, word = builder.gep(base, [builder.lshr(position, INT64(1))]), Lanes(builder, 1)
-        copies = [self._shuffle(x := word.read(first, INT64(n), INT32), x, [0] * 8) for n in range(self.count // 8)]
+            items = builder.lshr(self.read(base, byte, BYTE), self._shift_in_byte(position, bits))
+            return builder.and_(builder.zext(items, self.type(INT32)), self.constant(INT32, (1 << bits) - 1))
+        # Several lanes each get a copy of one word, and shift their own code to its top.
+        first, word, lanes = builder.gep(base, [byte]), Lanes(builder, 1), min(self.count, 32 // bits)
+        words = (word.load(first, INT64(n), lanes * bits) for n in range(self.count // lanes))
+        copies = [self._shuffle(each, each, [0] * lanes) for each in words]
         while len(copies) > 1:
             copies = [self._shuffle(a, b, range(2 * a.type.count)) for a, b in zip(copies[::2], copies[1::2])]
-        raised = builder.shl(copies[0], self.type(INT32)([28 - lane % 8 * 4 for lane in range(self.count)]))
-        return builder.lshr(raised, self.constant(INT32, 28))
+        raised = builder.shl(copies[0], self.type(INT32)([32 - bits - n % lanes * bits for n in range(self.count)]))
+        return builder.lshr(raised, self.constant(INT32, 32 - bits))
 
     def load_repeated(self, base: ir.Value, position: ir.Value, bits: int, times: int) -> ir.Value:
         """As if each integer were stored `times` times in a row. `position` is a multiple of the number of lanes."""
@@ -163,19 +165,23 @@ class Lanes:
     def store(self, base: ir.Value, position: ir.Value, bits: int, vector: ir.Value) -> None:
         """Store the low `bits` bits of each integer."""
         builder = self.builder
-        if bits != 4:
+        if bits >= 8:
             self.write(base, position, builder.trunc(vector, self.type(ir.IntType(bits))))
             return
-        pairs, byte = Lanes(builder, max(self.count // 2, 1)), builder.lshr(position, INT64(1))
-        codes = builder.trunc(builder.and_(vector, self.constant(INT32, 15)), self.type(BYTE))
+        byte, lanes, mask = builder.udiv(position, INT64(8 // bits)), self, (1 << bits) - 1
+        codes = builder.trunc(builder.and_(vector, self.constant(INT32, mask)), self.type(BYTE))
         if self.count == 1:
-            shift = self._nibble_shift(position, BYTE)
-            other = builder.and_(self.read(base, byte, BYTE), builder.lshr(self.constant(BYTE, 0xF0), shift))
-            both = builder.or_(other, builder.shl(codes, shift))
-        else:
-            wide = builder.bitcast(codes, pairs.type(INT16))
-            both = builder.trunc(builder.or_(wide, builder.lshr(wide, pairs.constant(INT16, 4))), pairs.type(BYTE))
-        pairs.write(base, byte, both)
+            shift = self._shift_in_byte(position, bits)
+            others = builder.and_(
+                self.read(base, byte, BYTE), builder.not_(builder.shl(self.constant(BYTE, mask), shift))
+            )
+            codes = builder.or_(others, builder.shl(codes, shift))
+        while self.count > 1 and bits < 8:  # each round joins neighbours
+            lanes = Lanes(builder, lanes.count // 2)
+            wide = builder.bitcast(codes, lanes.type(INT16))
+            joined = builder.or_(wide, builder.lshr(wide, lanes.constant(INT16, 8 - bits)))
+            codes, bits = builder.trunc(joined, lanes.type(BYTE)), 2 * bits
+        lanes.write(base, byte, codes)
 
     def _mask_of(self, condition: ir.Value) -> ir.Value:
         """32 bits for each bool. Without the fence, LLVM would pack them into bytes to combine them."""
@@ -199,9 +205,8 @@ class Lanes:
             result = builder.insert_element(result, entry, lane)
         return result
 
-    def _nibble_shift(self, position: ir.Value, element: ir.Type) -> ir.Value:
-        odd = self.builder.and_(self.builder.trunc(position, element), element(1))
-        return self.splat(self.builder.shl(odd, element(2)))
+    def _shift_in_byte(self, position: ir.Value, bits: int) -> ir.Value:
+        return self.splat(self.builder.and_(self.builder.mul(self.builder.trunc(position, BYTE), BYTE(bits)), BYTE(7)))
 
     def _pointer(self, base: ir.Value, position: ir.Value, element: ir.Type) -> ir.Value:
         first = self.builder.gep(self.builder.bitcast(base, element.as_pointer()), [position])

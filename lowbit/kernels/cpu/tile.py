@@ -69,7 +69,7 @@ class _Tile:
     def base(self, field: Field) -> ir.Value:
         """The address of the tile's first value in a field's buffer."""
         builder = self.builder
-        elements, size = (2, 1) if field.bits == 4 else (field.span, field.bits // 8 * field.planes)
+        elements, size = (8 // field.bits, 1) if field.bits < 8 else (field.span, field.bits // 8 * field.planes)
         per_row = builder.udiv(builder.add(self.header["columns"], INT64(elements - 1)), INT64(elements))
         first = builder.add(builder.mul(self._row, per_row), builder.udiv(self._column, INT64(elements)))
         address = builder.add(self._entry_item(address_item(field.buffer)), builder.mul(first, INT64(size)))

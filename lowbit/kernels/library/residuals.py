@@ -71,4 +71,4 @@ def _reconcile(trace: Trace, weight: PackedSlot, master: PlainSlot) -> None:
         # A value halfway between two levels is drawn toward its own, so that it rounds to that one.
         is_halfway = residual == -(1 << (codec.residual_bits - 1))
         exact = where(is_finite(shown), where(is_halfway, fma(shown - exact, 2.0**-10, exact), exact), shown)
-    master.store(where(block_any(differs, weight.block_size), exact, master.value))
+    master.store(where(block_any(differs, weight.span), exact, master.value))

@@ -16,7 +16,7 @@ from lowbit.kernels.trace import Field
 from lowbit.kernels.triton.dialects import Dialect
 from lowbit.kernels.triton.tiling import ALIGNMENT, Rows, Tiling, late_reductions
 
-_TYPES = {4: "tl.uint8", 8: "tl.uint8", 16: "tl.uint16", 32: "tl.int32"}
+_TYPES = {1: "tl.uint8", 2: "tl.uint8", 4: "tl.uint8", 8: "tl.uint8", 16: "tl.uint16", 32: "tl.int32"}
 _COMBINATIONS = {"max": "tl.maximum({}, {})", "min": "tl.minimum({}, {})"}
 _SAME_SHAPES = (Op.FMA, Op.DIV)  # these do not broadcast by themselves
 
@@ -45,7 +45,6 @@ class Body:
         lines = [
             f"@cell = tl.arange(0, {self._cells})[:, None]",
             f"@lane = tl.arange(0, {self._width})[None, :]",
-            f"@pair = tl.arange(0, {self._width // 2})[None, :]",
             *(self._find_whole_cells if self._rows is Rows.WHOLE else self._find_cells)(first, count, per_block),
         ]
         lines += self.compute(node for node in graph.nodes if node.op is Op.LOAD)
@@ -157,9 +156,13 @@ class Body:
     def _load(self, node: Expr, part: int) -> list[str]:
         name, bits, (pointers, mask) = self.name(node, part), node.detail.bits, self._place(node.detail, part)
         template = self._dialect.unpacking.get((bits, "low")) if node.span == 1 else None
-        template = template or ("tl.interleave({0} & 15, {0} >> 4)" if bits == 4 else "{0}") + ".to(tl.int32)"
-        load = f"tl.load({pointers}{f', {mask}, 0' if mask else ''})"
-        return [f"{name}_raw = {load}", f"{name} = {template.format(f'{name}_raw')}"]
+        lines = [f"{name}_raw = tl.load({pointers}{f', {mask}, 0' if mask else ''})"]
+        if template:
+            return [*lines, f"{name} = {template.format(f'{name}_raw')}"]
+        lines.append(f"{name} = {name}_raw")
+        for half in (half for half in (4, 2, 1) if half >= bits):
+            lines.append(f"{name} = tl.interleave({name} & {(1 << half) - 1}, {name} >> {half})")
+        return [*lines, f"{name} = {name}.to(tl.int32)"]
 
     def _over_cell(self, node: Expr, how: str, as_int: str = "{}") -> str:
         parts = [as_int.format(self.name(node, part)) for part in self._parts]
@@ -197,14 +200,19 @@ class Body:
             return f"{base} + ({block}) * {field.planes} + {field.plane}", "@length > 0"
         if self._rows is not Rows.RAGGED:  # or Triton would give a thread more than a vector of the narrow codes
             base = f"tl.multiple_of({base}, {min(ALIGNMENT, self._vector * field.bits // 8)})"
-        if field.bits != 4:
+        if field.bits >= 8:
             cell = f"@cell_number * {self._cell}" if is_whole else "@row * columns + @column"
             return f"{base} + ({cell} + @lane) + {skipped}", None if is_whole else f"@inside{part}"
+        count = 8 // field.bits  # in a byte
+        byte = f"tl.arange(0, {self._width // count})[None, :]"
         if is_whole:
-            return f"{base} + (@cell_number * {self._cell // 2} + @pair) + {skipped // 2}", None
-        half = "{} // 2" if self._rows is Rows.ALIGNED else "({} + 1) // 2"
-        cell = f"(@row * ({half.format('columns')}) + @column // 2)"
-        return f"{base} + {cell} + @pair + {skipped // 2}", f"@pair + {skipped // 2} < {half.format('@length')}"
+            return f"{base} + (@cell_number * {self._cell // count} + {byte}) + {skipped // count}", None
+        in_bytes = f"{{}} // {count}" if self._rows is Rows.ALIGNED else f"({{}} + {count - 1}) // {count}"
+        cell = f"(@row * ({in_bytes.format('columns')}) + @column // {count})"
+        return (
+            f"{base} + {cell} + {byte} + {skipped // count}",
+            f"{byte} + {skipped // count} < {in_bytes.format('@length')}",
+        )
 
     def _pack(self, field: Field, part: int) -> list[str]:
         """Compute a field's items, in the type that is stored."""
@@ -216,10 +224,14 @@ class Body:
         if node.op is Op.SHR and (field.bits, node.args[1].detail) in packing:
             node, dropped = node.args[0], node.args[1].detail
         lines, values, template = self.compute([node], [part]), [self.name(node, part)], "{0}"
-        if field.bits == 4:
-            codes = f"tl.where(@inside{part}, {values[0]}, 0)" if self._rows is Rows.RAGGED else values[0]
-            lines.append(f"@even, @odd = tl.split(tl.reshape({codes}, {(self._cells, self._width // 2, 2)}))")
-            values, template = ["@even", "@odd"], "(({0} & 15) | ({1} << 4))"
+        width, bits = self._width, field.bits
+        if bits < 8 and self._rows is Rows.RAGGED:
+            values = [f"tl.where(@inside{part}, {values[0]}, 0)"]
+        while bits < 8:  # each round joins neighbours
+            codes = template.format(*values)
+            lines.append(f"@even{bits}, @odd{bits} = tl.split(tl.reshape({codes}, {(self._cells, width // 2, 2)}))")
+            values, template = [f"@even{bits}", f"@odd{bits}"], f"(({{0}} & {(1 << bits) - 1}) | ({{1}} << {bits}))"
+            width, bits = width // 2, 2 * bits
         template = packing.get((field.bits, dropped)) or f"{template}.to({_TYPES[field.bits]})"
         return [*lines, f"{name} = {template.format(*values)}"]
 

@@ -60,7 +60,10 @@ def tiling_of(program: Program, dialect: Dialect) -> Tiling:
     warps = max(dialect.least_warps, block // (WARP * VECTOR))
     # Triton regroups a store of over 128 bits between threads, which costs much more where a cell has only a few.
     stores_floats = any(field.bits == 32 and field.span == 1 for field in program.stores)
-    return Tiling(size, warps, block, cell, VECTOR // 2 if stores_floats and cell < 8 * per_thread else VECTOR)
+    has_single_bits = any(node.op is Op.LOAD and node.detail.bits == 1 for node in program.general.nodes)
+    has_single_bits |= any(field.bits == 1 for field in program.stores)  # half a vector of them is no whole byte
+    is_halved = stores_floats and cell < 8 * per_thread and not has_single_bits
+    return Tiling(size, warps, block, cell, VECTOR // 2 if is_halved else VECTOR)
 
 
 def usual_graph(program: Program) -> Graph:

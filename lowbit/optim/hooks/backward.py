@@ -46,8 +46,9 @@ def step_in_backward(optimizer: torch.optim.Optimizer, *, max_norm: float | None
         optimizer: A lowbit, converted or stock optimizer that treats each parameter on its own, or accelerate's
             wrapper around one, whose accumulation is then followed.
         max_norm: Clip here, in place of the loop's own `clip_grad_norm_`. Each gradient is multiplied by
-            `min(1, max_norm / max(last step's norm, norm of this step's gradients so far))`, and a non-finite one is
-            skipped. `math.inf` says that the loop only measures the norm. None does not measure it.
+            `min(1, max_norm / max(recent norm, norm of this step's gradients so far))`, with the smaller of the last
+            two steps' norms as the recent one. A non-finite gradient is skipped.
+            `math.inf` says that the loop only measures the norm. None does not measure it.
 
     Example:
         >>> optimizer = lowbit.optim.AdamW8bit(model.parameters())

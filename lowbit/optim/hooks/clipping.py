@@ -1,9 +1,10 @@
 """Clipping for a step that sees one gradient at a time, and so cannot know their global norm beforehand.
 
-Each gradient is multiplied by `min(1, max_norm / max(last step's norm, norm of this step's gradients so far))`.
+Each gradient is multiplied by `min(1, max_norm / max(recent norm, norm of this step's gradients so far))`. The
+recent norm is the smaller of the last two steps', so that a spike does not shrink the step after it.
 While the norm changes slowly that is ordinary clipping, one step late. In a spike it is the running norm that acts:
 the clipped gradients of a step with the norm N have a norm of at most `max_norm * sqrt(1 + 2 * ln(N / floor))`,
-where `floor` is the larger of `max_norm` and the last step's norm.
+where `floor` is the larger of `max_norm` and the recent norm.
 """
 
 from __future__ import annotations
@@ -22,8 +23,8 @@ from lowbit.optim.step.control import GradientControl
 from lowbit.optim.step.counters import next_count
 from lowbit.tensor import QuantizedTensor
 
-# It lives in the optimizer's first group, so that it is saved and a resume is exact.
-LAST_NORM = "last_grad_norm"
+# They live in the optimizer's first group, so that they are saved and a resume is exact.
+LAST_NORM, EARLIER_NORM = "last_grad_norm", "earlier_grad_norm"
 _EPSILON = 1e-6  # as in `clip_grad_norm_`
 
 
@@ -35,7 +36,8 @@ class RunningClip:
         self.norm: Tensor | None = None  # of the latest step's gradients, non-finite ones included
         self.shared: dict[Any, Any] = {}
         self._running: dict[str, Tensor] = {}  # the inputs of `_clip`, during a step
-        optimizer.param_groups[0].setdefault(LAST_NORM, torch.zeros((), dtype=torch.float32, device="cpu"))
+        for key in (LAST_NORM, EARLIER_NORM):
+            optimizer.param_groups[0].setdefault(key, torch.zeros((), dtype=torch.float32, device="cpu"))
 
     def control_for(self, optimizer: torch.optim.Optimizer, param: Tensor) -> PendingClip:
         return PendingClip(self, optimizer.param_groups[0], _norm_of(param.grad))
@@ -44,7 +46,9 @@ class RunningClip:
     def foresee(self, optimizer: torch.optim.Optimizer, gradients: list[Tensor]) -> None:
         """Where all of a step's gradients exist at once, it is clipped by its own norm."""
         norms = [_norm_of(gradient).float().cpu() for gradient in gradients]
-        optimizer.param_groups[0][LAST_NORM] = torch.stack(norms).nan_to_num(0, 0).norm()
+        optimizer.param_groups[0].update(
+            dict.fromkeys((LAST_NORM, EARLIER_NORM), torch.stack(norms).nan_to_num(0, 0).norm())
+        )
 
     def end_step(self) -> None:
         self._running, self.shared = {}, {}
@@ -58,8 +62,10 @@ class RunningClip:
     def add(self, group: dict[str, Any], norm: Tensor, results: dict[str, Tensor]) -> None:
         """One launch, which adds a gradient's norm and fills in `results`."""
         if not self._running:
-            given = {"limit": self.max_norm, "last": group.get(LAST_NORM, 0.0), "total": 0.0, "finite": 0.0}
+            last, earlier = (_number_on(norm.device, group.get(key, 0.0)) for key in (LAST_NORM, EARLIER_NORM))
+            given = {"limit": self.max_norm, "total": 0.0, "finite": 0.0}
             self._running = {name: _number_on(norm.device, value) for name, value in given.items()}
+            self._running["last"], group[EARLIER_NORM] = last.minimum(earlier).where(earlier > 0, last), last
         if self._running["total"].device != norm.device:
             self._running = {name: value.to(norm.device) for name, value in self._running.items()}
         run_on_numbers(_clip, {"norm": norm, **self._running, **results})

@@ -106,6 +106,7 @@ def prepare_master(ref: ParamRef, state: dict[str, Any]) -> None:
     if dtype is None:
         if isinstance(weight, QuantizedTensor):
             access.start_training(weight, noise_for(ref, 0, "residual"), bool(ref.group.get("capturable")))
+            access.place_residual(weight, lambda residual: pinned(ref, residual.to(device)))
         state.pop(MASTER, None)
         return
     if isinstance(weight, QuantizedTensor):

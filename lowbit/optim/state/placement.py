@@ -1,4 +1,4 @@
-"""Where state and masters live: beside their parameter, or with `offload=True` in host memory.
+"""Where state, masters and residuals live: beside their parameter, or with `offload=True` in host memory.
 
 The step always runs on the parameter's device, so offloading changes no bit of it. `kernels/offloaded.py` streams
 pinned state through a CUDA device. Other steps copy a chunk at a time.

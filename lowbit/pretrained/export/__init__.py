@@ -19,9 +19,9 @@ def export_pretrained(
     Args:
         model: A model of transformers or diffusers. Call this on every rank. For "bitsandbytes" and "plain", a PEFT
             model is written as an adapter with its base in a subfolder.
-        path: The folder.
+        path: The folder. For a model that came from a GGUF file, it may be a file name that ends in ".gguf".
         layout: "compressed-tensors", "bitsandbytes", "fp8", "mxfp4" (gpt-oss's), "modelopt", "gptq", "awq",
-            "fbgemm_fp8", or "plain" for the model's dtype. None takes the one that the model came from.
+            "fbgemm_fp8", "gguf", or "plain" for the model's dtype. None takes the one that the model came from.
         optimizer: One optimizer or a list. Where it has master weights, those are what is rounded.
 
     Example:

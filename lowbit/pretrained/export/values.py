@@ -33,13 +33,13 @@ def refuse_nan(values: Tensor, name: str) -> None:
         raise ValueError(f"{name!r} holds NaN, so nothing was exported. Go back to an earlier checkpoint.")
 
 
-def _whole(weight: Tensor) -> Any:
+def whole(weight: Tensor) -> Any:
     return gather_whole(weight) if compat.is_dtensor(weight) else weight.detach()
 
 
 def _served(weight: Tensor, dtype: torch.dtype) -> Tensor:
-    if (whole := _whole(weight)) is not None:
-        return whole.dequantize(dtype).cpu()
+    if (gathered := whole(weight)) is not None:
+        return gathered.dequantize(dtype).cpu()
     return compat.gathered(compat.shard_like(weight, compat.local(weight).dequantize(dtype))).cpu()
 
 
@@ -71,12 +71,12 @@ def _pieces(name: str, weight: Tensor, packing: Packing, from_master: bool) -> t
         key: shape if len(packing.pieces) == 1 and not key.endswith(".weight") else (len(rows), shape[-1])
         for key, rows in packing.pieces.items()
     }
-    whole = None if packing.needs_transposing else _whole(weight)
-    if whole is not None:
-        refuse_nan(whole.dequantize(torch.bfloat16), name)
+    gathered = None if packing.needs_transposing else whole(weight)
+    if gathered is not None:
+        refuse_nan(gathered.dequantize(torch.bfloat16), name)
         starts = {key: rows.start * shape[-1] for key, rows in packing.pieces.items()}
         found: Any = {
-            x: as_matrices(whole, packing.scheme, _size(packing.scheme, shapes[x]), starts[x]) for x in shapes
+            x: as_matrices(gathered, packing.scheme, _size(packing.scheme, shapes[x]), starts[x]) for x in shapes
         }
         if None not in found.values():
             return {key: (_on_cpu(found[key]), shapes[key]) for key in found}, 0.0
@@ -91,7 +91,7 @@ def _pieces(name: str, weight: Tensor, packing: Packing, from_master: bool) -> t
         rounded = access.new_weight(part, storage_for(packing.scheme, part.shape, size), 0, 0, preserve_init=False)
         matrices = as_matrices(rounded, packing.scheme, size)
         assert matrices is not None
-        pieces[key], error = (matrices, shapes[key]), max(error, _error(rounded.dequantize(), part))
+        pieces[key], error = (matrices, shapes[key]), max(error, relative_error(rounded.dequantize(), part))
     return pieces, error
 
 
@@ -108,7 +108,7 @@ def _on_cpu(matrices: Matrices) -> Matrices:
     return Matrices(*(each.cpu() if isinstance(each, Tensor) else each for each in matrices))  # type: ignore[arg-type]
 
 
-def _error(written: Tensor, source: Tensor) -> float:
+def relative_error(written: Tensor, source: Tensor) -> float:
     error = float((written - source).norm() / source.norm().clamp_min(torch.finfo().tiny))
     return error if error > _LAST_BITS else 0.0
 
@@ -128,4 +128,6 @@ def _under_one_tensor_scale(own: Matrices, joined: list[Matrices], is_as_source:
         return own, 0.0
     scales = (own.scales.view(torch.float8_e4m3fn).float() * ratio).to(torch.float8_e4m3fn)
     shared = own._replace(scales=scales.view(torch.uint8), tensor_scales=common)
-    return shared, _error(*(as_weight(each, own.size[1:], torch.float32).dequantize() for each in (shared, own)))
+    return shared, relative_error(
+        *(as_weight(each, own.size[1:], torch.float32).dequantize() for each in (shared, own))
+    )

@@ -19,6 +19,7 @@ from lowbit.checkpoint.ranks import Ranks
 from lowbit.checkpoint.run_parts import Optimizers, Run
 from lowbit.nn.filters import has_inputs_first
 from lowbit.notices import warn_once
+from lowbit.pretrained import gguf
 from lowbit.pretrained.export import adapter, packing, values
 from lowbit.pretrained.export.config import keep_source_keys
 from lowbit.pretrained.export.places import Places
@@ -33,7 +34,7 @@ from lowbit.pretrained.save_pretrained import FROM_BITSANDBYTES
 from lowbit.tensor import QuantizedWeight, access
 from lowbit.tensor.transposed import swapped, transposition_of
 
-PLAIN = "plain"
+PLAIN, GGUF = "plain", "gguf"
 _WEIGHTS = r"(diffusion_)?(pytorch_)?model(-\d{5}-of-\d{5,6})?\.(safetensors|bin)(\.index\.json)?"
 _MODEL_FILE = re.compile(rf"config\.json|{'|'.join(map(re.escape, LAYOUT_FILES))}|{_WEIGHTS}")
 
@@ -47,13 +48,17 @@ def export(
     state_dict: Mapping[str, Tensor] | None = None,
 ) -> ExportReport:
     """With `is_alone`, no other rank takes part. `state_dict` has values to write in place of the model's."""
-    if layout_name not in (None, PLAIN, *LAYOUTS):
-        raise ValueError(f"Unknown layout {layout_name!r}. Choose one of {', '.join(map(repr, [*LAYOUTS, PLAIN]))}.")
-    if os.path.isfile(path := os.path.expanduser(path)):
-        raise ValueError(f"{path} is a file. Name a folder.")
-    run = Run(model, optimizer)
+    if layout_name not in (None, *(known := [*LAYOUTS, GGUF, PLAIN])):
+        raise ValueError(f"Unknown layout {layout_name!r}. Choose one of {', '.join(map(repr, known))}.")
+    run, path = Run(model, optimizer), os.path.expanduser(path)
     if state_dict is not None:
         run.entries = _with_values(run.entries, state_dict)
+    if gguf.is_gguf_name(path) and layout_name not in (None, GGUF):
+        raise ValueError(f"{path} names a GGUF file, and {layout_name} is a layout of folders. Change one of them.")
+    if os.path.isfile(path) and not gguf.is_gguf_name(path):
+        raise ValueError(f"{path} is a file. Name a folder.")
+    if gguf.is_gguf_name(path) or layout_name == GGUF or (layout_name is None and gguf.came_from_gguf(run.model)):
+        return gguf.module("export").export(run.model, run.entries, Path(path), Ranks(None, is_alone))
     job = _Export(run, layout_name)
     if not job.added:
         adapter.refuse_earlier_adapter(path)
@@ -88,10 +93,13 @@ def _with_values(entries: dict[str, Any], state: Mapping[str, Tensor]) -> dict[s
 
 def check(model: nn.Module) -> None:
     """Raise if the model could not be given back in the layout that it came from."""
-    _Export(Run(model, None), None)
+    run = Run(model, None)
+    gguf.module("export").checked_file(model, run.entries) if gguf.came_from_gguf(model) else _Export(run, None)
 
 
 def is_published(path: Path) -> bool:
+    if any(path.glob("*.gguf")):
+        return True
     return (path / "config.json").exists() and source.Source(path, "model", {}).layout is not None
 
 
@@ -261,7 +269,7 @@ def _source_of(model: Any, skeleton: Skeleton, layout_name: str | None) -> sourc
     """A packed folder, such as a Trainer's checkpoint, names the one that it was first loaded from."""
     opened = vars(model).get(source.ATTRIBUTE)
     first = getattr(getattr(vars(model).get("hf_quantizer"), "quantization_config", None), "source", None)
-    if not first or (opened and not opened.is_packed):
+    if not first or gguf.is_gguf_name(first) or (opened and not opened.is_packed):
         return opened
     try:
         return source.Source(first, skeleton.stem, {})

@@ -7,7 +7,7 @@ from typing import Any
 
 from lowbit import compat
 from lowbit.formats.schemes import WeightFormat
-from lowbit.pretrained.layouts.interface import refuse
+from lowbit.pretrained import gguf
 from lowbit.pretrained.load.folder import HUB_OPTIONS
 from lowbit.pretrained.load.into_shards import Sharding
 
@@ -26,17 +26,17 @@ def load_pretrained(
     """Load a model whose quantized weights can all be trained. It never exists in full precision.
 
     It reads compressed-tensors, transformers' fine-grained FP8, gpt-oss's MXFP4, ModelOpt's NVFP4 and FP8, fbgemm's
-    FP8, GPTQ, AWQ, bitsandbytes' NF4 and FP4, lowbit's packed folders and plain ones. Activations are not rounded, and
-    their scales are kept for export. A folder's own code runs only with `trust_remote_code=True`.
+    FP8, GGUF, GPTQ, AWQ, bitsandbytes' NF4 and FP4, lowbit's packed folders and plain ones. Activations are not
+    rounded, and their scales are kept for export. A folder's own code runs only with `trust_remote_code=True`.
 
     Args:
-        name: A name on the Hugging Face hub, or a folder.
+        name: A name on the Hugging Face hub, a folder, or a GGUF file.
         format: None keeps the folder's codes and scales exactly. Any format of `quantize_` converts them.
         model_class: A class of transformers or diffusers, or an auto class. None takes the one that the config names.
         mesh: A `DeviceMesh`. Each block is sharded over it with FSDP2, and a rank holds only its own shard, even while
             it loads. Call this on every rank.
         shard_options: `mp_policy`, `offload_policy` and `reshard_after_forward`, as in `fully_shard`.
-        from_pretrained_arguments: Such as `dtype`, `device_map` and `subfolder`. Also `block_size`, `zero_point`,
+        from_pretrained_arguments: Such as `dtype`, `device_map` and `gguf_file`. Also `block_size`, `zero_point`,
             `residual_bits` and `seed`, as in `quantize_`.
 
     Example:
@@ -58,14 +58,18 @@ def load_pretrained(
         raise ValueError(f"{given[0]} would change the folder's format. Pass format too, or leave it out.")
     if "quantization_config" in arguments:
         raise TypeError("load_pretrained reads the folder's own quantization_config. Pass format to convert it.")
-    if arguments.get("gguf_file") or os.fspath(name).lower().endswith(".gguf"):
-        refuse("GGUF")
     is_diffusers = hasattr(model_class, "load_config")
     if shard_options and mesh is None:
         raise ValueError("shard_options are for a model that is sharded. Pass mesh too.")
     if mesh is not None and (is_diffusers or arguments.get("device_map") is not None):
         raise ValueError("mesh is for a model of transformers, without a device_map. Load it, and call fully_shard.")
     sharding = None if mesh is None else Sharding(mesh, dict(shard_options or {}))
+    if arguments.get("gguf_file") or gguf.is_gguf_name(name):
+        with sharding.cutting() if sharding else nullcontext():
+            result = gguf.module("load").load(os.fspath(name), format, model_class, options, arguments)
+        if sharding:
+            sharding.finish(result[0] if isinstance(result, tuple) else result)
+        return result
     hub_options = {key: arguments[key] for key in HUB_OPTIONS if key in arguments}
     opened = source.Source(name, "diffusion_pytorch_model" if is_diffusers else "model", hub_options)
     if options and format is None and opened.layout is None:

@@ -24,10 +24,13 @@ class Folder:
         name = os.path.expanduser(name)
         if not os.path.exists(name) and name.startswith((os.sep, ".")):
             raise FileNotFoundError(f"There is no folder {name}. Name a model's folder, or its name on the hub.")
+        name = os.path.dirname(name) or "." if os.path.isfile(name) and Path(name).name == "config.json" else name
         self.name, self._hub_options = os.path.abspath(name) if os.path.exists(name) else name, hub_options
         if (config_file := self.find("config.json")) is None:
             if self.find("adapter_config.json"):
                 raise ValueError(f"{name} is an adapter. Load its base, and then use peft.PeftModel.from_pretrained.")
+            if files := sorted(Path(name).glob("*.gguf")):
+                raise FileNotFoundError(f"{name} has only GGUF files. Name one, as with gguf_file={files[0].name!r}.")
             raise FileNotFoundError(f"{name} has no config.json. Name a model's folder, or pass its subfolder.")
         self.config, self._place = read_json(config_file), config_file.parent
 

@@ -1,0 +1,143 @@
+"""The recipes "offload", "qlora" and "auto", references in TRL's trainers, and loops that drop a batch."""
+
+import math
+import types
+
+import datasets
+import peft
+import pytest
+import torch
+import transformers
+import trl
+from helpers import assert_same, exact
+from tiny_trainer import TEXTS, llama, tokenizer, trainer_for
+
+import lowbit
+from lowbit.integrations.transformers import auto
+from lowbit.tensor import access
+
+OPTIONS = {"max_steps": 1, "logging_steps": 1, "use_cpu": True, "bf16": False, "save_strategy": "no", "report_to": []}
+
+
+def values_of(model):
+    return torch.cat([exact(param).float().flatten() for param in model.parameters()])
+
+
+def with_recipe(recipe, *args, **options):
+    lowbit.apply_recipe(trainer := trainer_for(*args, **options), recipe)
+    return trainer
+
+
+@pytest.mark.parametrize("accumulation", [1, 2])
+@pytest.mark.filterwarnings("ignore:lowbit's offloading")
+def test_offload_trains_int8_weights_and_resumes_exactly(accumulation, tmp_path, caplog):
+    whole, resumed = (
+        with_recipe("Offload", llama(seed), tmp_path / str(seed), gradient_accumulation_steps=accumulation)
+        for seed in (0, 1)
+    )
+    whole.train()
+    resumed.train(str(tmp_path / "0/checkpoint-2"))
+    assert_same(values_of(resumed.model), values_of(whole.model))
+    assert whole.model.lm_head.weight.format == "int8"
+    assert ("during backward" in caplog.text, ", on the host" in caplog.text) == (accumulation == 1, accumulation == 2)
+
+
+def test_an_offloaded_nf4_weight_keeps_only_its_codes_on_the_device_and_the_same_bits(stepping_device):
+    def trained(device, offload):
+        torch.manual_seed(0)
+        weight = torch.nn.Parameter(lowbit.quantize(torch.randn(32, 256), "nf4").to(device))
+        optimizer = lowbit.optim.AdamW4bit([weight], offload=offload)
+        for _ in range(3):
+            weight.grad = torch.randn(32, 256).to(device)
+            optimizer.step()
+        states = (access.operand_of(optimizer.state[weight][key]) for key in ("exp_avg", "exp_avg_sq"))
+        return [buffer for packed in (access.operand_of(weight), *states) for buffer in packed.buffers]
+
+    buffers = trained(stepping_device, True)
+    assert sum(each.numel() * each.itemsize for each in buffers if not each.is_cpu) <= 0.6 * 32 * 256
+    assert_same([each.cpu() for each in buffers], trained("cpu", False))
+
+
+def test_qlora_needs_the_scripts_own_adapter(tmp_path):
+    with pytest.raises(ValueError, match="peft.get_peft_model"):
+        with_recipe("qlora", llama(), tmp_path)
+    model = peft.get_peft_model(llama(), peft.LoraConfig(target_modules="all-linear"))
+    with_recipe("qlora", model, tmp_path).train()
+    formats = {name: x.format for name, x in model.named_parameters() if isinstance(x, lowbit.QuantizedWeight)}
+    assert (len(formats), {*formats.values()}) == (7, {"nf4"})
+
+
+def test_auto_takes_the_safest_that_fits_and_a_resume_keeps_it(tmp_path, monkeypatch, caplog):
+    needed = lowbit.plan(llama(), 2, 8, activation_checkpointing=False).needed_bytes
+    monkeypatch.setattr(auto, "device_memory", lambda _: needed["smallest"])
+    (whole := with_recipe("auto", llama(), tmp_path)).train()
+    assert '"auto" chose "smallest"' in caplog.text
+    monkeypatch.setattr(auto, "device_memory", lambda _: 1 << 40)
+    (resumed := with_recipe("auto", llama(1), tmp_path / "again")).train(str(tmp_path / "checkpoint-2"))
+    assert_same(values_of(resumed.model), values_of(whole.model))
+    with_recipe("auto", llama(), tmp_path / "new").train()
+    assert '"auto" chose "safest"' in caplog.text
+
+
+class Dropping(transformers.Trainer):
+    def training_step(self, model, *args, **kwargs):
+        self.before, loss = values_of(model), super().training_step(model, *args, **kwargs)
+        if self.state.global_step == 2:
+            model.zero_grad()
+        return loss
+
+
+def test_a_batch_that_the_script_drops_moves_no_weight(tmp_path):
+    (trainer := with_recipe("smallest", llama(), tmp_path, cls=Dropping, max_steps=3)).train()
+    assert_same(values_of(trainer.model), trainer.before)
+
+
+def test_a_callbacks_own_backward_pass_moves_no_weight(tmp_path):
+    class Probe(transformers.TrainerCallback):
+        def on_step_end(self, *_, model, **__):
+            model(tokens := torch.arange(8)[None], labels=tokens).loss.backward()
+            model.zero_grad()
+
+    trainers = [with_recipe("smallest", llama(), tmp_path, {"callbacks": each}) for each in ([Probe()], [])]
+    assert_same(*((each.train(), values_of(each.model))[1] for each in trainers))
+
+
+@pytest.mark.parametrize(("format", "precomputes"), [("nf4", False), ("mxfp4", True), (None, False), (None, True)])
+def test_dpo_starts_at_its_reference_whoever_quantized_the_policy(format, precomputes, tmp_path):
+    llama(initializer_range=0.1).save_pretrained(tmp_path / "base")
+    rows = [{"prompt": "1 2", "chosen": " " + " ".join(TEXTS[:9]), "rejected": " " + " ".join(TEXTS[20:29])}] * 2
+    datasets.Dataset.from_list(rows).save_to_disk(tmp_path / "data")  # TRL caches beside it
+    args = trl.DPOConfig(tmp_path / "run", precompute_ref_log_probs=precomputes, **OPTIONS)
+    data, model = datasets.load_from_disk(tmp_path / "data"), lowbit.load_pretrained(tmp_path / "base", format)
+    trainer = trl.DPOTrainer(model, args=args, train_dataset=data, processing_class=tokenizer())
+    lowbit.apply_recipe(trainer, "smallest")
+    trainer.train()
+    first = trainer.state.log_history[0]
+    assert (first["loss"], first["rewards/chosen"]) == pytest.approx((math.log(2), 0), abs=1e-4)
+
+
+def test_grpo_starts_at_its_reference_and_learns(tmp_path):
+    def reward(completions, **_):
+        return [float(sum(int(word) < 31 for word in text.split() if word.isdigit())) for text in completions]
+
+    llama().save_pretrained(tmp_path / "base")
+    sizes = {"per_device_train_batch_size": 16, "num_generations": 16, "max_completion_length": 6}
+    args = trl.GRPOConfig(tmp_path / "run", beta=0.01, learning_rate=3e-3, **sizes, **OPTIONS | {"max_steps": 12})
+    data, model = datasets.Dataset.from_dict({"prompt": ["1 2"] * 12}), lowbit.load_pretrained(tmp_path / "base", "nf4")
+    trainer = trl.GRPOTrainer(model, reward, args, train_dataset=data, processing_class=tokenizer())
+    lowbit.apply_recipe(trainer, "smallest")
+    trainer.train()
+    first, *_, last, _ = trainer.state.log_history
+    assert first["kl"] == pytest.approx(0, abs=1e-8)
+    assert last["reward"] > first["reward"] + 1
+
+
+@pytest.mark.filterwarnings("ignore:lowbit's offloading")
+def test_vllm_gets_plain_served_values(tmp_path):
+    trainer = trainer_for(model := llama(), tmp_path)
+    trainer.vllm_generation = types.SimpleNamespace(_iter_model_params=lambda: model.state_dict().items())
+    lowbit.apply_recipe(trainer, "offload")
+    trainer.train()
+    sent = dict(trainer.vllm_generation._iter_model_params())
+    assert {type(each) for each in sent.values()} == {torch.Tensor}
+    assert_same(sent["lm_head.weight"], model.lm_head.weight.dequantize())
