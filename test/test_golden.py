@@ -85,6 +85,15 @@ def test_every_published_codec_opens():
             assert_same([weights[name].dequantize(), exact(weights[name])], list(values))
 
 
+def test_every_gguf_codec_opens():
+    weights = lowbit.load_safetensors(ROOT / "test/golden/v4/gguf.safetensors")
+    expected = load_file(ROOT / "test/golden/v4/gguf-values.safetensors")
+    assert weights.keys() == {name for name, codec in CODECS.items() if codec.version == 4 and "+" not in name}
+    with use_backend("reference"):
+        for name, weight in weights.items():
+            assert_same([weight.dequantize(), exact(weight)], list(expected[name]))
+
+
 def test_the_golden_files_use_every_codec():
     files = [torch.load(path, weights_only=True) for path in (ROOT / "test/golden").glob("v*/state_dicts.pt")]
     stored = [access.operand_of(each) for each in compat.tensors_in(files) if isinstance(each, lowbit.QuantizedTensor)]

@@ -8,7 +8,7 @@ import lowbit
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M", help="a Hugging Face name, or a folder")
-    parser.add_argument("--memory", default="1.5GB")
+    parser.add_argument("--memory", default="2.5GB")
     arguments = parser.parse_args()
     print(lowbit.plan(arguments.model, sequence_length=1024, accumulation_steps=4, memory=arguments.memory))
 

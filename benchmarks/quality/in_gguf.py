@@ -43,8 +43,8 @@ def quantized(source: Path, kind: str, target: Path, *options: object) -> Path:
 
 
 def tuned(source: Path, rows: torch.Tensor, seed: int, steps: int, target: Path) -> Path:
-    model = lowbit.load_pretrained(source, dtype=torch.float32, seed=seed).train()
-    optimizer = lowbit.optim.AdamW8bit(model.parameters(), 1e-4, weight_decay=0)
+    model = lowbit.load_pretrained(source, dtype=torch.float32).train()
+    optimizer = lowbit.optim.AdamW8bit(model.parameters(), 1e-4, weight_decay=0, seed=seed)
     schedule = transformers.get_linear_schedule_with_warmup(optimizer, steps // 10, steps)
     for row in rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(seed))[:steps], None]:
         with torch.autocast("cpu", enabled=torch.backends.cpu.get_cpu_capability() == "AVX512"):

@@ -105,9 +105,8 @@ class Plan:
         run = f"{own.batch_size} x {own.sequence_length:,} tokens, {own.accumulation_steps} micro-batch(es) in a step, "
         run += f"{'with' if own.activation_checkpointing else 'no'} activation checkpointing, "
         run += f"{'a chunked' if own.chunked_loss else 'the whole'} loss"
-        run += f", on each of {own.devices} devices under FSDP2" * (own.devices > 1) + f", for {own.trainer}" * bool(
-            own.trainer
-        )
+        run += f", on each of {own.devices} devices under FSDP2" * (own.devices > 1)
+        run += f", for {own.trainer}" * bool(own.trainer)
         notes = [
             "stock is torch.optim.AdamW. The parts do not all exist at once, so the peak is less than their sum. A "
             "row fits if that leaves 1 GB for the CUDA context and 5% for fragmentation. offload also "

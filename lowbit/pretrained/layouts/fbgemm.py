@@ -31,8 +31,9 @@ class FbgemmFP8(PublishedLayout):
         return {"": matrices.codes.view(shape).view(torch.float8_e4m3fn), "_scale": matrices.scales.view(-1, 1)}
 
     def schemes_for(self, candidates: Mapping[str, Candidate]) -> dict[str, Scheme]:
-        by_row = Scheme("e4m3", "fp32", (1, ALL))
-        return {name: x.scheme if x.scheme[::2] == by_row[::2] else by_row for name, x in candidates.items()}
+        """A weight that is in FP8 by row keeps the type of its scales."""
+        by_row, own = Scheme("e4m3", "fp32", (1, ALL)), {name: x.scheme for name, x in candidates.items()}
+        return {name: x if x._replace(scale_type="fp32") == by_row else by_row for name, x in own.items()}
 
     def config_for(self, schemes: Mapping[str, Scheme], plain_layers: list[str], dtype: torch.dtype) -> Config:
         return {"quant_method": self.name, "activation_scale_ub": 1200.0, "modules_to_not_convert": plain_layers}
