@@ -111,7 +111,7 @@ def plan(
 
 def _meta_copy(model: nn.Module) -> nn.Module:
     memo: dict[int, Any] = {id(buffer): buffer.detach().to("meta") for buffer in model.buffers()}
-    memo |= {id(param): nn.Parameter(param.detach().to("meta"), param.requires_grad) for param in model.parameters()}
+    memo |= {id(x): nn.Parameter(x.detach().to("meta").clone(), x.requires_grad) for x in model.parameters()}
     if not memo:
         raise ValueError("This module has no parameters. Pass a model, its name or its config.")
     return copy.deepcopy(model, memo)

@@ -83,6 +83,13 @@ def test_the_adapter_of_a_mixture_of_experts_is_pefts():
     assert lowbit.plan(config, sequence_length=8).rows["qlora"].gradients == pytest.approx(trained, rel=0.05)
 
 
+def test_a_frozen_published_base_is_planned_without_residuals():
+    published = type(LLAMA)(**LLAMA.to_dict())
+    published.quantization_config = {"quant_method": "bitsandbytes", "load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}
+    plain, found = (lowbit.plan(each, sequence_length=8).rows["qlora"].weights for each in (LLAMA, published))
+    assert found == plain
+
+
 def test_the_advice_is_the_safest_row_that_fits():
     peaks = lowbit.plan(LLAMA, sequence_length=8).needed_bytes
     for name in ("safest", "balanced", "smallest", "offload"):
