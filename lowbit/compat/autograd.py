@@ -71,3 +71,13 @@ class CompiledGraphs:
 def bare_apply(function: type[torch.autograd.Function]) -> Any:
     """`function.apply`, without the Python around it that only `torch.func` needs."""
     return cast(Any, super(torch.autograd.Function, function)).apply
+
+
+def never_compile_alone(function: Any) -> None:
+    """Dynamo still traces it inside a graph. As a frame of its own, it would make the weights' shapes dynamic."""
+    frames: Any = torch._C._dynamo.eval_frame
+    if hasattr(frames, "set_code_exec_strategy"):  # from PyTorch 2.7
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    else:
+        frames.skip_code(function.__code__)

@@ -36,6 +36,10 @@ class Packed:
         self.codes, self.scales = buffers[:2]
         self.form = _interned((encoding, layout))  # a step compares this for every tensor, so equal ones are identical
 
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        """A copy looks at its own buffers, which DCP's stager has moved to another device."""
+        return Packed, (self.encoding, self.layout, *self.buffers)
+
     @staticmethod
     def zeros(encoding: Encoding, layout: Layout, device: torch.device | str) -> Packed:
         buffers = (torch.zeros(shape, dtype=dtype, device=device) for _, dtype, shape in outline(encoding, layout))

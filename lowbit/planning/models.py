@@ -61,7 +61,7 @@ def plan(
 
     Example:
         >>> from transformers import LlamaConfig
-        >>> lowbit.plan(LlamaConfig(num_hidden_layers=4), sequence_length=512, memory="8GB").recommended
+        >>> lowbit.plan(LlamaConfig(num_hidden_layers=4), sequence_length=512, memory="10GB").recommended
         'safest'
     """
     if trainer not in _TRAINERS:

@@ -36,6 +36,7 @@ def _torch_function(cls: Any, function: Any, types: Any, args: Any = (), kwargs:
         return function(*args, **(kwargs or {}))
 
 
+compat.never_compile_alone(_torch_function)
 QuantizedWeight.__torch_function__ = classmethod(_torch_function)
 
 

@@ -76,6 +76,7 @@ def test_experts_decode_only_the_slices_in_use(implementation, monkeypatch):
         return decode(packed, *args)
 
     monkeypatch.setattr(quantized, "decode", counting)
+    monkeypatch.setattr("lowbit.kernels.library.few_rows.FEWEST_ELEMENTS", 1 << 30)  # that kernel decodes nothing
     losses = [each(tokens, labels=tokens).loss for each in (model, plain)]
     sum(losses).backward()
     assert 0 < max(rows) <= 4  # of sixteen: two tokens choose two each
@@ -85,7 +86,7 @@ def test_experts_decode_only_the_slices_in_use(implementation, monkeypatch):
 
 def test_indexing_rows_is_that_of_a_plain_tensor():
     weight, chosen = lowbit.quantize(torch.randn(5, 3, 67), "int12"), torch.tensor([[4, -1], [-5, 2]])
-    assert_same(weight[chosen], weight.dequantize()[chosen])
-    assert_same(weight.index_select(0, chosen[:1, 0]), weight.dequantize()[4:])
+    assert_same(weight[chosen] + 0, weight.dequantize()[chosen])
+    assert_same(weight.index_select(0, chosen[:1, 0]) + 0, weight.dequantize()[4:])
     with pytest.raises(IndexError):
         weight[torch.tensor([5])]

@@ -86,6 +86,7 @@ def test_a_failed_conversion_leaves_the_optimizer_as_it_was(cause, monkeypatch):
 def test_a_fused_first_step_that_fails_can_be_taken_again(build, owner, name, call, monkeypatch):
     optimizer = build(make_params(SHAPES))
     fail_at(monkeypatch, owner, name, call)
+    cpu._compiled.cache_clear()
     with pytest.raises(KeyboardInterrupt):
         train(optimizer, 1)
     assert not optimizer.state
