@@ -126,7 +126,7 @@ class AffineCodec(Codec):
 
     def _fitted(self, old: _Scales, is_outgrown: Expr, value: Expr, block_size: int) -> _Scales:
         def highest(values: Expr) -> Expr:
-            return as_float(maximum(block_max(as_int(values), block_size), 0))
+            return as_float(maximum(block_max(as_int(where(is_finite(values), values, 0.0)), block_size), 0))
 
         new, low, high, counts = old, self.element.lowest, self.element.highest, is_finite(value)
         above, below = highest(value), highest(-value)

@@ -130,7 +130,8 @@ def test_what_cannot_be_exported_is_refused_before_anything_is_written(tmp_path)
     with pytest.warns(UserWarning, match="again"):
         merged.merge_adapter()
     for source, layout, message in [
-        (model, "gguf", "Choose one of"),
+        (model, "exl2", "Choose one of"),
+        (model, "gguf", "loaded from a GGUF file"),
         (new_model(), NF4, "Quantize it first"),
         (lowbit.quantize_(new_model("gpt2"), "int8"), OTHERS, "another layout"),
         (model.lm_head, NF4, "no transformers model"),
@@ -178,7 +179,7 @@ def test_a_model_that_reads_its_layers_weights_loads_right_or_is_refused(kind, f
     config = transformers.AutoConfig.for_model(kind, **READ_THEIR_WEIGHTS[kind])
     model = lowbit.quantize_(transformers.AutoModel.from_config(config).eval(), format)
     if (kind, layout) in REFUSED:
-        with pytest.raises(ValueError, match="that its class could use"):
+        with pytest.raises(ValueError, match=r"no quantized layer that .* could hold\. '.*': \w"):
             lowbit.export_pretrained(model, tmp_path, layout)
         assert not list(tmp_path.iterdir())
         return

@@ -102,9 +102,9 @@ def test_a_trainer_resumes_exactly_and_its_model_goes_back(recipe, tmp_path):
 
 
 def test_an_adapter_merges_into_the_files_types(tmp_path):
-    peft, source = pytest.importorskip("peft"), files.write(tmp_path / "in.gguf", "llama", ["Q4_0", "Q4_1", "Q5_0"])
+    peft, source = pytest.importorskip("peft"), files.write(tmp_path / "in.gguf", "llama", ["Q4_0", "Q4_K", "Q5_0"])
     model = peft.get_peft_model(lowbit.load_pretrained(source), peft.LoraConfig(target_modules="all-linear"))
-    start, tuned = predictions(model), predictions(fit(model))
+    start, tuned = predictions(model), predictions(fit(model, steps=8, lr=1e-2))
     with pytest.raises(ValueError, match="merge_adapter"):
         lowbit.export_pretrained(model, tmp_path / "out.gguf")
     lowbit.export_pretrained(lowbit.merge_adapter(model, [PROMPTS]), tmp_path / "out.gguf")

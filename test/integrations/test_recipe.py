@@ -349,6 +349,7 @@ def test_saving_decodes_one_weight_at_a_time(tmp_path, monkeypatch):
         patch.setattr("lowbit.tensor.entry.StateDictEntry._in_memory", None)
         model.save_pretrained(tmp_path)
     assert max(most) <= 2 * 128 * 128
+    monkeypatch.setattr("lowbit.kernels.library.few_rows.FEWEST_ELEMENTS", 1 << 30)  # it sums in another order
     assert_same(transformers.MixtralForCausalLM.from_pretrained(tmp_path)(ROWS).logits, model.eval()(ROWS).logits)
 
 

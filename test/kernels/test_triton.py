@@ -78,8 +78,8 @@ def test_a_faulty_spelling_gives_way_to_the_next_fused_one():
     code = """
         from helpers import *
         from lowbit.kernels import reference
-        from lowbit.kernels.triton import compiler, dialects, ptx
-        compiler.dialects_on = lambda device: [ptx.PTX, dialects.INTERPRETED]
+        from lowbit.kernels.triton import jit, dialects, ptx
+        jit.dialects_on = lambda device: [ptx.PTX, dialects.INTERPRETED]
         ours, expected = (train(AdamW8bit(make_params([(17, 301)]), fused=fused), 1) for fused in (None, False))
         train(expected, 2, 1)
         reference.launch = None

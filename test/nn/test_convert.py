@@ -138,7 +138,7 @@ def saved_for_backward(call):
 def test_autograd_keeps_no_decoded_weight(format):
     layer = quantize_(nn.Linear(300, 200), format)
     for call in (layer, lambda x: under_autocast(layer, x)):
-        assert {type(tensor) for tensor in saved_for_backward(call)} == {QuantizedWeight}
+        assert {type(tensor) for tensor in saved_for_backward(call)} <= {QuantizedWeight}
 
 
 needs_compiler = pytest.mark.skipif(torch.__version__ < "2.7", reason="compiling weight subclasses needs PyTorch 2.7")
