@@ -71,7 +71,7 @@ PROGRAMS = {
     "fp8 residual": adamw("fp8", with_residual("fp8", 4), BF16),
     "nvfp4": adamw("4bit", published("nvfp4"), GRADIENT),
     "q3_k": record(conversions._round_stochastically, target=GGUF_FORMATS["q3_k"], source=FP32),
-    "q5_k": record(conversions._round_to_nearest, target=GGUF_FORMATS["q5_k"], source=BF16),
+    "q5_k": record(conversions._round_stochastically, target=GGUF_FORMATS["q5_k"], source=BF16),
     "zero points": record(conversions._round_stochastically, target=published("int4", "row", True), source=FP32),
     "nf4 residual": record(conversions._round_stochastically, target=with_residual("nf4", 8), source=AVERAGE),
     "new residual": record(residuals._randomize, weight=with_residual("fp4", 8)),
