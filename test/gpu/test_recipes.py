@@ -97,7 +97,7 @@ def test_quantized_gradients_accumulate_and_clip_as_plain_ones_do():
 @pytest.mark.filterwarnings("ignore:lowbit has no fast [^(]*It emulates")  # a fault has its cause in brackets
 @pytest.mark.parametrize(("matmul", "limit"), [("int8", 0.015), ("fp8", 0.04)])
 @pytest.mark.parametrize("tokens", [13, 256])
-@pytest.mark.filterwarnings("ignore:lowbit has no fast fp8 product on cpu")
+@pytest.mark.filterwarnings("ignore:lowbit has no fast fp8 product on cpu.*Could not run")  # as on PyTorch 2.3
 def test_products_in_8_bits_are_near_the_exact_ones(matmul, limit, tokens):
     layer = lowbit.quantize_(nn.Linear(384, 200, bias=False, device=DEVICE), "int12", matmul=matmul)
     inputs = torch.randn(tokens, 384, device=DEVICE, requires_grad=True)
