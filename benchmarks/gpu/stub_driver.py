@@ -61,7 +61,7 @@ class StubDriver:
         if self.is_capturing:
             raise RuntimeError("CUDA cannot load a kernel while a graph is being captured.")
         self.loads += 1
-        return (1, 1, 32, 0, 1024)[: 5 if backend.compiler.VERSION >= (3, 4) else 4]
+        return (1, 1, 32, 0, 1024)[: 5 if backend.jit.VERSION >= (3, 4) else 4]
 
 
 class HostWaits(TorchFunctionMode):
