@@ -14,6 +14,7 @@ from triton.backends.compiler import GPUTarget
 
 from lowbit.kernels import backends
 from lowbit.kernels import triton as backend
+from lowbit.kernels.library import few_rows
 
 SM_90 = GPUTarget("cuda", 90, 32)
 
@@ -99,6 +100,8 @@ def stubbed_triton(target: GPUTarget = SM_90) -> Iterator[StubDriver]:
         replacements = [
             (backends, "_choose", choose),
             (backend.trial, "agrees_with_reference", lambda *arguments: check(*arguments) or True),
+            (few_rows, "agrees_with_reference", lambda *_: True),
+            (few_rows, "_launch_for", functools.cache(few_rows._launch_for.__wrapped__)),
             (backend, "_is_capturing", lambda device: driver.is_capturing),
             (backend, "_upload", driver.upload),
             (backend, "_kernels", {}),

@@ -125,7 +125,7 @@ def test_a_whole_low_bit_iteration_never_waits_and_uploads_only_for_the_step(dri
             model(inputs).sum().backward()
 
     passes(), optimizer.step(), optimizer.zero_grad()
-    # Each pass decodes both weights forward and one backward, and rounds two gradients.
+    # Each pass multiplies by both weights' codes, decodes one for backward, and rounds two gradients.
     assert counts_of(driver, passes) == (10, 0, 0, [])
     launches, loads, uploads, waits = counts_of(driver, optimizer.step)
     assert (launches, loads) == (1, 0)
