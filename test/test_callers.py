@@ -1,6 +1,6 @@
 """Behaviour that depends on the caller: each row of the table against its real caller, and nobody else.
 
-The rows for distributed training are in `distributed/`, and those for late decoding and merging in `integrations/`.
+The rows for distributed training are in `distributed/`, and those for late decoding in `integrations/`.
 """
 
 import contextlib

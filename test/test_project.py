@@ -17,7 +17,15 @@ from helpers import ROOT, run_python
 
 import lowbit
 
-ORDER = ["compat interrupts notices released_paths", "ir", "formats", "kernels", "tensor", "tracing", "nn optim"]
+ORDER = [
+    "compat interrupts notices released_paths",
+    "ir gradient_hooks",
+    "formats",
+    "kernels",
+    "tensor",
+    "tracing",
+    "nn optim",
+]
 ORDER += ["checkpoint insight", "pretrained", "conversion", "recipes", "planning", "integrations", "cli"]
 LAYERS = {name: level for level, names in enumerate(ORDER) for name in names.split()}
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -9,6 +9,7 @@ from lowbit.compat.modules import *
 from lowbit.compat.openmp import *
 from lowbit.compat.operators import *
 from lowbit.compat.optimizers import *
+from lowbit.compat.replicas import *
 from lowbit.compat.safe_globals import *
 from lowbit.compat.scaled_mm import *
 from lowbit.compat.tensors import *

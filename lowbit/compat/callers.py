@@ -1,7 +1,7 @@
 """The one table of cases in which lowbit reads the call stack, because a library offers no hook.
 
-A row may choose a tensor's container, dtype or address, raise, or keep a weight from taking more memory. None chooses
-between a weight's exact and served values. `test/test_callers.py` runs the real caller of each row.
+A row may choose a tensor's container or address, or raise. None changes which values are read, written or saved.
+`test/test_callers.py` runs the real caller of each row.
 """
 
 import enum
@@ -19,12 +19,9 @@ class Need(enum.Enum):
 
     SAME_FORMAT = "new_zeros and new_empty keep the weight's format, where they usually give a plain tensor"
     PLAIN_PIECES = "split gives plain copies, where it usually gives views"
-    OWN_DTYPE = "weights are flattened into their own dtype, where FP32 is usual"
-    FP32_TRANSFER = "a collective sends FP32, where it usually sends the tensor's dtype"
     DISTINCT_ADDRESS = "data_ptr() is the address of the codes, where it is usually 0"
     NO_ADDRESS = "data_ptr() raises, where the caller's kernel would read from the address 0"
     ADDRESS_ONLY = "untyped_storage() leaves an entry of a state dict undecoded, as only its address and size are read"
-    NO_GROWTH = "a frozen weight that is written takes no master, and warns that it is rounded again"
     FLAT_COPIES = "quantized weights and master weights raise, as the caller steps flat FP32 copies of its own"
     HANDLER = "a callback finds the list that it is in"
 
@@ -40,7 +37,6 @@ class Caller(NamedTuple):
 
 
 _FSDP = "torch.distributed.fsdp._fully_shard._fsdp_param"
-_ZERO = "torch.distributed.optim.zero_redundancy_optimizer"
 _STAGER = "torch.distributed.checkpoint._state_dict_stager"
 
 CALLERS = [
@@ -48,13 +44,10 @@ CALLERS = [
     Caller(Need.SAME_FORMAT, "torch.distributed._state_dict_utils", "async_save with a writer stages each weight"),
     Caller(Need.SAME_FORMAT, _STAGER, "async_save stages each weight in new_empty"),
     Caller(Need.PLAIN_PIECES, "torch.distributed.tensor.placement_types", "it scatters them", "_shard_tensor"),
-    Caller(Need.OWN_DTYPE, "torch.nn.parallel.comm", "DataParallel computes with the copies", "broadcast_coalesced"),
-    Caller(Need.FP32_TRANSFER, _ZERO, "ZeRO makes replicas equal after each step", "_broadcast_params_from_rank"),
     Caller(Need.NO_ADDRESS, "triton", "Cut Cross-Entropy and Liger's fused experts pass weights to their kernels"),
     Caller(Need.DISTINCT_ADDRESS, "accelerate", "under FSDP2, prepare tells parameters apart by their addresses"),
     Caller(Need.ADDRESS_ONLY, "safetensors.torch", "it finds ties by address and size"),
     Caller(Need.ADDRESS_ONLY, "huggingface_hub.serialization._torch", "it plans the files by address and size"),
-    Caller(Need.NO_GROWTH, "peft.tuners", "merging, unmerging and PiSSA rewrite the base weights"),
     Caller(Need.FLAT_COPIES, "deepspeed.runtime.engine", "it moves the model first", "_configure_distributed_model"),
     Caller(Need.FLAT_COPIES, "deepspeed.runtime.engine", "it steps the optimizer", "_take_model_step"),
     Caller(Need.HANDLER, "transformers.trainer_callback", "loggers come before a user's callbacks", "call_event"),

@@ -15,10 +15,10 @@ from lowbit import compat
 from lowbit.formats.catalog import MIN_QUANTIZED_SIZE, gradient_encoding
 from lowbit.formats.codec import Encoding
 from lowbit.formats.noise import noise_key
+from lowbit.gradient_hooks import GradientHooks
 from lowbit.kernels.library.conversions import FLOAT_DTYPES
 from lowbit.notices import warn_once
 from lowbit.tensor import QuantizedGradient, access
-from lowbit.tensor.hooks import GradientHooks
 from lowbit.tensor.transposed import transposition_of
 
 _FEATURE = "quantize_gradients_"

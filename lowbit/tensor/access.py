@@ -135,6 +135,18 @@ def load(tensor: QuantizedTensor, values: Tensor) -> None:
     tensor._load(values)
 
 
+def round_into(tensor: QuantizedTensor, values: Tensor) -> None:
+    """The same, stochastically."""
+    tensor._write(values, stochastic=True)
+
+
+def take_master(weight: QuantizedWeight) -> Tensor:
+    """Return its exact values, and leave it only the served ones."""
+    values = weight._exact()
+    weight._payload.set_master(None)
+    return values
+
+
 def new_weight(
     values: Tensor, storage: Storage, noise_key: int, residual_bits: int, preserve_init: bool
 ) -> QuantizedWeight:

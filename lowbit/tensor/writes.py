@@ -15,8 +15,8 @@ from lowbit import compat
 from lowbit.formats.layout import Region
 from lowbit.kernels.library.conversions import convert_under_held_scales, decode
 from lowbit.kernels.library.residuals import with_residual
-from lowbit.notices import warn_once
 from lowbit.tensor.payload import Payload
+from lowbit.tensor.pickling import CLASSES
 
 _LAST_BITS = 1e-6  # a scale that is fitted again, or a sum of two FP32 products, may be off by this share
 
@@ -32,12 +32,18 @@ def watch_optimizers() -> None:
 
     @compat.outside_compile
     def before_any_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        compat.broadcast_in_zero_as(optimizer, CLASSES["weight"], _in_fp32)
         for group in (each for each in optimizer.param_groups if not each.get("master_weight_bits")):
             with compat.without_subclass_functions():
                 for param in group["params"]:
                     before_step(param)
 
     register_optimizer_step_pre_hook(before_any_step)
+
+
+def _in_fp32(weight: Any) -> Tensor:
+    """An alias, which a collective sends with all of its exact value."""
+    return type(weight)(weight._payload, weight.shape, torch.float32, weight.stride(), weight.storage_offset())
 
 
 def before_step(param: Tensor) -> None:
@@ -64,12 +70,6 @@ def update(payload: Payload, region: Region, values: Tensor, stochastic: bool, i
             payload.copy_from(region, tried[-1].payload, tried[-1].payload.whole)
         else:
             payload.write(region, values, stochastic)
-    elif compat.is_within(compat.Need.NO_GROWTH):
-        warn_once(
-            "lowbit rounds quantized weights again when an adapter is merged into them, which adds noise and cannot "
-            "be undone. Use lowbit.merge_adapter, call lowbit.dequantize_(model) first, or keep the adapter apart."
-        )
-        payload.write(region, values, stochastic)
     elif not (last := _roundings(payload, region, values, [0, payload.residual_bits])[-1]).misses:
         payload.copy_from(region, last.payload, last.payload.whole)
     else:

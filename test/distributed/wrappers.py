@@ -38,12 +38,13 @@ def ddp_keeps_plain_gradients_and_says_so(_, as_bucket_view):
     assert_same(exact((model, optimizer)), exact((other, reference)))
 
 
-@scenario(RECIPES, ["lowbit", "stock", "zero"], worlds=[2])
+@scenario(RECIPES, ["lowbit", "stock", "zero", "zero in buckets"], worlds=[2])
 def ddp_replicas_stay_equal(_, recipe, kind):
     def make(seed):
         model, optimizer = build(recipe, seed=seed)
-        if kind == "zero":
-            optimizer = ZeroRedundancyOptimizer(model.parameters(), AdamW4bit, master_weight_bits=RECIPES[recipe][2])
+        if kind.startswith("zero"):
+            options = {"master_weight_bits": RECIPES[recipe][2], "parameters_as_bucket_view": kind != "zero"}
+            optimizer = ZeroRedundancyOptimizer(model.parameters(), AdamW4bit, **options)
         return model, torch.optim.AdamW(model.parameters()) if kind == "stock" else optimizer
 
     model, optimizer = make(dist.get_rank())

@@ -40,7 +40,6 @@ def test_a_step_never_waits_for_the_gpu_and_uses_each_tensors_own():
 
 
 @needs_two
-@pytest.mark.filterwarnings("ignore:lowbit decodes quantized weights")
 def test_data_parallel_gives_one_gpus_gradients():
     model, inputs = lowbit.quantize_(nn.Linear(2048, 2048).cuda(), "int12"), torch.randn(8, 2048, device="cuda")
     alone, parallel = (

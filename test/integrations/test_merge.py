@@ -47,6 +47,50 @@ def test_an_adapter_that_has_learned_nothing_changes_nothing():
     assert_same(logits(lowbit.merge_adapter(model, TOKENS)), expected)
 
 
+def with_random_adapter(format, order="quantize first", **options):
+    torch.manual_seed(0)
+    config = peft.LoraConfig(target_modules="all-linear", **{"init_lora_weights": False} | options)
+    if order == "quantize first":
+        return peft.get_peft_model(lowbit.quantize_(new_model(), format), config)
+    return lowbit.quantize_(peft.get_peft_model(new_model(), config), format)
+
+
+@pytest.mark.filterwarnings("ignore:lowbit rounds quantized weights again")
+@pytest.mark.parametrize("order", ["quantize first", "adapt first"])
+@pytest.mark.parametrize("is_safe", [False, True])
+@pytest.mark.parametrize("format", ["nf4", "int4", "fp8"])
+def test_pefts_merge_keeps_the_base_small_and_unmerging_restores_it(format, is_safe, order):
+    model = with_random_adapter(format, order)
+    before, sizes, expected = copy.deepcopy(model.state_dict()), lowbit.memory_report(model).bytes, logits(model)
+    with model.disable_adapter():
+        base = logits(model)
+    for _ in range(2):  # as GRPO does for vLLM, after each step
+        model.merge_adapter(safe_merge=is_safe)
+        assert lowbit.memory_report(model).bytes == sizes
+        assert relative_error(logits(model) - base, expected - base) < 0.5
+        model.unmerge_adapter()
+        assert_same(model.state_dict(), before)
+
+
+@pytest.mark.filterwarnings("ignore:lowbit rounds quantized weights again")
+def test_unmerging_keeps_what_was_written_to_the_merged_weight():
+    model = with_random_adapter("int12")
+    layer = model.base_model.model.model.layers[0].mlp.up_proj
+    model.merge_adapter()
+    written = torch.randn(layer.base_layer.weight.shape)
+    layer.base_layer.load_state_dict({"weight": written})
+    model.unmerge_adapter()
+    assert relative_error(layer.base_layer.weight + layer.get_delta_weight("default"), written) < 2e-3
+
+
+def test_pissa_takes_its_share_out_of_a_base_that_stays_small():
+    with pytest.warns(UserWarning, match="rounds quantized weights again"):
+        model = with_random_adapter("int12", init_lora_weights="pissa")
+    assert lowbit.memory_report(model).bytes == lowbit.memory_report(with_random_adapter("int12")).bytes
+    torch.manual_seed(0)
+    assert relative_error(logits(model), logits(new_model())) < 0.01
+
+
 def test_bad_arguments_are_refused_before_anything_changes():
     model = adapted("nf4")
     with pytest.raises(TypeError, match="no adapter"):

@@ -10,7 +10,7 @@ from torch import nn
 import lowbit
 from lowbit import compat
 from lowbit.optim import AdamW8bit, CPUOffloadOptimizer, _AdamW
-from lowbit.tensor.host_gradient import HostGradient
+from lowbit.optim.step.host_gradient import HostGradient
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*saves nothing for parameters on the CPU", "ignore:.*can clip them")
 

@@ -109,20 +109,19 @@ def test_offloading_to_disk_is_right_and_says_that_it_saves_nothing(dtype, tmp_p
         assert_same(model(TOKENS), expected)
 
 
-@pytest.mark.parametrize("bucket", [[1], [0, 1]], ids=["alone", "shared"])
-def test_data_parallel_gives_nccl_real_memory(bucket):
-    def broadcast(tensors, devices, buffer_size):  # as PyTorch's C++ does for one bucket
-        flat = torch._C._nn.flatten_dense_tensors(tensors)
-        assert flat.data_ptr() != 0
-        return [tensors, torch._C._nn.unflatten_dense_tensors(flat.clone(), tensors)]
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_data_parallels_replicas_stay_quantized_and_pass_gradients_back(has_bias):
+    def broadcast(tensors, devices, buffer_size):  # PyTorch's C++ reads their memory
+        assert all(each.data_ptr() for each in tensors)
+        return [tensors, [each.clone() for each in tensors]]
 
-    model = build()
-    weights = [model[position].weight for position in bucket]
-    with (
-        mock.patch.object(torch._C, "_broadcast_coalesced", broadcast, create=True),
-        torch.no_grad(),
-        pytest.warns(UserWarning, match="DataParallel's replicas"),
-    ):
-        _, replicas = nn.parallel.comm.broadcast_coalesced(weights, [0, 1])
-    assert_same(list(replicas), [weight.dequantize() for weight in weights])
-    assert isinstance(weights[0].view(-1), lowbit.QuantizedWeight)
+    torch.manual_seed(0)
+    model, inputs = lowbit.quantize_(nn.Linear(128, 64, has_bias).bfloat16(), "fp8"), torch.randn(4, 128).bfloat16()
+    model(inputs).sum().backward()
+    torch.optim.SGD(model.parameters(), 1e-3).step()  # so that the exact values differ from the served ones
+    with mock.patch.object(torch._C, "_broadcast_coalesced", broadcast, create=True):
+        for params in nn.parallel.comm.broadcast_coalesced(list(model.parameters()), [0, 1]):
+            assert_same([each.detach() for each in params], [each.detach() for each in model.parameters()])
+            outputs = nn.functional.linear(inputs, *params), model(inputs)
+            assert_same(*outputs)
+            assert_same(*(torch.autograd.grad(each.square().sum(), model.weight) for each in outputs))

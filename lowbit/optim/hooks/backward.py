@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from lowbit import compat
+from lowbit.gradient_hooks import GradientHooks, weakly
 from lowbit.interrupts import Deferral
 from lowbit.notices import warn_once
 from lowbit.optim.converted.traits import check_supported, traits_of
@@ -26,7 +27,6 @@ from lowbit.optim.step.control import GradientControl
 from lowbit.optim.step.driver import step_params
 from lowbit.optim.step.fused_step import step_as_planned
 from lowbit.optim.step.offloaded_gradients import host_gradients_of
-from lowbit.tensor.hooks import GradientHooks, weakly
 from lowbit.tensor.writes import before_step
 
 _NO_SCALER = "GradScaler cannot work with step_in_backward. Train in BF16, or use quantize_gradients_."

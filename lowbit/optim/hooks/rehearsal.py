@@ -14,8 +14,8 @@ from lowbit.formats.catalog import MIN_QUANTIZED_SIZE, gradient_encoding
 from lowbit.formats.noise import noise_key
 from lowbit.kernels.library.conversions import FLOAT_DTYPES
 from lowbit.optim.params import ParamRef
+from lowbit.optim.step.host_gradient import HostGradient
 from lowbit.tensor import access
-from lowbit.tensor.host_gradient import HostGradient
 
 
 class _Held(NamedTuple):

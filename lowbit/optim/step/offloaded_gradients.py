@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from lowbit import compat
+from lowbit.gradient_hooks import GradientHooks, weakly
 from lowbit.optim.params import ParamRange, param_ranges, param_refs
-from lowbit.tensor.hooks import GradientHooks, weakly
-from lowbit.tensor.host_gradient import HostGradient
+from lowbit.optim.step.host_gradient import HostGradient
 
 _ATTRIBUTE = "_lowbit_host_gradients"
 

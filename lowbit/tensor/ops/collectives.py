@@ -18,10 +18,9 @@ def communicate(op: compat.Op, first: Any, /, *args: Any, **kwargs: Any) -> Any:
 
     A c10d operator writes its first argument in the background, and its schema does not say so.
     """
-    targets, read = compat.tensors_in(first), widened if compat.is_within(compat.Need.FP32_TRANSFER) else plain
-    buffers = compat.map_tensors(read, first)
-    result = op(buffers, *compat.map_tensors(read, args), **kwargs)
-    for tensor, buffer in zip(targets, compat.tensors_in(buffers)):
+    buffers = compat.map_tensors(plain, first)
+    result = op(buffers, *compat.map_tensors(plain, args), **kwargs)
+    for tensor, buffer in zip(compat.tensors_in(first), compat.tensors_in(buffers)):
         if buffer is not tensor and op.overloadpacket.__name__ != "send":
             (result[-1] if isinstance(result, tuple) else result).wait()
             if (
@@ -41,12 +40,6 @@ def _flatten(tensors: list[Tensor]) -> Tensor | None:
     """PyTorch joins tensors with this before it broadcasts them, as DDP does when it starts."""
     if not any(isinstance(each, QuantizedWeight) for each in tensors):
         return None
-    if compat.is_within(compat.Need.OWN_DTYPE):
-        warn_once(
-            "nn.DataParallel's replicas get plain copies of quantized weights, so they have full size and compute "
-            "with the exact values. Use DistributedDataParallel or fully_shard."
-        )
-        return torch.cat([plain(each).flatten() for each in tensors])
     return torch.cat([widened(each).flatten() for each in tensors])
 
 
@@ -64,5 +57,6 @@ def _refuse_flattening() -> NoReturn:
 
 compat.on_fsdp1_inspection(QuantizedTensor, _refuse_flattening)
 compat.override_flattening(_flatten)
+compat.replicate_by_moving(QuantizedTensor)
 
 HANDLERS: dict[compat.Op, Callable[..., Any]] = {torch.ops.aten.split.Tensor: split}
