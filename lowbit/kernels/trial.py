@@ -4,6 +4,7 @@ import math
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import TypeVar
 
 import torch
 
@@ -14,6 +15,28 @@ from lowbit.kernels.job import Job, Noise, Operand
 from lowbit.kernels.packed import Packed
 from lowbit.kernels.program import Program, Storage
 from lowbit.kernels.trace import Slot, Trace
+from lowbit.notices import warn_once
+
+Kernel = TypeVar("Kernel")
+
+
+def on_trial(
+    subject: str, device: torch.device, build: Callable[[], Kernel], is_right: Callable[[Kernel], bool]
+) -> Kernel | None:
+    """A hand-written kernel, on its first use. If it fails, this warns and returns None."""
+    try:
+        if is_right(kernel := build()):
+            return kernel
+        fault = "gives wrong results"
+    except torch.cuda.OutOfMemoryError:
+        raise
+    except Exception as error:
+        fault = f"does not compile or run ({type(error).__name__}: {error})"
+    warn_once(
+        f"lowbit's kernel for {subject} {fault} on {device}. A slower one takes its place. "
+        "Please report this, with the output of `python -m lowbit`."
+    )
+    return None
 
 
 def layouts_for(multiple: int, tile: int) -> list[Layout]:

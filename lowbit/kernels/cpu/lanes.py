@@ -1,7 +1,8 @@
 """LLVM vector instructions for each operation of an `Expr`."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from llvmlite import ir
 from numba.core import cgutils, registry
@@ -21,6 +22,19 @@ _CASTS = {Op.AS_INT: "bitcast", Op.AS_FLOAT: "bitcast", Op.TO_FLOAT: "sitofp", O
 @functools.cache
 def has_avx512() -> bool:
     return "+avx512f" in registry.cpu_target.target_context.codegen().magic_tuple()[-1]
+
+
+def allocate(builder: ir.IRBuilder, count: int) -> ir.Value:
+    """Room on the stack for that many values of 32 bits, from the start of a cache line."""
+    memory = cgutils.alloca_once(builder, INT32, size=count)
+    memory.align = 64
+    return memory
+
+
+@contextmanager
+def loop(builder: ir.IRBuilder, start: ir.Value, stop: ir.Value, step: int) -> Iterator[ir.Value]:
+    with cgutils.for_range_slice(builder, start, stop, INT64(step)) as (position, _):
+        yield position
 
 
 class Lanes:

@@ -8,8 +8,6 @@ scales, and decodes each vector of codes once for all the inputs.
 import functools
 import itertools
 from array import array
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -20,7 +18,7 @@ from numba.extending import intrinsic
 
 from lowbit.ir import UNIFORM, Expr, Op, in_order
 from lowbit.kernels.cpu.cache import compile_c_function
-from lowbit.kernels.cpu.lanes import BYTE, FLOAT, INT32, INT64, TYPES, Lanes, has_avx512
+from lowbit.kernels.cpu.lanes import BYTE, FLOAT, INT32, INT64, TYPES, Lanes, allocate, has_avx512, loop
 from lowbit.kernels.cpu.threads import run_on_threads
 from lowbit.kernels.product import Conversion, Launch, Product, ProductJob
 
@@ -76,9 +74,12 @@ class _Emitter:
 
         self.rows_at_once = min(self.lanes.count // self.inputs, 4)  # their sums take half of the registers
         self.tile = max(512 * self.lanes.count // self.inputs, decode.program.block_sizes[-1])
-        self.staged, self.sums = self._allocate(self.inputs * self.tile), self._allocate(self.inputs * _PANEL)
+        self.staged, self.sums = (
+            allocate(self.builder, self.inputs * self.tile),
+            allocate(self.builder, self.inputs * _PANEL),
+        )
         self.per_block = {
-            (row, node): self._allocate(self.tile // self.block)
+            (row, node): allocate(self.builder, self.tile // self.block)
             for row in range(self.rows_at_once)
             for node in self.block_values
         }
@@ -94,7 +95,7 @@ class _Emitter:
         builder.position_at_end(run)
         matrix, row = builder.udiv(number, panels), builder.mul(builder.urem(number, panels), INT64(_PANEL))
         start, stop = (self._end_of(each) for each in (builder.sub(matrix, INT64(1)), matrix))
-        with self._loop(start, stop, self.inputs) as first_input:
+        with loop(self.builder, start, stop, self.inputs) as first_input:
             self._emit_panel(matrix, row, first_input, self._least(builder.sub(stop, first_input), INT64(self.inputs)))
         builder.branch(claim)
         builder.position_at_end(done)
@@ -115,11 +116,11 @@ class _Emitter:
         rows = self._least(builder.sub(job["rows"], row), INT64(_PANEL))
         first_row = builder.add(builder.mul(matrix, job["rows"]), row)
         cgutils.memset(builder, self.sums, INT64(4 * self.inputs * _PANEL), 0)
-        with self._loop(INT64(0), job["columns"], self.tile) as column:
+        with loop(self.builder, INT64(0), job["columns"], self.tile) as column:
             length = self._least(builder.sub(job["columns"], column), INT64(self.tile))
             for number in range(self.inputs):
                 self._stage(number, builder.add(first_input, self._clamped(INT64(number), inputs)), column, length)
-            with self._loop(INT64(0), rows, self.rows_at_once) as done:
+            with loop(self.builder, INT64(0), rows, self.rows_at_once) as done:
                 offsets = (self._clamped(builder.add(done, INT64(each)), rows) for each in range(self.rows_at_once))
                 is_last = builder.icmp_signed(">=", builder.add(done, INT64(self.rows_at_once)), rows)
                 to_next_tile = builder.sub(INT64(self.tile), builder.mul(done, job["columns"]))
@@ -127,14 +128,14 @@ class _Emitter:
                 totals = self._multiply([builder.add(first_row, each) for each in offsets], column, length, ahead)
                 lanes, place = Lanes(builder, totals.type.count), builder.mul(done, INT64(self.inputs))
                 lanes.write(self.sums, place, builder.fadd(lanes.read(self.sums, place, FLOAT), totals))
-        with self._loop(INT64(0), inputs, 1) as number, self._loop(INT64(0), rows, 1) as done:
+        with loop(self.builder, INT64(0), inputs, 1) as number, loop(self.builder, INT64(0), rows, 1) as done:
             total = Lanes(builder, 1).read(self.sums, builder.add(builder.mul(done, INT64(self.inputs)), number), FLOAT)
             self._write_output(builder.add(first_input, number), builder.add(row, done), total)
 
     def _stage(self, number: int, row: ir.Value, column: ir.Value, length: ir.Value) -> None:
         builder, lanes = self.builder, self.lanes
         first = builder.add(builder.mul(row, self.job["columns"]), column)
-        with self._loop(INT64(0), length, lanes.count) as position:
+        with loop(self.builder, INT64(0), length, lanes.count) as position:
             values = self._widened(lanes, self.job["inputs"], builder.add(first, position))
             values = lanes.in_order_of_nibbles(values) if self.is_tabulated else values
             lanes.write(self.staged, self._staged_place(number, position), values)
@@ -154,7 +155,7 @@ class _Emitter:
         run = min(self.block, 4 * lanes.count)
         whole = builder.and_(length, INT64(-run))
         for start, stop, step in ((INT64(0), whole, run), (whole, length, lanes.count)):
-            with self._loop(start, stop, step) as position:
+            with loop(self.builder, start, stop, step) as position:
                 shared = [self._shared_by_block(number, position) for number in range(len(rows))]
                 for bases, load in itertools.product(starts, self.codes):
                     Lanes(builder, step).prefetch(bases[load], builder.add(position, ahead), load.detail.bits)
@@ -176,7 +177,7 @@ class _Emitter:
         blocks = builder.udiv(builder.add(length, INT64(self.block - 1)), INT64(self.block))
         for count in (self.lanes.count, 1):
             lanes, stop = Lanes(builder, count), builder.and_(blocks, INT64(-count))
-            with self._loop(start, stop, count) as block:
+            with loop(self.builder, start, stop, count) as block:
                 values = {}
                 for load in (each for each in bases if each.span > 1):
                     bits, times = load.detail.bits, load.span // self.block
@@ -251,16 +252,6 @@ class _Emitter:
 
     def _work_item(self, position: int) -> ir.Value:
         return self.builder.load(self.builder.gep(self.work, [INT64(position)]))
-
-    def _allocate(self, count: int) -> ir.Value:
-        memory = cgutils.alloca_once(self.builder, INT32, size=count)
-        memory.align = 64
-        return memory
-
-    @contextmanager
-    def _loop(self, start: ir.Value, stop: ir.Value, step: int) -> Iterator[ir.Value]:
-        with cgutils.for_range_slice(self.builder, start, stop, INT64(step)) as (position, _):
-            yield position
 
 
 def _evaluate(lanes: Lanes, root: Expr, values: Values) -> ir.Value:

@@ -1,14 +1,12 @@
 """Turns a program into vector loops over one tile: a piece of a row that stays in the first-level cache."""
 
 import functools
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 from llvmlite import ir
 from numba.core import cgutils
 
 from lowbit.ir import NEUTRAL, Expr, Op, in_order
-from lowbit.kernels.cpu.lanes import BYTE, FLOAT, INT32, INT64, TYPES, Lanes
+from lowbit.kernels.cpu.lanes import BYTE, FLOAT, INT32, INT64, TYPES, Lanes, allocate, loop
 from lowbit.kernels.cpu.sweeps import Sweep, plan_sweeps
 from lowbit.kernels.job import Header, address_item, entry_items
 from lowbit.kernels.program import Graph, Program
@@ -99,7 +97,10 @@ class _GraphEmitter:
         self.sweeps = plan_sweeps(graph)
         carried = [node for sweep in self.sweeps for node in sweep.inputs if node.span == 1]
         reductions = [node for sweep in self.sweeps for node in sweep.reductions]
-        self.stack = {node: self._allocate(tile.size // node.span) for node in dict.fromkeys(carried + reductions)}
+        self.stack = {
+            node: allocate(self.builder, tile.size // node.span + _PADDING)
+            for node in dict.fromkeys(carried + reductions)
+        }
 
     def emit(self) -> None:
         for sweep in self.sweeps:
@@ -107,7 +108,7 @@ class _GraphEmitter:
         # Last, because any sweep may read the old scales.
         for span in sorted({field.span for field in self.graph.stores} - {1}):
             stores = {field: value for field, value in self.graph.stores.items() if field.span == span}
-            with self._loop(INT64(0), self.tile.length, span) as start:
+            with loop(self.builder, INT64(0), self.tile.length, span) as start:
                 values = self._per_block(list(stores.values()), start)
                 for field, value in stores.items():
                     position = self.tile.block_position(field, start)
@@ -121,9 +122,9 @@ class _GraphEmitter:
         per_block = [node for node in sweep.inputs if node.span > 1]
         cell = min([tile.size, *(node.span for node in [*per_block, *sweep.reductions])])
         for node in sweep.reductions:
-            with self._loop(INT64(0), INT64(tile.size // node.span), 1) as block:
+            with loop(self.builder, INT64(0), INT64(tile.size // node.span), 1) as block:
                 self.scalar.write(self.stack[node], block, self.scalar.constant(INT32, NEUTRAL[node.detail]))
-        with self._loop(INT64(0), tile.length, cell) as start:
+        with loop(self.builder, INT64(0), tile.length, cell) as start:
             values = self._per_block(per_block, start)
             if not sweep.computed and sweep.guards:
                 self._require(self.scalar, [values[guard] for guard in sweep.guards])
@@ -144,7 +145,7 @@ class _GraphEmitter:
             node: cgutils.alloca_once_value(builder, narrow.constant(INT32, NEUTRAL[node.detail]))
             for node in sweep.reductions
         }
-        with self._loop(start, stop, lanes.count) as position:
+        with loop(self.builder, start, stop, lanes.count) as position:
             for node in sweep.inputs:
                 if node.span == 1:
                     values[node] = lanes.read(self.stack[node], position, FLOAT)
@@ -206,13 +207,3 @@ class _GraphEmitter:
         onward = self.builder.append_basic_block("guarded")
         self.builder.cbranch(lanes.reduce("and", holds), onward, self.on_failed_guard)
         self.builder.position_at_end(onward)
-
-    def _allocate(self, count: int) -> ir.Value:
-        memory = cgutils.alloca_once(self.builder, INT32, size=count + _PADDING)
-        memory.align = 64
-        return memory
-
-    @contextmanager
-    def _loop(self, start: ir.Value, stop: ir.Value, step: int) -> Iterator[ir.Value]:
-        with cgutils.for_range_slice(self.builder, start, stop, INT64(step)) as (position, _):
-            yield position

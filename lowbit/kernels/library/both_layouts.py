@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lowbit.kernels.backends import backend_for
 from lowbit.kernels.library.row_rounding import CODE_DTYPES, round_rows
-from lowbit.notices import warn_once
+from lowbit.kernels.trial import on_trial
 
 _LARGEST_LEVELS = {"int8": 127.0, "fp8": 448.0}
 
@@ -69,14 +69,12 @@ def _checked_rounder(device: torch.device, dtype: torch.dtype, format: str) -> R
         for shape in ((80, 144), (144,))
     )
     matrix[3], matrix[5, 7] = 0, torch.inf
-    try:
+
+    def is_right(rounder: Rounder) -> bool:
         for by_column, by_row in ((None, None), (factors, factors[:80])):
-            found, wanted = (x(matrix.to(dtype), by_column, by_row, True, format) for x in (in_one_pass, one_by_one))
+            found, wanted = (x(matrix.to(dtype), by_column, by_row, True, format) for x in (rounder, one_by_one))
             if not all(x.view(torch.int8).equal(y.view(torch.int8)) for x, y in zip(found, wanted)):
-                raise ArithmeticError("its results are wrong")
-    except torch.cuda.OutOfMemoryError:
-        raise
-    except Exception as error:
-        warn_once(f"lowbit's Triton kernel for matmul fails on {device} ({error}). A slower one takes its place.")
-        return one_by_one
-    return in_one_pass
+                return False
+        return True
+
+    return on_trial("matmul", device, lambda: in_one_pass, is_right) or one_by_one

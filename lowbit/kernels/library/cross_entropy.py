@@ -4,6 +4,7 @@ On a GPU each is one kernel. Elsewhere a slab fits the cache, and plain PyTorch 
 """
 
 import functools
+import importlib
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -15,7 +16,7 @@ from lowbit.kernels.backends import backend_for
 from lowbit.kernels.chunks import chunk_size
 from lowbit.kernels.custom_ops import define
 from lowbit.kernels.library.conversions import FLOAT_DTYPES
-from lowbit.notices import warn_once
+from lowbit.kernels.trial import on_trial
 
 
 class Statistics(NamedTuple):
@@ -117,9 +118,8 @@ def _checked_kernels(device: torch.device, dtype: torch.dtype) -> Any:
         for shape in ((3, 1100), (1100,), (2, 3))
     )
     products, bias, targets = (3 * products).to(dtype), bias.to(dtype), torch.arange(3, device=device) * 700
-    try:
-        from lowbit.kernels.library import cross_entropy_triton as kernels
 
+    def is_right(kernels: Any) -> bool:
         plain: Any = (products, None, targets, 0, 1.0, 0.0)
         before = add_statistics(products.flip(0), None, targets, 0, 1.0, 0.0, no_statistics(products), True)
         for slab, for_entropy in ((plain, None), ((products, bias, targets, 600, 0.7, 5.0), factors[1])):
@@ -127,13 +127,10 @@ def _checked_kernels(device: torch.device, dtype: torch.dtype) -> Any:
             backward: Any = (*slab, statistics := add_statistics(*forward), factors[0], for_entropy)
             pairs = (kernels.add_statistics(*forward), statistics), (kernels.errors(*backward), errors(*backward))
             if not all(x.allclose(y, max(2 * torch.finfo(x.dtype).eps, 1e-4), 1e-5, equal_nan=True) for x, y in pairs):
-                raise ArithmeticError("its results are wrong")
-    except torch.cuda.OutOfMemoryError:
-        raise
-    except Exception as error:
-        warn_once(f"lowbit's Triton kernel for the loss fails on {device} ({error}). A slower one takes its place.")
-        return None
-    return kernels
+                return False
+        return True
+
+    return on_trial("the loss", device, lambda: importlib.import_module(f"{__name__}_triton"), is_right)
 
 
 _SLAB = "Tensor products, Tensor? bias, Tensor targets, int first, float scale, float softcap, Tensor statistics"

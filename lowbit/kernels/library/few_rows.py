@@ -14,8 +14,7 @@ from lowbit.kernels.job import Job
 from lowbit.kernels.library.conversions import FLOAT_DTYPES
 from lowbit.kernels.packed import Packed
 from lowbit.kernels.product import COLUMN_MULTIPLE, ROWS_AT_ONCE, Launch, ProductJob, product_for
-from lowbit.kernels.trial import encoded
-from lowbit.notices import warn_once
+from lowbit.kernels.trial import encoded, on_trial
 
 MOST_ROWS = 16  # for each matrix. With more, decoding once for the vendor's product is faster
 FEWEST_ELEMENTS = 1 << 16  # a smaller weight decodes into the cache, and is not worth compiling for
@@ -62,20 +61,12 @@ def _launch_for(
         raise RuntimeError(
             "lowbit checks its kernels on first use. Run the model once before you capture a CUDA graph."
         )
-    try:
-        launch = backend.product_launch(product_for(encoding, dtype, rows), device)
-        if backend.name == "cpu" or agrees_with_reference(launch, encoding, dtype, device):
-            return launch
-        fault = "gives wrong results"
-    except torch.cuda.OutOfMemoryError:
-        raise
-    except Exception as error:
-        fault = f"does not compile or run ({type(error).__name__}: {error})"
-    warn_once(
-        f"One of lowbit's product kernels {fault} on {device}. Weights are decoded first instead, which is slower. "
-        "Please report this, with the output of `python -m lowbit`."
+    return on_trial(
+        "a few rows",
+        device,
+        functools.partial(backend.product_launch, product_for(encoding, dtype, rows), device),
+        lambda launch: backend.name == "cpu" or agrees_with_reference(launch, encoding, dtype, device),
     )
-    return None
 
 
 def agrees_with_reference(launch: Launch, encoding: Encoding, dtype: torch.dtype, device: torch.device) -> bool:

@@ -15,9 +15,12 @@ def is_gguf_name(path: Any) -> bool:
 
 
 def came_from_gguf(model: nn.Module) -> bool:
+    return ATTRIBUTE in vars(model) or is_gguf_name(first_source(model))
+
+
+def first_source(model: nn.Module) -> str | None:
     """A packed folder, such as a Trainer's checkpoint, names the file that it was first loaded from."""
-    config = getattr(vars(model).get("hf_quantizer"), "quantization_config", None)
-    return ATTRIBUTE in vars(model) or is_gguf_name(getattr(config, "source", None))
+    return getattr(getattr(vars(model).get("hf_quantizer"), "quantization_config", None), "source", None)
 
 
 def module(name: str) -> Any:

@@ -15,7 +15,7 @@ from lowbit.checkpoint.ranks import Ranks
 from lowbit.notices import warn_once
 from lowbit.pretrained.export import adapter, values
 from lowbit.pretrained.export.summary import ExportReport
-from lowbit.pretrained.gguf import ATTRIBUTE, blocks, is_gguf_name
+from lowbit.pretrained.gguf import ATTRIBUTE, blocks, came_from_gguf, first_source, is_gguf_name
 from lowbit.pretrained.gguf.container import part_names
 from lowbit.pretrained.gguf.model_file import ModelFile
 from lowbit.tensor import QuantizedWeight, access
@@ -25,8 +25,8 @@ def checked_file(model: Any, entries: dict[str, Tensor]) -> ModelFile:
     """The model's file. Raises if the model could not be written into it."""
     if adapter.is_adapted(model):
         raise ValueError(f"A GGUF file holds no adapter. {adapter.MERGE}")
-    first = getattr(getattr(vars(model).get("hf_quantizer"), "quantization_config", None), "source", None)
-    if ATTRIBUTE not in vars(model) and not is_gguf_name(first):
+    first = first_source(model)
+    if not came_from_gguf(model):
         raise ValueError(
             "Only a model that was loaded from a GGUF file can be written as one. Make that file first, with "
             "llama.cpp's convert_hf_to_gguf.py and llama-quantize, and fine-tune it."
