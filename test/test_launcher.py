@@ -102,6 +102,40 @@ def test_under_other_launchers(launcher, ranks, tmp_path):
     assert (tmp_path / "out/checkpoint-2/lowbit/weights.safetensors").exists()
 
 
+def test_under_auto_no_model_reaches_the_device_plain_and_a_resume_keeps_the_choice(tmp_path):
+    pytest.importorskip("trl")
+    code = """if True:
+        import datasets, pytest, torch, transformers, trl
+        from tiny_trainer import llama, tokenizer
+        import lowbit
+        from lowbit.integrations.transformers import auto
+
+        def trainer(fitting, **options):
+            needed = lowbit.plan(llama(), 2, 5, trainer="dpo").needed_bytes
+            auto.device_memory = lambda _: needed[fitting]
+            rows = datasets.Dataset.from_list([{"prompt": "1 2", "chosen": " 3 4", "rejected": " 5 6"}] * 4)
+            options |= {"max_steps": 2, "save_steps": 1, "max_length": 5, "per_device_train_batch_size": 2}
+            args = trl.DPOConfig("out", use_cpu=True, bf16=False, report_to=[], **options)
+            return trl.DPOTrainer(llama(), llama(), args, train_dataset=rows, processing_class=tokenizer())
+
+        def to(model, *args, original=transformers.PreTrainedModel.to):
+            if not model.device.type == "meta":
+                moved.add(getattr(model.lm_head.weight, "format", "plain"))
+            return original(model, *args)
+
+        moved, transformers.PreTrainedModel.to = set(), to
+        trainer("smallest").train()
+        assert moved == {"int12"}, moved
+        with pytest.raises(ValueError, match="run with --recipe smallest"):
+            trainer("offload").train("out/checkpoint-1")
+        for resumed in (trainer("safest"), trainer("offload", resume_from_checkpoint="out/checkpoint-1")):
+            resumed.train("out/checkpoint-1")
+            assert resumed.model.lm_head.weight.format == resumed.ref_model.lm_head.weight.format == "int12"
+    """
+    result = run(tmp_path, code, launcher=[*RUN[:-1], "auto"])
+    assert result.returncode == 0, result.stderr
+
+
 def test_under_fsdp2(tmp_path):
     pytest.importorskip("datasets")
     code = """if True:

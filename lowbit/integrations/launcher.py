@@ -1,10 +1,9 @@
 """How `lowbit run` reaches the Trainers of a script. Its choices travel in the environment, to any child process."""
 
 import os
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
-
-from torch import nn
 
 from lowbit import compat
 from lowbit.recipes import recipe_named
@@ -18,17 +17,16 @@ def environment(recipe: str, mark: str) -> dict[str, str]:
     return {**os.environ, _RECIPE: recipe, _MARK: mark, "PYTHONPATH": os.pathsep.join(paths)}
 
 
-def prepare(model: Any) -> None:
-    """Before a Trainer moves the model to its device. "auto" has to wait until it knows whether the run is resumed."""
-    if isinstance(model, nn.Module):
-        recipe = recipe_named(os.environ[_RECIPE])
-        recipe.check(model)
-        recipe.quantize_weights(model, recipe.weights_of(model))
+def building(trainer: Any, train_dataset: Any) -> AbstractContextManager[None]:
+    """Around `Trainer.__init__`."""
+    compat.require_library("transformers", "trainers")
+    from lowbit.integrations.transformers.construction import quantizing_first
+
+    return quantizing_first(trainer, recipe_named(os.environ[_RECIPE]), train_dataset)
 
 
 def apply_to(trainer: Any, resume_from_checkpoint: Any = None, *_: Any, **__: Any) -> None:
     """With the arguments of `train`."""
-    compat.require_library("transformers", "trainers")
     from lowbit.integrations.transformers.trainer import apply_at_start
 
     apply_at_start(trainer, recipe_named(os.environ[_RECIPE]), resume_from_checkpoint)

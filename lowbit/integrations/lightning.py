@@ -4,7 +4,9 @@ from typing import Any
 
 from lightning.pytorch import Callback
 
+from lowbit.formats.catalog import MIN_QUANTIZED_SIZE
 from lowbit.nn.gradients import GradientQuantizer, quantize_gradients_, quantizes_gradients
+from lowbit.optim.step.offloaded_gradients import HostGradients, host_gradients_of
 from lowbit.recipes import AUTO, log_choices, recipe_named
 
 
@@ -12,7 +14,7 @@ class LowbitRecipe(Callback):
     """Applies a recipe to the module's weights and gradients, and to the optimizers that it configures.
 
     Args:
-        recipe: As in `lowbit.apply_recipe`, but not "auto". Under "offload", gradients stay on the device in 8 bits.
+        recipe: As in `lowbit.apply_recipe`, but not "auto".
 
     Example:
         >>> from lowbit.integrations.lightning import LowbitRecipe
@@ -41,10 +43,17 @@ class LowbitRecipe(Callback):
         trainer.optimizers = list(optimizers.values())
         for scheduler in (config.scheduler for config in trainer.lr_scheduler_configs):
             scheduler.optimizer = optimizers[scheduler.optimizer]
-        if recipe.gradients and not quantizes_gradients(pl_module):
-            self._gradients = quantize_gradients_(pl_module, recipe.gradients)
+        gradients = "plain"
+        if recipe.offloads and trainer.world_size == 1 and getattr(trainer.precision_plugin, "scaler", None) is None:
+            gradients = "on the host"
+            for optimizer in (each for each in trainer.optimizers if not host_gradients_of(each)):
+                HostGradients(optimizer, MIN_QUANTIZED_SIZE)
+        elif recipe.gradients:
+            gradients = "held in 8 bits"
+            if not quantizes_gradients(pl_module):
+                self._gradients = quantize_gradients_(pl_module, recipe.gradients)
         for optimizer in trainer.optimizers if trainer.is_global_zero else ():
-            log_choices(recipe, pl_module, optimizer, "held in 8 bits" if recipe.gradients else "plain")
+            log_choices(recipe, pl_module, optimizer, gradients)
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if self._gradients:

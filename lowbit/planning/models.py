@@ -2,9 +2,11 @@
 
 import copy
 import fnmatch
+import functools
 import itertools
 import os
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +20,9 @@ from lowbit.insight.sizes import parse_size
 from lowbit.nn import filters
 from lowbit.nn.convert import choose_weights
 from lowbit.nn.loss import linear_cross_entropy
+from lowbit.planning.advice import smallest_change
 from lowbit.planning.rows import Plan, Settings, Variant, rows_for
-from lowbit.planning.timeline import trace
+from lowbit.planning.timeline import Timeline, trace
 from lowbit.pretrained import gguf
 from lowbit.pretrained.layouts import layout_for
 from lowbit.recipes import RECIPES, trains_adapter
@@ -73,7 +76,7 @@ def plan(
             raise ValueError(f"{name} must be a whole number from 1 up to 16 million, not {value!r}.")
     limit = None if memory is None else parse_size(memory)
     own = _meta_copy(name_or_model) if isinstance(name_or_model, nn.Module) else _built_from(name_or_model)
-    if chunked_loss and getattr(getattr(own, "config", None), "is_encoder_decoder", False):
+    if chunked_loss and _has_encoder(own):
         raise ValueError("A chunked loss is planned only for models without an encoder. Leave out chunked_loss.")
     formats = sorted({param.format for param in own.parameters() if isinstance(param, QuantizedWeight)})
     failures: list[str] = []
@@ -106,7 +109,28 @@ def plan(
         f"{label}: {sum(map(Tensor.numel, own.parameters())):,} parameters in {' and '.join(formats) or dtype}"
     )
     lines = {name: _ADAPT.format(lora_rank) * x.needs_adapter + _APPLY.format(name) for name, x in RECIPES.items()}
-    return Plan(description, settings, limit, rows, lines, failures[0] if failures else None)
+    found = Plan(description, settings, limit, rows, lines, failures[0] if failures else None)
+    if limit is None or failures or found.recommended:
+        return found
+    return replace(found, smallest_change=_change_to_fit(found.nearest, variants[found.nearest].model, settings, limit))
+
+
+def _change_to_fit(name: str, model: nn.Module, settings: Settings, limit: int) -> str | None:
+    @functools.cache
+    def timeline(own: Settings) -> Timeline:
+        twin = _meta_copy(model)
+        return trace(twin, lambda: _loss(twin, own))
+
+    def fits(own: Settings) -> bool:
+        """If the resting sizes are too large, there is no need for a trace."""
+        variants = (Variant(model, timeline(replace(own, devices=1)) if traces else None) for traces in (False, True))
+        return all(rows_for({name: each}, own)[name].needed <= limit for each in variants)
+
+    return smallest_change(settings, fits, not _has_encoder(model) and settings.trainer is None)
+
+
+def _has_encoder(model: nn.Module) -> bool:
+    return getattr(getattr(model, "config", None), "is_encoder_decoder", False)
 
 
 def _meta_copy(model: nn.Module) -> nn.Module:

@@ -43,6 +43,11 @@ class Row:
     transient: int
     peak: int
 
+    @property
+    def needed(self) -> int:
+        """The peak, with room for the CUDA context and for fragmentation."""
+        return int(self.peak * (1 + _FRAGMENTATION)) + _CONTEXT
+
 
 @dataclass(frozen=True, repr=False)
 class Plan:
@@ -54,6 +59,7 @@ class Plan:
     rows: dict[str, Row]
     lines: dict[str, str]  # that apply each of lowbit's rows, from the safest down
     why_untraced: str | None = None
+    smallest_change: str | None = None  # with which the row `nearest` would fit, if none does
 
     @property
     def peak_bytes(self) -> dict[str, int]:
@@ -62,7 +68,7 @@ class Plan:
     @property
     def needed_bytes(self) -> dict[str, int]:
         """The peak, with room for the CUDA context and for fragmentation."""
-        return {name: int(row.peak * (1 + _FRAGMENTATION)) + _CONTEXT for name, row in self.rows.items()}
+        return {name: row.needed for name, row in self.rows.items()}
 
     @property
     def longest_sequence(self) -> int | None:
@@ -84,6 +90,11 @@ class Plan:
     def recommended(self) -> str | None:
         """The safest of lowbit's rows that fits."""
         return next((name for name in self.lines if self.fits[name]), None)
+
+    @property
+    def nearest(self) -> str:
+        """The row with the lowest peak."""
+        return min(self.rows, key=self.peak_bytes.__getitem__)
 
     def to_dict(self) -> dict[str, Any]:
         """For JSON."""
@@ -126,14 +137,9 @@ class Plan:
             return f'The safest that fits in {limit} is "{name}", with {spare}:\n    {self.lines[name]}'
         if None in self.fits.values():
             return f"Whether a row fits in {limit} depends on its activations."
-        name, own = min(self.rows, key=self.peak_bytes.__getitem__), self.settings
-        row, remedies = self.rows[name], []
-        if row.weights + row.gradients + row.state + _CONTEXT < self.memory:
-            remedies += ["activation checkpointing"] * (not own.activation_checkpointing)
-            remedies += ["a chunked loss, as SFTTrainer's"] * (not own.chunked_loss)
-            remedies += ["a smaller batch, with accumulation"] * (own.batch_size > 1) + ["shorter sequences"]
-        remedies += ["more devices", f"{format_size(self.needed_bytes[name])} on each"]
-        return f'Nothing fits in {limit}. The nearest is "{name}", which needs one of: {"; ".join(remedies)}.'
+        remedy = f", or would fit with {self.smallest_change}" if self.smallest_change else ""
+        needed = format_size(self.needed_bytes[self.nearest])
+        return f'Nothing fits in {limit}. The nearest is "{self.nearest}", which needs {needed}{remedy}.'
 
 
 class Variant(NamedTuple):

@@ -41,8 +41,10 @@ class Recipe(NamedTuple):
             )
 
     def for_model(self, model: nn.Module) -> Recipe:
-        """An adapter's state is small in any format, so it gets the more accurate one."""
-        return self._replace(state="8bit") if trains_adapter(model) else self
+        """An adapter's state is small in any format, so it gets the more accurate one. Small gradients stay plain."""
+        has_large = any(x.requires_grad and x.numel() >= MIN_QUANTIZED_SIZE for x in model.parameters())
+        state = "8bit" if trains_adapter(model) else self.state
+        return self._replace(state=state, gradients=self.gradients if has_large else None)
 
     def weights_of(self, model: nn.Module) -> dict[str, nn.Parameter]:
         """Those to quantize. A model that is quantized already keeps its format.

@@ -97,8 +97,29 @@ def test_the_advice_is_the_safest_row_that_fits():
         assert (plan.recommended, plan.longest_sequence) == (name, 8)
         assert peaks[name] - plan.peak_bytes[name] > 1e9
         assert "lowbit.apply_recipe(trainer, " in str(plan).splitlines()[-1]
-    assert "Nothing fits in 1.0 GB" in (text := str(lowbit.plan(LLAMA, batch_size=4, memory="1009MB")))
-    assert "a smaller batch" in text
+
+
+@pytest.mark.parametrize(
+    ("options", "change", "advice"),
+    [
+        ({"activation_checkpointing": False}, {"activation_checkpointing": True}, "activation checkpointing"),
+        ({"batch_size": 4}, {"batch_size": 1, "accumulation_steps": 4}, "a batch of 1 in 4 micro-batches"),
+        ({}, {"sequence_length": 256}, "sequences of 256 tokens"),
+        ({"sequence_length": 8}, {"devices": 4}, "4 devices"),
+    ],
+)
+def test_when_nothing_fits_it_names_a_change_that_does(options, change, advice):
+    config = transformers.LlamaConfig(vocab_size=256, **SIZES | {"num_hidden_layers": 16 if "devices" in change else 4})
+    options = {"sequence_length": 1024, "trainer": "sft"} | options
+    nearest = lowbit.plan(config, **options).nearest
+    memory = lowbit.plan(config, **options | change).needed_bytes[nearest] + 50_000
+    found = lowbit.plan(config, memory=memory, **options)
+    assert (found.recommended, found.smallest_change) == (None, advice)
+    assert str(found).endswith(f"or would fit with {advice}.")
+
+
+def test_when_no_change_would_do_it_names_the_memory():
+    assert str(lowbit.plan(LLAMA, memory="1GB")).endswith("which needs 1.0 GB.")
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ It imports nothing heavy, and acts only once the process has imported transforme
 import contextlib
 import functools
 import importlib.util
+import inspect
 import os
 import sys
 from typing import Any
@@ -18,8 +19,9 @@ def _patch_trainer(module: Any) -> None:
     def initialise_quantized(self: Any, *args: Any, **kwargs: Any) -> None:
         from lowbit.integrations import launcher
 
-        launcher.prepare(args[0] if args else kwargs.get("model"))
-        initialise(self, *args, **kwargs)
+        given = inspect.signature(initialise).bind(self, *args, **kwargs).arguments
+        with launcher.building(self, given.get("train_dataset")):
+            initialise(self, *args, **kwargs)
 
     @functools.wraps(train)
     def train_with_recipe(self: Any, *args: Any, **kwargs: Any) -> Any:

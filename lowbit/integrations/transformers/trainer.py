@@ -43,7 +43,6 @@ def apply(trainer: Any, recipe: Recipe) -> None:
     if trl.is_trainer(trainer) and is_changed:
         trl.precompute_again(trainer, recipe.name)
     trl.serve_to_vllm(trainer)
-    recipe = recipe.for_model(model)
     _wrap(trainer, "call_model_init", functools.partial(_new_model, recipe))
     _wrap(trainer, "create_optimizer", functools.partial(_create_optimizer, recipe))
     _wrap(trainer, "save_model", checkpoints.save_model)
@@ -111,7 +110,7 @@ def _new_model(recipe: Recipe, trainer: Any, original: Callable[..., Any], *args
 def _create_optimizer(recipe: Recipe, trainer: Any, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     original(*args, **kwargs)
     own = unwrapped(trainer.optimizer)
-    if (converted := recipe.convert(own)) is not own:
+    if (converted := recipe.for_model(trainer.model).convert(own)) is not own:
         trainer.optimizer = converted
         if getattr(trainer.lr_scheduler, "optimizer", None) is own:
             trainer.lr_scheduler.optimizer = converted
@@ -132,8 +131,7 @@ class _RecipeCallback(LowbitCallback):
         # Under an adapter, stepping in backward would save next to nothing.
         needs_gradients = not self._has_own_loop or any(map(_reads_gradients, others))
         mode = "gradients" if trains_adapter(model) or needs_gradients else "auto"
-        has_large = any(x.requires_grad and x.numel() >= MIN_QUANTIZED_SIZE for x in model.parameters())
-        mode = mode if self._recipe.gradients and has_large else "plain"
+        mode = mode if self._recipe.for_model(model).gradients else "plain"
         for each in (each for each in others if isinstance(each, LowbitCallback)):
             mode, each.sets_up_gradients = mode if each.mode == "auto" else each.mode, False
             self.communicate = each.communicate

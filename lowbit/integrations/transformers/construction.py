@@ -1,0 +1,44 @@
+"""Quantizes a model and its reference while a Trainer is built, before it moves them to the device."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch import nn
+
+from lowbit.conversion import quantize_like_
+from lowbit.integrations.transformers import auto
+from lowbit.pretrained.methods import replaced
+from lowbit.recipes import AUTO, Recipe
+
+
+@contextmanager
+def quantizing_first(trainer: Any, recipe: Recipe, train_dataset: Any) -> Iterator[None]:
+    """Around `Trainer.__init__`. A subclass prepares its reference after that."""
+    move = trainer._move_model_to_device
+
+    def quantize(model: nn.Module, own: Recipe) -> bool:
+        own.check(model)
+        own.quantize_weights(model, weights := own.weights_of(model))
+        return bool(weights)
+
+    def quantize_and_move(model: nn.Module, *args: Any, **kwargs: Any) -> None:
+        if recipe is AUTO:
+            chosen = auto.saved_choice(trainer.args, trainer.args.resume_from_checkpoint)
+            chosen = chosen or auto.safest_that_fits(trainer, model, train_dataset)
+            vars(trainer)[auto.CHOSEN_EARLY] = chosen, quantize(model, chosen)
+        else:
+            quantize(model, recipe)
+        move(model, *args, **kwargs)
+
+    with replaced(trainer, "_move_model_to_device", quantize_and_move):
+        yield
+    quantize(trainer.model, recipe)  # if the Trainer has left it where it was
+    prepare = trainer.accelerator.prepare_model
+
+    def quantize_and_prepare(model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if model is getattr(trainer, "ref_model", None):
+            quantize_like_(model, trainer.model)
+        return prepare(model, *args, **kwargs)
+
+    trainer.accelerator.prepare_model = quantize_and_prepare
