@@ -20,6 +20,7 @@ from lowbit.optim.params import param_refs
 from lowbit.optim.state import masters
 from lowbit.optim.state.spec import MASTER
 from lowbit.optim.step.base import store_of
+from lowbit.tensor import QuantizedWeight
 
 Offsets = dict[str, tuple[int, ...] | None]  # where a rank's part of each tensor starts, if it has a part
 
@@ -140,7 +141,8 @@ class _Snapshot:
                 name += "#"
             self._names[part, id(tensor)] = name
             state = self._run.state_of(tensor)
-            is_exact = part == "model" and MASTER in state
+            # A quantized weight is stored with its master, since some formats' scales cannot be found again from it.
+            is_exact = part == "model" and MASTER in state and not isinstance(compat.local(tensor), QuantizedWeight)
             exact = functools.partial(masters.exact_shard, tensor, state)
             self.sources[name] = _Source(tensor, exact if is_exact else lambda: compat.local(tensor))
         return self._names[part, id(tensor)]

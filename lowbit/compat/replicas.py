@@ -1,4 +1,4 @@
-"""How `nn.DataParallel` and `ZeroRedundancyOptimizer` copy parameters. Neither has a hook for a tensor subclass."""
+"""How `nn.DataParallel`, DDP and `ZeroRedundancyOptimizer` copy parameters. None has a hook for a tensor subclass."""
 
 import functools
 import sys
@@ -28,24 +28,38 @@ def replicate_by_moving(cls: type) -> None:
     comm.broadcast_coalesced = broadcast_coalesced
 
 
-def broadcast_in_zero_as(optimizer: Any, cls: type, alias: Callable[[Any], Tensor]) -> None:
-    """After its step, `ZeroRedundancyOptimizer` broadcasts parameters. For those of this class, use an alias."""
+def broadcast_in_ddp_as(cls: type, parts_of: Callable[[Any], list[Tensor]]) -> None:
+    """DDP broadcasts the parameters when it starts. For each of this class, have it send these tensors in turn."""
+    if not (original := getattr(torch.distributed, "_broadcast_coalesced", None)):
+        return
+
+    def broadcast_coalesced(group: Any, tensors: list[Tensor], *args: Any, **kwargs: Any) -> None:
+        parts = [parts_of(each) if isinstance(each, cls) else [each] for each in tensors]
+        for chosen in filter(None, ([x for *first, _ in parts for x in first], [last for *_, last in parts])):
+            original(group, chosen, *args, **kwargs)
+
+    torch.distributed._broadcast_coalesced = broadcast_coalesced  # type: ignore[assignment]
+
+
+def broadcast_in_zero_as(optimizer: Any, cls: type, parts_of: Callable[[Any], list[Tensor]]) -> None:
+    """The same after each step, if this is a `ZeroRedundancyOptimizer`."""
     module = sys.modules.get("torch.distributed.optim.zero_redundancy_optimizer")
     if module and isinstance(optimizer, module.ZeroRedundancyOptimizer):
-        _override_broadcast(module.ZeroRedundancyOptimizer, cls, alias)
+        _override_broadcast(module.ZeroRedundancyOptimizer, cls, parts_of)
 
 
 @functools.cache
-def _override_broadcast(zero: Any, cls: type, alias: Callable[[Any], Tensor]) -> None:
+def _override_broadcast(zero: Any, cls: type, parts_of: Callable[[Any], list[Tensor]]) -> None:
     original = zero._broadcast_params_from_rank
 
     def broadcast_from(self: Any, rank: int) -> list[Any]:
-        params = [param for group in self._partition_parameters()[rank] for param in group["params"]]
+        params = [param.data for group in self._partition_parameters()[rank] for param in group["params"]]
         if not any(isinstance(param, cls) for param in params):
             return original(self, rank)
         # One by one even with `parameters_as_bucket_view`, since such a parameter cannot be a view of a bucket.
         source = torch.distributed.get_global_rank(self.process_group, rank)
-        tensors = (alias(param) if isinstance(param, cls) else param.data for param in params)
-        return [torch.distributed.broadcast(each, source, self.process_group, async_op=True) for each in tensors]
+        for part in (x for param in params for x in (parts_of(param) if isinstance(param, cls) else [param])):
+            torch.distributed.broadcast(part, source, self.process_group)
+        return []
 
     zero._broadcast_params_from_rank = broadcast_from

@@ -37,9 +37,9 @@ def adapt(model: nn.Module) -> None:
     _keep_footprint_true(model, is_quantized)
     _keep_config_true(model, is_quantized)
     save_pretrained.take_over(model, is_quantized)
+    for module in model.modules():
+        peft_merge.watch(module, is_quantized)
     if is_quantized:
-        for module in model.modules():
-            peft_merge.watch(module)
         _keep_trained_copies_plain(model)
         _unmap_plain_weights(model)
 

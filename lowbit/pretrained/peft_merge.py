@@ -5,9 +5,12 @@ Like any other write, a merge gives a frozen weight an FP32 master. So after eac
 
 import functools
 import sys
+import weakref
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from lowbit import compat
@@ -15,62 +18,99 @@ from lowbit.notices import warn_once
 from lowbit.tensor import QuantizedWeight, access
 
 _REWRITE_BASE = ("merge", "unmerge", "update_layer")  # the last runs PiSSA's start and the like
-_UNMERGED = "_lowbit_unmerged"  # on a merged layer, by name: the earlier weight, and the merged one's `_row_sums`
+_WATCH = "_lowbit_watch"  # an attribute of each such layer
 _wrapped: set[type] = set()
 
 
-def watch(layer: nn.Module) -> None:
-    """If it is one of PEFT's, wrap its class's methods. PEFT has no hook for them."""
-    base = getattr(sys.modules.get("peft.tuners.tuners_utils"), "BaseTunerLayer", ())
-    if isinstance(layer, base) and (cls := type(layer)) not in _wrapped:
-        _wrapped.add(cls)
-        for name in (each for each in _REWRITE_BASE if hasattr(cls, each)):
+@dataclass
+class _Merged:
+    """A weight into which one layer has merged, or several if it is tied."""
+
+    earlier: Tensor  # on the CPU
+    checksum: Tensor  # of the merged values. If anything else writes to them, `earlier` is of no use
+    layers: int = 0
+
+
+_merged: weakref.WeakValueDictionary[int, _Merged] = weakref.WeakValueDictionary()  # by the parameter's id
+
+
+class _Watch:
+    """Wraps a class's methods, also as a pickle of its layer is opened. PEFT has no hook for them."""
+
+    def __init__(self, cls: type, merged: dict[str, _Merged]) -> None:
+        self.cls, self.merged = cls, merged
+        for name in (each for each in _REWRITE_BASE if hasattr(cls, each) and cls not in _wrapped):
             setattr(cls, name, _keeping_base_small(getattr(cls, name)))
+        _wrapped.add(cls)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickles of whole models name this class, and `_Merged`."""
+        return _Watch, (self.cls, self.merged)
+
+
+def watch(layer: nn.Module, is_quantized: bool = True) -> None:
+    """It ignores any layer that is not PEFT's."""
+    if not is_quantized:
+        vars(layer).pop(_WATCH, None)
+    elif isinstance(layer, getattr(sys.modules.get("peft.tuners.tuners_utils"), "BaseTunerLayer", ())):
+        vars(layer).setdefault(_WATCH, _Watch(type(layer), {}))
 
 
 def _keeping_base_small(method: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(method)
     def wrapper(layer: Any, *args: Any, **kwargs: Any) -> Any:
-        before = {name: x.clone() for name, x in _base_weights(layer).items() if access.master_of(x) is None}
-        was_merged, kept = layer.merged, vars(layer).get(_UNMERGED, {})
-        # Something else may have written to a merged weight. Then the earlier one is of no use.
-        unmerged = {
-            name: x for name, (x, sums) in kept.items() if name in before and _row_sums(before[name]).equal(sums)
-        }
-        result = method(layer, *args, **kwargs)
-        vars(layer).pop(_UNMERGED, None)
-        for name, weight in ((name, x) for name, x in _base_weights(layer).items() if name in before):
-            if name in unmerged and not layer.merged:
-                access.take_master(weight)
-                weight.copy_(unmerged[name])
-            elif access.master_of(weight) is not None:
-                _round_again(weight, before[name])
-            if layer.merged and (name in unmerged or not was_merged):
-                earlier = unmerged.get(name, before[name]).cpu()
-                vars(layer).setdefault(_UNMERGED, {})[name] = earlier, _row_sums(weight)
+        if not (own := vars(layer).pop(_WATCH, None)):  # or it is a call from another of these methods
+            return method(layer, *args, **kwargs)
+        try:
+            weights, was_merged = _base_weights(layer), layer.merged
+            before = {name: _shard(param).clone() for name, param in weights.items()}
+            result = method(layer, *args, **kwargs)
+        finally:
+            vars(layer)[_WATCH] = own
+        for name, param in ((name, x) for name, x in _base_weights(layer).items() if name in before):
+            record = own.merged.pop(name, None) if was_merged else _merged.get(id(param))
+            if record is None or not record.checksum.equal(_checksum(before[name])):
+                record = _Merged(before[name].cpu(), torch.empty(0)) if layer.merged and not was_merged else None
+            _settle(_shard(param), before[name], record, layer.merged - was_merged)
+            if record and layer.merged:
+                own.merged[name] = _merged[id(param)] = record
         return result
 
     return wrapper
 
 
-def _base_weights(layer: Any) -> dict[str, QuantizedWeight]:
-    shards = {name: compat.local(x.detach()) for name, x in layer.get_base_layer().named_parameters(recurse=False)}
-    return {name: x for name, x in shards.items() if isinstance(x, QuantizedWeight) and not x.is_meta}
+def _settle(weight: QuantizedWeight, before: QuantizedWeight, record: _Merged | None, more_layers: int) -> None:
+    if record:
+        record.layers += more_layers
+    if record and not record.layers:
+        if access.master_of(record.earlier) is None:
+            access.take_master(weight)
+        weight.copy_(record.earlier)
+    elif access.master_of(weight) is not None and not _checksum(weight).equal(_checksum(before)):
+        warn_once(
+            "lowbit rounds quantized weights again when an adapter is merged into them, which adds noise. Use "
+            "lowbit.merge_adapter, call lowbit.dequantize_(model) first, or keep the adapter apart."
+        )
+        if access.master_of(before) is None:  # stochastically, since rounding to nearest would erase the adapter
+            values = access.take_master(weight)
+            weight.copy_(before)
+            access.round_into(weight, values)
+    if record:
+        record.checksum = _checksum(weight)
 
 
-def _row_sums(weight: Any) -> Tensor:
-    return access.exact_values(weight).sum(-1).cpu()
+def _base_weights(layer: Any) -> dict[str, nn.Parameter]:
+    params = layer.get_base_layer().named_parameters(recurse=False)
+    return {name: x for name, x in params if isinstance(compat.local(x), QuantizedWeight) and not x.is_meta}
 
 
-def _round_again(weight: QuantizedWeight, before: Tensor) -> None:
-    """Stochastically, since rounding to nearest would erase the adapter."""
-    warn_once(
-        "lowbit rounds quantized weights again when an adapter is merged into them, which adds noise. Use "
-        "lowbit.merge_adapter, call lowbit.dequantize_(model) first, or keep the adapter apart."
-    )
-    values = access.take_master(weight)
-    weight.copy_(before)
-    access.round_into(weight, values)
+def _shard(param: Tensor) -> Any:
+    return compat.local(param.detach())
+
+
+def _checksum(weight: QuantizedWeight) -> Tensor:
+    """Sums of integers, which are the same on any device."""
+    return access.exact_values(weight).float().view(torch.int32).sum(-1).cpu()
 
 
 def _on_new_child(parent: nn.Module, name: str, child: nn.Module | None) -> None:

@@ -32,7 +32,7 @@ def watch_optimizers() -> None:
 
     @compat.outside_compile
     def before_any_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-        compat.broadcast_in_zero_as(optimizer, CLASSES["weight"], _in_fp32)
+        compat.broadcast_in_zero_as(optimizer, CLASSES["weight"], parts_of_replica)
         for group in (each for each in optimizer.param_groups if not each.get("master_weight_bits")):
             with compat.without_subclass_functions():
                 for param in group["params"]:
@@ -41,9 +41,13 @@ def watch_optimizers() -> None:
     register_optimizer_step_pre_hook(before_any_step)
 
 
-def _in_fp32(weight: Any) -> Tensor:
-    """An alias, which a collective sends with all of its exact value."""
-    return type(weight)(weight._payload, weight.shape, torch.float32, weight.stride(), weight.storage_offset())
+def parts_of_replica(weight: Any) -> list[Tensor]:
+    """What to broadcast, in turn: scales that cannot be found again from the values, and then those, in FP32."""
+    packed, exact = (
+        weight._payload.packed,
+        type(weight)(weight._payload, weight.shape, torch.float32, weight.stride(), weight.storage_offset()),
+    )
+    return [*(each.view(torch.uint8) for each in packed.buffers if packed.encoding.codec.keeps_scales), exact]
 
 
 def before_step(param: Tensor) -> None:
@@ -62,7 +66,10 @@ def before_update(payload: Payload) -> None:
 
 def update(payload: Payload, region: Region, values: Tensor, stochastic: bool, is_copy: bool = False) -> None:
     """For arithmetic in place, and with `is_copy` for `copy_`, which must not round what it can hold."""
-    if payload.master is not None or values.is_meta or payload.packed.codes.is_meta:
+    is_meta = values.is_meta or payload.packed.codes.is_meta
+    if payload.packed.encoding.codec.keeps_scales and not is_meta and (is_copy or not payload.has_had_gradient):
+        _forget_wide_scales(payload, region, values)
+    if payload.master is not None or is_meta:
         payload.write(region, values, stochastic=False)
     elif payload.has_had_gradient or payload.is_captured:
         tried = _roundings(payload, region, values, [payload.residual_bits]) if is_copy else []
@@ -75,6 +82,13 @@ def update(payload: Payload, region: Region, values: Tensor, stochastic: bool, i
     else:
         payload.start_master(torch.float32, values.device)
         payload.write(region, values, stochastic=False)
+
+
+def _forget_wide_scales(payload: Payload, region: Region, values: Tensor) -> None:
+    """Such a format keeps its scales. Values of less than half the size would use too few of the levels."""
+    held = decode(payload.packed.region(region), torch.float32)
+    if held.numel() and all(2 * values.norm(p).item() < held.norm(p).item() for p in (2, torch.inf)):
+        payload.forget_scales(region)
 
 
 def load(payload: Payload, region: Region, values: Tensor) -> None:

@@ -64,7 +64,8 @@ def test_weights_with_masters_are_stored_once(tmp_path):
     model(torch.ones(1024)).sum().backward()
     optimizer.step()
     save_checkpoint(tmp_path, model, optimizer)
-    assert data_file(tmp_path).stat().st_size / model.weight.numel() == pytest.approx(4 + 2 + 12 / 256, abs=1e-3)
+    master, served, state = 4, 1 + 4 / 128, 2 + 12 / 256
+    assert data_file(tmp_path).stat().st_size / model.weight.numel() == pytest.approx(master + served + state, abs=1e-3)
 
 
 def test_extra_several_optimizers_and_module_state(tmp_path):

@@ -19,6 +19,7 @@ from distributed.common import (
     through_lowbit,
 )
 from helpers import assert_same
+from torch import nn
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 
@@ -57,6 +58,23 @@ def ddp_replicas_stay_equal(_, recipe, kind):
     before = copy.deepcopy(model.state_dict())
     DistributedDataParallel(model)  # as on a resume
     assert_same(model.state_dict(), before)
+
+
+@scenario(["int4", "nvfp4", "q4_0", "q4_k"], [None, 32], worlds=[2])
+def replicas_get_scales_that_have_grown(_, format, bits):
+    def assert_equal():
+        assert_equal_on_all_ranks({"served": model.weight.dequantize(), "exact": model.weight + 0})
+
+    torch.manual_seed(dist.get_rank())
+    model = lowbit.quantize_(nn.Linear(256, 64), format, preserve_init=bool(bits))
+    wrapped = DistributedDataParallel(model)
+    assert_equal()
+    optimizer = ZeroRedundancyOptimizer(model.parameters(), AdamW8bit, lr=3e-3, master_weight_bits=bits)
+    for _ in range(6):
+        (wrapped(torch.randn(8, 256)) - 1).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        assert_equal()
 
 
 @scenario(worlds=[2])

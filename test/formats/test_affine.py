@@ -57,6 +57,29 @@ def test_a_step_keeps_scales_that_fit_and_grows_the_others(kind):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.filterwarnings("ignore:lowbit's master weights start")
+def test_masters_follow_plain_adamw_while_scales_grow(kind):
+    generator = torch.Generator().manual_seed(0)
+    weight = nn.Parameter(lowbit.quantize(torch.randn(SHAPE, generator=generator), kind.lower()))
+    optimizer = lowbit.optim.AdamW8bit([weight], lr=0, min_8bit_size=10**6, master_weight_bits=32)
+    weight.grad = torch.zeros(SHAPE)
+    optimizer.step()  # the master starts at random within each level
+    plain, scales = nn.Parameter(access.exact_values(weight)), weight.scales.clone()
+    stock = torch.optim.AdamW([plain], lr=0)
+    plain.grad = torch.zeros(SHAPE)
+    stock.step()
+    drift = torch.randn(SHAPE, generator=generator)
+    for step in range(40):
+        weight.grad = plain.grad = drift + torch.randn(SHAPE, generator=generator)
+        for each in (optimizer, stock):
+            each.param_groups[0] |= {"lr": 0.1 if step % 4 else 1e-3, "weight_decay": 0}
+            each.step()
+        torch.testing.assert_close(access.exact_values(weight), plain.detach(), rtol=1e-5, atol=1e-5)
+    assert not weight.scales.equal(scales)
+    assert_same(as_gguf_reads(weight, kind), weight.dequantize())
+
+
+@pytest.mark.parametrize("kind", KINDS)
 def test_a_merge_keeps_the_updates_effect(kind):
     weight, inputs = weight_of(kind)[0], torch.randn(32, SHAPE[1])
     start = weight.dequantize()

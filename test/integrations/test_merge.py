@@ -1,11 +1,13 @@
 """`merge_adapter`, against the outputs of the model with its adapter."""
 
 import copy
+import subprocess
+import sys
 import warnings
 
 import pytest
 import torch
-from helpers import assert_same, relative_error
+from helpers import ROOT, assert_same, relative_error
 from pretrained_models import TOKENS, logits, new_model
 
 import lowbit
@@ -81,6 +83,37 @@ def test_unmerging_keeps_what_was_written_to_the_merged_weight():
     layer.base_layer.load_state_dict({"weight": written})
     model.unmerge_adapter()
     assert relative_error(layer.base_layer.weight + layer.get_delta_weight("default"), written) < 2e-3
+
+
+def served_weights(model):
+    return [each.dequantize(torch.float32) for each in model.parameters() if isinstance(each, lowbit.QuantizedWeight)]
+
+
+@pytest.mark.filterwarnings("ignore:lowbit rounds quantized weights again", "ignore:.*tie")
+@pytest.mark.parametrize("case", ["tied", "masters", "cast", "copied"])
+def test_unmerging_is_exact_in_unusual_cases(case):
+    model = new_model(dtype=torch.bfloat16)
+    model.lm_head.weight = model.model.embed_tokens.weight
+    is_chosen = lambda module, _: isinstance(module, torch.nn.Linear | torch.nn.Embedding)  # noqa: E731
+    lowbit.quantize_(model, "nf4", is_chosen, preserve_init=case == "masters")
+    targets = ["embed_tokens", "lm_head"] if case == "tied" else ["up_proj"]
+    model = peft.get_peft_model(model, peft.LoraConfig(target_modules=targets, init_lora_weights=False))
+    before = served_weights(model)
+    model.merge_adapter()
+    model = model.double() if case == "cast" else copy.deepcopy(model) if case == "copied" else model
+    model.unmerge_adapter()
+    assert_same(served_weights(model), before)
+
+
+@pytest.mark.filterwarnings("ignore:lowbit rounds quantized weights again")
+def test_a_model_that_was_pickled_merged_unmerges_in_another_process(tmp_path):
+    before = served_weights(model := with_random_adapter("nf4"))
+    model.merge_adapter()
+    torch.save(model, path := tmp_path / "model.pt")
+    code = "import sys, torch; _, x = sys.argv; m = torch.load(x, weights_only=False)\n"
+    code += "m.unmerge_adapter(); torch.save(m, x)"
+    subprocess.run([sys.executable, "-c", code, path], check=True, cwd=ROOT)
+    assert_same(served_weights(torch.load(path, weights_only=False)), before)
 
 
 def test_pissa_takes_its_share_out_of_a_base_that_stays_small():

@@ -9,10 +9,12 @@ from helpers import PUBLISHED_FORMATS, WEIGHT_FORMATS, assert_same, exact, relat
 from torch import nn
 
 import lowbit
+from lowbit.formats.affine import GGUF_FORMATS
 
 SHAPE, RATE = (64, 256), 2e-5  # a step is about a hundredth of the gap between two of FP8's levels
 SIGN = torch.randn(SHAPE, generator=torch.Generator().manual_seed(0)).sign()
 MASK = torch.rand(SHAPE, generator=torch.Generator().manual_seed(1)) < 0.9
+ALL_FORMATS = [*WEIGHT_FORMATS, *PUBLISHED_FORMATS, *GGUF_FORMATS]
 
 
 class Run:
@@ -142,7 +144,7 @@ def test_each_action_after_every_step(name, arguments):
     assert distance < 1
 
 
-@pytest.mark.parametrize("format", WEIGHT_FORMATS + PUBLISHED_FORMATS)
+@pytest.mark.parametrize("format", ALL_FORMATS)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("optimizer", ["lowbit", "masters", "stock"])
 def test_random_sequences_of_actions(format, dtype, optimizer):
@@ -202,3 +204,35 @@ def test_dequantizing_gives_the_exact_or_the_served_values(optimizer, is_exact):
     assert not known.equal(served)
     lowbit.dequantize_(run.layer, **({} if is_exact else {"exact": False}))
     assert_same(run.weight.detach(), known if is_exact else served)
+
+
+def with_grown_scales(format, optimizer):
+    run = Run(format, optimizer=optimizer)
+    for rate in (0.01, RATE):
+        run.optimizer.param_groups[0]["lr"] = rate
+        run.step(3)
+    return run
+
+
+@pytest.mark.parametrize("format", ALL_FORMATS)
+def test_a_checkpoint_with_masters_keeps_scales_that_have_grown(format, tmp_path):
+    run, resumed, alone = with_grown_scales(format, "masters"), Run(format, optimizer="masters"), Run(format)
+    lowbit.save_checkpoint(tmp_path, run.layer, run.optimizer)
+    lowbit.load_checkpoint(tmp_path, resumed.layer, resumed.optimizer)
+    lowbit.load_checkpoint(tmp_path, alone.layer)
+    for other, steps in ((alone, 0), (resumed, 0), (resumed, 4)):
+        run.step(steps), other.step(steps)
+        assert_same(*([each.weight.dequantize(), exact(each.weight)] for each in (run, other)))
+
+
+@pytest.mark.parametrize("format", ALL_FORMATS)
+@pytest.mark.parametrize("optimizer", [None, "lowbit", "masters"])
+@pytest.mark.parametrize("size", [1e-3, 3])
+@torch.no_grad()
+def test_values_of_another_size_are_served_as_well_as_in_a_new_weight(format, optimizer, size):
+    run = with_grown_scales(format, optimizer) if optimizer else Run(format)
+    values = torch.randn(SHAPE, generator=torch.Generator().manual_seed(2)) * size
+    run.weight.copy_(values)
+    errors = (relative_error(each.dequantize(), values) for each in (run.weight, lowbit.quantize(values, format)))
+    assert next(errors) < 1.5 * next(errors)  # stochastic rounding of int12 has √2 times the error
+    assert optimizer == "lowbit" or exact(run.weight).equal(values)

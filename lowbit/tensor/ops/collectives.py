@@ -11,6 +11,7 @@ from lowbit.notices import warn_once
 from lowbit.tensor.ops import views
 from lowbit.tensor.quantized import QuantizedTensor, plain, widened
 from lowbit.tensor.weight import QuantizedWeight
+from lowbit.tensor.writes import parts_of_replica
 
 
 def communicate(op: compat.Op, first: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -57,6 +58,7 @@ def _refuse_flattening() -> NoReturn:
 
 compat.on_fsdp1_inspection(QuantizedTensor, _refuse_flattening)
 compat.override_flattening(_flatten)
+compat.broadcast_in_ddp_as(QuantizedWeight, parts_of_replica)
 compat.replicate_by_moving(QuantizedTensor)
 
 HANDLERS: dict[compat.Op, Callable[..., Any]] = {torch.ops.aten.split.Tensor: split}
