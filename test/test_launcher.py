@@ -47,7 +47,9 @@ def test_a_script_without_a_trainer_fails_and_says_why(tmp_path):
     assert (failed.returncode, failed.stderr.splitlines()[-1]) == (1, "KeyError: 'own'")
 
 
-@pytest.mark.parametrize("words", [["absent.py"], ["-m", "absent"], ["python"]])
+@pytest.mark.parametrize(
+    "words", [["absent.py"], ["-m", "absent"], ["-m", "json.absent"], ["-m", "this.x"], ["-m", "email"], ["python"]]
+)
 def test_a_missing_program_is_named(words, tmp_path):
     result = run(tmp_path, "", *words)
     assert result.returncode == 2
@@ -134,6 +136,27 @@ def test_under_auto_no_model_reaches_the_device_plain_and_a_resume_keeps_the_cho
     """
     result = run(tmp_path, code, launcher=[*RUN[:-1], "auto"])
     assert result.returncode == 0, result.stderr
+
+
+def test_a_rounded_reference_has_a_cache_of_its_own_and_a_late_freeze_is_refused(tmp_path):
+    pytest.importorskip("trl")
+    code = """if True:
+        import datasets, math, os, pytest, trl
+        from tiny_trainer import TEXTS, llama, tokenizer, trainer_for
+
+        if not os.path.exists("data"):  # TRL caches beside it
+            rows = [{"prompt": "1 2", "chosen": " " + TEXTS[0], "rejected": " " + TEXTS[20]}] * 2
+            datasets.Dataset.from_list(rows).save_to_disk("data")
+        options = {"max_steps": 1, "use_cpu": True, "bf16": False, "report_to": [], "precompute_ref_log_probs": True}
+        parts = {"train_dataset": datasets.load_from_disk("data"), "processing_class": tokenizer()}
+        trainer = trl.DPOTrainer(llama(), llama(), trl.DPOConfig("out", **options), **parts)
+        assert trainer.train().training_loss == pytest.approx(math.log(2), abs=1e-5)
+        if "LOWBIT_RUN_RECIPE" in os.environ:
+            (trainer := trainer_for(llama(), "out")).model.lm_head.requires_grad_(False)
+            pytest.raises(RuntimeError, trainer.train).match("Freeze it before")
+    """
+    for launcher in ([*RUN[:-1], "offload"], [sys.executable]):
+        assert (result := run(tmp_path, code, launcher=launcher)).returncode == 0, result.stderr
 
 
 def test_under_fsdp2(tmp_path):

@@ -1,7 +1,8 @@
 """The loss of each recipe as it runs: in a `Trainer`, with its clipping, on Pythia-14M in BF16.
 
 The text and the figure are those of `finetune`. The baseline computes in BF16 too, from FP32 weights under FP32 AdamW.
-A run takes about a minute on one core.
+A run takes about a minute on one core. `--clipping` compares the two kinds of clipping alone, in FP32 and on many
+seeds, since in BF16 chance moves a run by more than 1%.
 """
 
 import argparse
@@ -28,6 +29,7 @@ from lowbit.recipes import RECIPES
 
 BASELINE, STOCK, ORDINARY_CLIPPING = "FP32 weights", "stock BF16", "smallest, ordinary clipping"
 ROWS = [BASELINE, STOCK, *RECIPES, ORDINARY_CLIPPING]
+CLIPPING = [ORDINARY_CLIPPING, "smallest"], torch.float32, 16  # the rows, the dtype and the number of seeds
 RATE, ADAPTER_RATE = 2e-5, 2e-4  # TRL's, for all weights and for LoRA
 
 
@@ -36,8 +38,8 @@ class UsedAsBF16(nn.Module):
         return stored.bfloat16()
 
 
-def model_for(row: str) -> Any:
-    model = finetune.build(finetune.Recipe(), seed=0).model.bfloat16()
+def model_for(row: str, dtype: torch.dtype) -> Any:
+    model = finetune.build(finetune.Recipe(), seed=0).model.to(dtype)
     if row == BASELINE:
         for layer in list(model.float().modules()):
             for name, _ in list(layer.named_parameters(recurse=False)):
@@ -45,7 +47,7 @@ def model_for(row: str) -> Any:
     return peft.get_peft_model(model, peft.LoraConfig(r=16, target_modules="all-linear")) if row == "qlora" else model
 
 
-def train(row: str, seed: int) -> float:
+def train(row: str, dtype: torch.dtype, seed: int) -> float:
     """The mean loss of the last steps."""
     torch.set_num_threads(1)  # the last digits depend on the thread count
     bf16_products.install()
@@ -67,7 +69,7 @@ def train(row: str, seed: int) -> float:
             disable_tqdm=True,
         )
         callbacks = [LowbitCallback("gradients")] if row == ORDINARY_CLIPPING else []
-        trainer = transformers.Trainer(model_for(row), args, train_dataset=data, callbacks=callbacks)
+        trainer = transformers.Trainer(model_for(row, dtype), args, train_dataset=data, callbacks=callbacks)
         trainer.remove_callback(transformers.PrinterCallback)
         if row not in (BASELINE, STOCK):
             lowbit.apply_recipe(trainer, "smallest" if row == ORDINARY_CLIPPING else row)
@@ -77,23 +79,21 @@ def train(row: str, seed: int) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=ROWS, metavar="ROW", default=ROWS)
-    parser.add_argument("--seeds", type=int, default=finetune.SEEDS)
+    parser.add_argument("--clipping", action="store_true")
     parser.add_argument("--processes", type=int)
     arguments = parser.parse_args()
     pool = ProcessPoolExecutor(arguments.processes, mp_context=multiprocessing.get_context("spawn"))
-    seeds = range(arguments.seeds)
-    runs = {row: pool.map(functools.partial(train, row), seeds) for row in dict.fromkeys([BASELINE, *arguments.only])}
-    baseline = list(runs.pop(BASELINE))
+    rows, dtype, seeds = CLIPPING if arguments.clipping else (ROWS, torch.bfloat16, finetune.SEEDS)
+    runs = {row: pool.map(functools.partial(train, row, dtype), range(seeds)) for row in rows}
+    baseline = list(runs.pop(rows[0]))
 
     def cells(row: str) -> list[str]:
-        losses = list(runs[row])
-        percents = [100 * (own / other - 1) for own, other in zip(losses, baseline)]
-        by_seed = ", ".join(f"{each:+.2f}%" for each in percents)
-        return [row, f"{statistics.mean(losses):.4f}", f"{statistics.mean(percents):+.2f}%", by_seed]
+        percents = [100 * (own / other - 1) for own, other in zip(runs[row], baseline)]
+        mean, error = statistics.mean(percents), statistics.stdev(percents) / seeds**0.5
+        return [row, f"{mean:+.2f}%", f"{error:.2f}%", f"{min(percents):+.2f}% to {max(percents):+.2f}%"]
 
-    title = f"Loss over that with FP32 weights, which is {statistics.mean(baseline):.4f}"
-    print_table(title, ["Recipe", "Loss", "Mean gap", "By seed"], map(cells, runs))
+    title = f"Loss over that of {rows[0]!r}, which is {statistics.mean(baseline):.4f}, on {seeds} paired seeds"
+    print_table(title, ["Recipe", "Mean", "Its standard error", "Range"], map(cells, runs))
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import argparse
 import gc
 import json
+import re
 
 import lowbit
 
@@ -25,9 +26,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    if arguments.model is None and len(arguments.memory or ()) < 2:
+    words = arguments.memory or []  # a size may be two words, so --memory takes all that follow it
+    if arguments.model is None and len(words) > 1 and not re.fullmatch("[kmgt]i?b?", words[-1], re.IGNORECASE):
+        arguments.model = words.pop()
+    if not arguments.model:
         arguments.parser.error("name the model")
-    arguments.model = arguments.model or arguments.memory.pop()  # a size may be two words, so --memory takes all
     gc.disable()  # collecting among so many imports takes seconds, and frees little
     try:
         plan = lowbit.plan(
@@ -43,7 +46,9 @@ def main(arguments: argparse.Namespace) -> int:
             trainer=arguments.trainer,
         )
     except Exception as error:  # transformers has errors of its own for a bad config
-        arguments.parser.exit(2, f"lowbit plan: {error}\n")
+        is_plain = isinstance(error, ValueError | OSError | ImportError)
+        cause = error if is_plain else f"no model can be built from this config ({error!r}). Check its values."
+        arguments.parser.exit(2, f"lowbit plan: {cause}\n")
     finally:
         gc.freeze()
         gc.enable()

@@ -30,8 +30,16 @@ def main() -> None:
 
 def _run_module(name: str) -> Any:
     sys.path.insert(0, os.getcwd())
-    if name.startswith(".") or not importlib.util.find_spec(name.partition(".")[0]):
-        return _refuse(f"there is no module named {name!r}.")
+    parts, spec = name.split("."), None
+    for own in (".".join(parts[: count + 1]) for count in range(len(parts))):
+        if (
+            not all(parts)
+            or (spec and not spec.submodule_search_locations)
+            or not (spec := importlib.util.find_spec(own))
+        ):
+            return _refuse(f"there is no module named {name!r}.")
+    if spec and spec.submodule_search_locations and not importlib.util.find_spec(f"{name}.__main__"):
+        return _refuse(f"the package named {name!r} has no __main__ to run.")
     runpy.run_module(name, run_name="__main__", alter_sys=True)
     return None
 

@@ -34,6 +34,11 @@ def require_library(name: str, purpose: str) -> None:
         raise ImportError(f'For {purpose} lowbit needs {name}{wanted}, not {found}. Run: pip install "{name}{wanted}"')
 
 
+def name_in_base(name: str) -> str:
+    """A parameter's name as it would be without PEFT's wrappers."""
+    return name.removeprefix("base_model.model.").replace(".base_layer", "")
+
+
 def output_embeddings(module: nn.Module) -> Any:
     """The head of a model of transformers, if it has one."""
     find = getattr(type(module), "get_output_embeddings", None)

@@ -136,7 +136,7 @@ class AffineCodec(Codec):
             new = new._replace(block_offsets=own, super_offsets=shared)
             wanted = highest(value + self._offset(new)) * (1 / high)
             # Under a smaller scale, a value just below the offset would no longer fit.
-            wanted = where(is_outgrown, wanted, maximum(wanted, self._scale(old)))
+            wanted = where(~is_outgrown & (self._scale(old) > wanted), self._scale(old), wanted)
         else:  # there are more levels below zero, so the larger extreme goes there
             size = maximum(maximum(above, below) * (1 / -low), minimum(above, below) * (1 / high))
             wanted = where(above > below, -size, size)

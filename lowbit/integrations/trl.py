@@ -1,4 +1,4 @@
-"""What a recipe changes in TRL's trainers: the chunked loss, precomputed log-probabilities and vLLM's weights."""
+"""What a recipe changes in TRL's trainers: the chunked loss and vLLM's weights."""
 
 import inspect
 import sys
@@ -33,30 +33,6 @@ def kind_of(trainer: Any) -> str | None:
         "RLOOTrainer": "grpo",
     }
     return next((kind for name, kind in kinds.items() if name in names), None)
-
-
-def precompute_again(trainer: Any, recipe: str) -> None:
-    """DPO and KTO have taken the reference's log-probabilities from weights that have since been rounded."""
-    args = trainer.args
-    if not getattr(args, "precompute_ref_log_probs", False):
-        return
-    if not hasattr(trainer, "_precompute_model_hash"):
-        raise RuntimeError(
-            "This release of TRL cannot compute the reference's log-probabilities again for the rounded weights. "
-            "Call lowbit.quantize_ before you build the trainer, or set precompute_ref_log_probs=False."
-        )
-    trainer._precompute_model_hash += f"-lowbit-{recipe}"  # it names TRL's cache
-
-    def again(data: Any, name: str, batch_size: int) -> Any:
-        if data is None or isinstance(data, dict):
-            return data and {key: again(each, key, batch_size) for key, each in data.items()}
-        stale = [column for column in data.column_names if column.startswith("ref_") and column.endswith("logps")]
-        return trainer._precompute_ref_logps(
-            data.remove_columns(stale), name, args.precompute_ref_batch_size or batch_size
-        )
-
-    trainer.train_dataset = again(trainer.train_dataset, "train", args.per_device_train_batch_size)
-    trainer.eval_dataset = again(trainer.eval_dataset, "eval", args.per_device_eval_batch_size)
 
 
 def serve_to_vllm(trainer: Any) -> None:

@@ -75,8 +75,9 @@ def dequantize_weights(model: nn.Module, exact: bool = True) -> None:
 
 def quantize_weights_like(model: nn.Module, other: nn.Module) -> bool:
     """Give each plain weight the format of the one with its name in `other`. Returns whether there was any."""
-    theirs = {name: x for name, x in other.named_parameters() if isinstance(x, QuantizedWeight)}
+    found = {compat.name_in_base(name): x for name, x in other.named_parameters() if isinstance(x, QuantizedWeight)}
     plain = {name: x for name, x in model.named_parameters() if type(x) is nn.Parameter and x.is_floating_point()}
+    theirs = {name: found[key] for name in plain if (key := compat.name_in_base(name)) in found}
     weights = {name: x for name, x in plain.items() if name in theirs and theirs[name].shape == x.shape}
     _replace(model, weights, lambda name, x: access.in_format_of(theirs[name], x), {})
     return bool(weights)

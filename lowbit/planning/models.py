@@ -112,7 +112,9 @@ def plan(
     found = Plan(description, settings, limit, rows, lines, failures[0] if failures else None)
     if limit is None or failures or found.recommended:
         return found
-    return replace(found, smallest_change=_change_to_fit(found.nearest, variants[found.nearest].model, settings, limit))
+    names = sorted(lines, key=found.peak_bytes.__getitem__)
+    changes = ((name, x) for name in names if (x := _change_to_fit(name, variants[name].model, settings, limit)))
+    return replace(found, smallest_change=next(changes, None))
 
 
 def _change_to_fit(name: str, model: nn.Module, settings: Settings, limit: int) -> str | None:

@@ -33,7 +33,7 @@ class Settings:
 
 @dataclass(frozen=True)
 class Row:
-    """Bytes on each device. The last three are those of a model that could be traced, and otherwise 0, 0 and a sum."""
+    """Bytes on each device. Without a trace, the activations and the transient are 0, and the peak is a sum."""
 
     weights: int  # with a reference model
     gradients: int
@@ -42,6 +42,7 @@ class Row:
     activations: int
     transient: int
     peak: int
+    rollouts: int = 0  # their keys and values, which are gone before backward
 
     @property
     def needed(self) -> int:
@@ -59,7 +60,7 @@ class Plan:
     rows: dict[str, Row]
     lines: dict[str, str]  # that apply each of lowbit's rows, from the safest down
     why_untraced: str | None = None
-    smallest_change: str | None = None  # with which the row `nearest` would fit, if none does
+    smallest_change: tuple[str, str] | None = None  # if nothing fits: a row, and the change with which it would
 
     @property
     def peak_bytes(self) -> dict[str, int]:
@@ -76,7 +77,7 @@ class Plan:
         if not (name := self.recommended) or self.memory is None:
             return None
         row, spare = self.rows[name], (self.memory - self.needed_bytes[name]) / (1 + _FRAGMENTATION)
-        return int(self.settings.sequence_length * (1 + spare / max(row.activations + row.transient, 1)))
+        return int(self.settings.sequence_length * (1 + spare / max(row.activations + row.transient, row.rollouts, 1)))
 
     @property
     def fits(self) -> dict[str, bool | None]:
@@ -137,9 +138,9 @@ class Plan:
             return f'The safest that fits in {limit} is "{name}", with {spare}:\n    {self.lines[name]}'
         if None in self.fits.values():
             return f"Whether a row fits in {limit} depends on its activations."
-        remedy = f", or would fit with {self.smallest_change}" if self.smallest_change else ""
+        remedy = ' "{}" would fit with {}.'.format(*self.smallest_change) if self.smallest_change else ""
         needed = format_size(self.needed_bytes[self.nearest])
-        return f'Nothing fits in {limit}. The nearest is "{self.nearest}", which needs {needed}{remedy}.'
+        return f'Nothing fits in {limit}. The nearest is "{self.nearest}", which needs {needed}.{remedy}'
 
 
 class Variant(NamedTuple):
@@ -165,7 +166,8 @@ def _with_trainer(row: Row, name: str, model: Any, settings: Settings) -> Row:
     if name == "stock" and settings.chunked_loss and head is not None:
         peak += 8 * head.weight.numel()  # TRL's own loss sums the head's gradient in FP32, and copies it
     if settings.trainer == "grpo" and hasattr(model, "config"):
-        peak = max(peak, row.weights + row.state + _rollout_bytes(model.config.get_text_config(), settings))
+        row = replace(row, rollouts=_rollout_bytes(model.config.get_text_config(), settings))
+        peak = max(peak, row.weights + row.state + row.rollouts)
     return replace(row, weights=row.weights + reference, peak=peak + reference)
 
 

@@ -39,6 +39,12 @@ class Recipe(NamedTuple):
                 f'"{self.name}" trains an adapter, and this model has none. Before you build the trainer, add: '
                 'model = peft.get_peft_model(model, peft.LoraConfig(r=16, target_modules="all-linear"))'
             )
+        is_packed = any(x.element_size() == 1 or not x.is_floating_point() for x in model.parameters())
+        if is_packed and hasattr(model, "hf_quantizer") and not trains_adapter(model):
+            raise ValueError(
+                "Another library holds this model's quantized weights, so they would not train. Load it with "
+                "model = lowbit.load_pretrained(name), and give the trainer that model."
+            )
 
     def for_model(self, model: nn.Module) -> Recipe:
         """An adapter's state is small in any format, so it gets the more accurate one. Small gradients stay plain."""

@@ -126,3 +126,20 @@ def blocks_that_run_down_the_columns_are_not_cut(path):
     dist.barrier()
     with pytest.raises(NotImplementedError, match="Train it unsharded"):
         lowbit.load_pretrained(path, "int4", mesh=line())
+
+
+@scenario(worlds=[2])
+def a_router_that_stays_in_fp32_trains_in_shards(path):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"vocab_size": 64, "hidden_size": 64, "moe_intermediate_size": 64, "num_hidden_layers": 1}
+    sizes |= {"num_attention_heads": 2, "num_key_value_heads": 2, "n_routed_experts": 4, "num_experts_per_tok": 2}
+    torch.manual_seed(0)
+    config = transformers.Glm4MoeConfig(**sizes, first_k_dense_replace=0)
+    transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(path)
+    dist.barrier()
+    tokens, losses = torch.arange(8)[None], []
+    for model in (lowbit.load_pretrained(path, "int8", mesh=each) for each in (line(), None)):
+        assert model.model.layers[0].mlp.gate.e_score_correction_bias.dtype == torch.float32
+        losses.append(model(tokens, labels=tokens).loss)
+        losses[-1].backward()
+    assert_same(*(each.detach() for each in losses))

@@ -1,5 +1,6 @@
 """The recipes "offload", "qlora" and "auto", references in TRL's trainers, and loops that drop a batch."""
 
+import functools
 import math
 import types
 
@@ -9,7 +10,7 @@ import pytest
 import torch
 import transformers
 import trl
-from helpers import assert_same, exact
+from helpers import assert_same, exact, relative_error
 from tiny_trainer import TEXTS, llama, tokenizer, trainer_for
 
 import lowbit
@@ -79,17 +80,29 @@ def test_auto_takes_the_safest_that_fits_and_a_resume_keeps_it(tmp_path, monkeyp
     assert '"auto" chose "safest"' in caplog.text
 
 
-class Dropping(transformers.Trainer):
-    def training_step(self, model, *args, **kwargs):
-        self.before, loss = values_of(model), super().training_step(model, *args, **kwargs)
-        if self.state.global_step == 2:
-            model.zero_grad()
-        return loss
+@pytest.mark.parametrize("place", ["subclass", "class", "instance"])
+@pytest.mark.parametrize("name", ["training_step", "_clip_grad_norm", "_get_grad_norm", "backward"])
+def test_a_batch_that_the_script_drops_moves_no_weight(name, place, tmp_path, monkeypatch):
+    class Probe(transformers.TrainerCallback):
+        def on_step_begin(self, *_, model, **__):
+            self.before = values_of(model)
 
+    trainer = with_recipe("smallest", llama(), tmp_path, {"callbacks": [probe := Probe()]}, max_steps=3)
+    owner = trainer.accelerator if name == "backward" else trainer
+    if place == "subclass":
+        owner.__class__ = type("Own", (type(owner),), {})
+    original = getattr(owner := owner if place == "instance" else type(owner), name)
 
-def test_a_batch_that_the_script_drops_moves_no_weight(tmp_path):
-    (trainer := with_recipe("smallest", llama(), tmp_path, cls=Dropping, max_steps=3)).train()
-    assert_same(values_of(trainer.model), trainer.before)
+    @functools.wraps(original)
+    def dropping(*args, **kwargs):
+        result = original(*args, **kwargs)
+        if trainer.state.global_step == 2:
+            trainer.model.zero_grad()
+        return result
+
+    monkeypatch.setattr(owner, name, dropping)
+    trainer.train()
+    assert_same(values_of(trainer.model), probe.before)
 
 
 def test_a_callbacks_own_backward_pass_moves_no_weight(tmp_path):
@@ -114,6 +127,44 @@ def test_dpo_starts_at_its_reference_whoever_quantized_the_policy(format, precom
     trainer.train()
     first = trainer.state.log_history[0]
     assert (first["loss"], first["rewards/chosen"]) == pytest.approx((math.log(2), 0), abs=1e-4)
+
+
+def dpo_rewards(model, reference, recipe, folder, peft_config=None, **options):
+    rows = [{"prompt": "1 2", "chosen": " " + TEXTS[0], "rejected": " " + TEXTS[20]}] * 2
+    parts = {"train_dataset": datasets.Dataset.from_list(rows), "processing_class": tokenizer()}
+    args = trl.DPOConfig(folder, learning_rate=1e-3, **OPTIONS | options)
+    lowbit.apply_recipe(trainer := trl.DPOTrainer(model, reference, args, peft_config=peft_config, **parts), recipe)
+    trainer.train()
+    return [entry["rewards/chosen"] for entry in trainer.state.log_history[:-1]]
+
+
+def test_a_reference_follows_a_policy_that_has_an_adapter(tmp_path):
+    config = peft.LoraConfig(target_modules="all-linear")
+    assert dpo_rewards(llama(), llama(), "qlora", tmp_path, config) == pytest.approx([0], abs=1e-6)
+
+
+@pytest.mark.parametrize("format", ["nf4", "int4", "nvfp4", "q4_0"])
+def test_a_reference_that_copies_the_policy_after_each_step_equals_it(format, tmp_path):
+    options = {"sync_ref_model": True, "ref_model_sync_steps": 1, "ref_model_mixup_alpha": 1.0, "max_steps": 4}
+    rewards = dpo_rewards(lowbit.quantize_(llama(), format), llama(), "smallest", tmp_path, **options)
+    assert rewards == pytest.approx([0] * 4, abs=1e-6)
+
+
+@pytest.mark.parametrize("format", [None, "nf4", "int4", "q4_0"])
+def test_a_synced_reference_is_the_mix_that_trl_defines(format, tmp_path):
+    model, reference = (lowbit.quantize_(llama(), format) if format else llama() for _ in range(2))
+    start = values_of(reference)
+    options = {"sync_ref_model": True, "ref_model_sync_steps": 8, "ref_model_mixup_alpha": 0.25, "max_steps": 8}
+    dpo_rewards(model, reference, "balanced", tmp_path, **options)
+    assert relative_error(values_of(reference) - start, 0.25 * (values_of(model) - start)) < 0.05
+
+
+def test_weights_that_another_library_has_packed_are_refused(tmp_path):
+    lowbit.export_pretrained(lowbit.quantize_(llama(), "int4"), folder := tmp_path / "base", "compressed-tensors")
+    with pytest.raises(ValueError, match="would not train. Load it with model = lowbit.load_pretrained"):
+        dpo_rewards(str(folder), None, "offload", tmp_path)
+    with pytest.raises(ValueError, match="cannot follow it"):
+        dpo_rewards(lowbit.load_pretrained(folder), None, "smallest", tmp_path, sync_ref_model=True)
 
 
 def test_grpo_starts_at_its_reference_and_learns(tmp_path):

@@ -114,8 +114,16 @@ def test_when_nothing_fits_it_names_a_change_that_does(options, change, advice):
     nearest = lowbit.plan(config, **options).nearest
     memory = lowbit.plan(config, **options | change).needed_bytes[nearest] + 50_000
     found = lowbit.plan(config, memory=memory, **options)
-    assert (found.recommended, found.smallest_change) == (None, advice)
-    assert str(found).endswith(f"or would fit with {advice}.")
+    assert (found.recommended, found.smallest_change) == (None, (nearest, advice))
+    assert str(found).endswith(f'"{nearest}" would fit with {advice}.')
+
+
+@pytest.mark.parametrize("trainer", [None, "sft", "dpo", "grpo"])
+def test_the_longest_sequence_fits(trainer):
+    options = {"accumulation_steps": 64, "memory": "1.2GB", "trainer": trainer}
+    found = lowbit.plan(LLAMA, sequence_length=128, **options)
+    assert found.longest_sequence > 256
+    assert lowbit.plan(LLAMA, sequence_length=found.longest_sequence, **options).fits[found.recommended]
 
 
 def test_when_no_change_would_do_it_names_the_memory():
@@ -187,6 +195,8 @@ def test_the_command(tmp_path, capsys):
     for words, message in [
         ([str(tmp_path / "absent")], "no folder"),
         ([str(tmp_path), "--devices", "0"], "devices must"),
+        ([""], "name the model"),
+        (["--memory", "24", "GiB"], "name the model"),
     ]:
         with pytest.raises(SystemExit, match="2"):
             cli.main(["plan", *words])

@@ -6,10 +6,12 @@ from typing import Any
 
 from torch import nn
 
-from lowbit.conversion import quantize_like_
+from lowbit.integrations import references
 from lowbit.integrations.transformers import auto
 from lowbit.pretrained.methods import replaced
 from lowbit.recipes import AUTO, Recipe
+
+_ROUNDED = "_lowbit_rounded_early"  # on a trainer: the trained weights that were quantized, by name
 
 
 @contextmanager
@@ -20,6 +22,7 @@ def quantizing_first(trainer: Any, recipe: Recipe, train_dataset: Any) -> Iterat
     def quantize(model: nn.Module, own: Recipe) -> bool:
         own.check(model)
         own.quantize_weights(model, weights := own.weights_of(model))
+        vars(trainer).setdefault(_ROUNDED, {}).update({name: x for name, x in weights.items() if x.requires_grad})
         return bool(weights)
 
     def quantize_and_move(model: nn.Module, *args: Any, **kwargs: Any) -> None:
@@ -37,8 +40,18 @@ def quantizing_first(trainer: Any, recipe: Recipe, train_dataset: Any) -> Iterat
     prepare = trainer.accelerator.prepare_model
 
     def quantize_and_prepare(model: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if model is getattr(trainer, "ref_model", None):
-            quantize_like_(model, trainer.model)
+        if model in references.references_of(trainer):
+            references.round_like_policy(trainer, model)
         return prepare(model, *args, **kwargs)
 
     trainer.accelerator.prepare_model = quantize_and_prepare
+
+
+def check_still_trained(trainer: Any) -> None:
+    """A frozen weight must be saved as it was loaded."""
+    if frozen := [name for name, x in vars(trainer).get(_ROUNDED, {}).items() if not x.requires_grad]:
+        raise RuntimeError(
+            f"{frozen[0]} was frozen after the Trainer was built, when lowbit run had already rounded it. Freeze it "
+            "before you build the Trainer."
+        )
+    vars(trainer).pop(_ROUNDED, None)

@@ -1,7 +1,7 @@
 """Applies a recipe to one Trainer. It has no hook for building its optimizer or saving, so those are wrapped."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -9,10 +9,9 @@ from torch import nn
 from transformers import Trainer, TrainerControl, TrainerState, TrainingArguments
 
 from lowbit import compat
-from lowbit.conversion import quantize_like_
 from lowbit.formats.catalog import MIN_QUANTIZED_SIZE
-from lowbit.integrations import trl
-from lowbit.integrations.transformers import auto, checkpoints
+from lowbit.integrations import references, trl
+from lowbit.integrations.transformers import auto, checkpoints, construction
 from lowbit.integrations.transformers.callback import LowbitCallback
 from lowbit.optim.converted.traits import check_supported
 from lowbit.optim.step.base import unwrapped
@@ -22,7 +21,8 @@ from lowbit.pretrained.save_pretrained import save_served_from_now_on
 from lowbit.recipes import AUTO, Recipe, log_choices, trains_adapter
 
 # The methods that run backward, and that could look at its gradients before the step or drop them.
-_LOOP = ("training_step", "_run_epoch", "_inner_training_loop")
+_LOOP = ("_inner_training_loop", "_run_epoch", "training_step", "_clip_grad_norm", "_get_grad_norm")
+_ACCELERATOR = ("backward", "clip_grad_norm_")
 
 
 def apply(trainer: Any, recipe: Recipe) -> None:
@@ -36,12 +36,13 @@ def apply(trainer: Any, recipe: Recipe) -> None:
             raise RuntimeError(f"This trainer has the recipe {earlier!r} already. Apply only one.")
         return
     _check(trainer)
+    references.take_over_syncing(trainer)
     model: Any = trainer.model
-    is_changed, reference = _set_up_model(model, recipe), getattr(trainer, "ref_model", None)
-    if isinstance(reference, nn.Module) and reference is not model:
-        is_changed = quantize_like_(reference, model)  # so that the two start out equal
+    is_changed = _set_up_model(model, recipe)
+    for reference in references.references_of(trainer):
+        is_changed = references.round_like_policy(trainer, reference)
     if trl.is_trainer(trainer) and is_changed:
-        trl.precompute_again(trainer, recipe.name)
+        references.precompute_again(trainer)
     trl.serve_to_vllm(trainer)
     _wrap(trainer, "call_model_init", functools.partial(_new_model, recipe))
     _wrap(trainer, "create_optimizer", functools.partial(_create_optimizer, recipe))
@@ -64,6 +65,7 @@ def apply_when_it_trains(trainer: Any, recipe: Recipe) -> None:
 
 
 def apply_at_start(trainer: Any, recipe: Recipe, resume_from_checkpoint: Any) -> None:
+    construction.check_still_trained(trainer)
     if recipe is not AUTO:
         apply(trainer, recipe)
     elif checkpoints.APPLIED not in vars(trainer):
@@ -124,7 +126,7 @@ class _RecipeCallback(LowbitCallback):
         super().__init__()
         self._recipe, self._handler, self._patches = recipe, trainer.callback_handler, ExitStack()
         self._outside = ExitStack()
-        self._is_trl, self._has_own_loop = trl.is_trainer(trainer), _has_own_loop(trainer)
+        self._is_trl, self._has_own_loop = trl.is_trainer(trainer), _is_unchanged(trainer, _LOOP)
 
     def _set_up_gradients(self, args: TrainingArguments, model: nn.Module, optimizer: Any) -> None:
         others = [each for each in self._handler.callbacks if each is not self]
@@ -166,7 +168,7 @@ class _RecipeCallback(LowbitCallback):
 
     def around_loop(self, trainer: Any, loop: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """A callback does not hear of an exception, after which another trainer may take the model."""
-        self._has_own_loop &= "training_step" not in vars(trainer)
+        self._has_own_loop &= _is_unchanged(trainer, _LOOP[1:]) and _is_unchanged(trainer.accelerator, _ACCELERATOR)
         try:
             with replaced(trainer, "training_step", functools.partial(self._training_step, trainer.training_step)):
                 return loop(*args, **kwargs)
@@ -188,11 +190,13 @@ class _RecipeCallback(LowbitCallback):
         self._outside.close()
 
 
-def _has_own_loop(trainer: Any) -> bool:
-    """Whether the code around backward is the Trainer's or TRL's. A script's may drop a batch after it."""
-    owners = (next((cls for cls in type(trainer).__mro__ if name in vars(cls)), Trainer) for name in _LOOP)
-    is_known = all(owner.__module__.startswith(("transformers.", "trl.")) for owner in owners)
-    return is_known and vars(trainer).keys().isdisjoint(_LOOP)
+def _is_unchanged(instance: Any, names: Sequence[str]) -> bool:
+    """Whether only Hugging Face's libraries define these methods. A script's may drop a batch after backward."""
+    methods = [
+        vars(owner)[name] for owner in (instance, *type(instance).__mro__) for name in names if name in vars(owner)
+    ]
+    packages = {getattr(each, "__globals__", {}).get("__name__", "").partition(".")[0] for each in methods}
+    return packages <= {"transformers", "trl", "accelerate"}
 
 
 def _reads_gradients(callback: Any) -> bool:

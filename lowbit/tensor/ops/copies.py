@@ -107,7 +107,7 @@ def copy_into(op: compat.Op, target: Tensor, source: Tensor, non_blocking: bool 
         assert isinstance(source, QuantizedTensor)
         _copy_out(target, source)
     elif isinstance(source, QuantizedTensor):
-        with compat.allowing_views(source.device):
+        with compat.allowing_views(target.device if source.is_cpu else source.device):
             _copy_quantized(target, source, non_blocking)
     else:
         _copy_in(target, source)
