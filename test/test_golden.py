@@ -221,7 +221,7 @@ RELEASED_PATHS = """
     optim.adam:Adam4bit,Adam8bit,AdamFp8,AdamW4bit,AdamW8bit,AdamWFp8 optim.ademamix:AdEMAMix8bit
     optim.converted:_blank_converted optim.lion:Lion4bit,Lion8bit,LionFp8 optim.muon:Muon4bit,Muon8bit,MuonFp8
     optim.paged:PagedAdEMAMix8bit,PagedAdam8bit,PagedAdamW8bit,PagedLion8bit optim.sgd:SGD4bit,SGD8bit,SGDFp8
-    optim.torchao_names:_AdamW tensor:rebuild
+    optim.torchao_names:_AdamW pretrained.peft_merge:_Merged,_Watch tensor:rebuild
 """
 
 

@@ -4,6 +4,7 @@ The peak is that of anonymous memory on a CPU, and the allocator's on a GPU.
 """
 
 import ctypes
+import os
 import tempfile
 from collections.abc import Iterator
 from typing import Any
@@ -66,5 +67,7 @@ def rows() -> Iterator[list[str]]:
 
 if __name__ == "__main__":
     ctypes.CDLL(None).mallopt(-3, 65536)  # M_MMAP_THRESHOLD, so that memory follows live tensors
+    # On a CPU, PyTorch keeps a BF16 kernel for each shape, and experts have new shapes in each step.
+    os.environ |= {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "0", "LRU_CACHE_CAPACITY": "1"}
     bf16_products.install()
     print_table("The measured peak, and how far the plan is from it", ["Model", "Tokens", *ROWS], rows())

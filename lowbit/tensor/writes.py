@@ -43,10 +43,8 @@ def watch_optimizers() -> None:
 
 def parts_of_replica(weight: Any) -> list[Tensor]:
     """What to broadcast, in turn: scales that cannot be found again from the values, and then those, in FP32."""
-    packed, exact = (
-        weight._payload.packed,
-        type(weight)(weight._payload, weight.shape, torch.float32, weight.stride(), weight.storage_offset()),
-    )
+    packed = weight._payload.packed
+    exact = type(weight)(weight._payload, weight.shape, torch.float32, weight.stride(), weight.storage_offset())
     return [*(each.view(torch.uint8) for each in packed.buffers if packed.encoding.codec.keeps_scales), exact]
 
 
