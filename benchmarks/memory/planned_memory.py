@@ -18,6 +18,8 @@ from benchmarks.common import DEVICE, bytes_in_use, peak_anonymous_bytes, print_
 
 ROWS = ("stock", "safest", "balanced", "smallest")
 RUNS = ((128, 2), (768, 1))  # tokens, and micro-batches in a step
+# On a CPU, PyTorch keeps a BF16 kernel for each shape, and experts have new shapes in each step.
+WITHOUT_KERNEL_CACHE = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "0", "LRU_CACHE_CAPACITY": "1"}
 _SIZES = {"hidden_size": 512, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64}
 CONFIGS = {
     "Llama": lambda layers: transformers.LlamaConfig(
@@ -67,7 +69,6 @@ def rows() -> Iterator[list[str]]:
 
 if __name__ == "__main__":
     ctypes.CDLL(None).mallopt(-3, 65536)  # M_MMAP_THRESHOLD, so that memory follows live tensors
-    # On a CPU, PyTorch keeps a BF16 kernel for each shape, and experts have new shapes in each step.
-    os.environ |= {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "0", "LRU_CACHE_CAPACITY": "1"}
+    os.environ |= WITHOUT_KERNEL_CACHE
     bf16_products.install()
     print_table("The measured peak, and how far the plan is from it", ["Model", "Tokens", *ROWS], rows())

@@ -4,6 +4,7 @@ Each block and the whole are sharded, as `load_pretrained` does. The peak is tha
 """
 
 import ctypes
+import os
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,7 +17,7 @@ from torch.distributed.fsdp import fully_shard
 import lowbit
 from benchmarks import bf16_products
 from benchmarks.common import bytes_in_use, peak_anonymous_bytes, print_table
-from benchmarks.memory.planned_memory import CONFIGS, ROWS
+from benchmarks.memory.planned_memory import CONFIGS, ROWS, WITHOUT_KERNEL_CACHE
 from benchmarks.ranks import on_ranks
 from lowbit.recipes import RECIPES
 
@@ -35,7 +36,7 @@ def train(config: Any, row: str, tokens: int, accumulation: int) -> None:
     model.to_empty(device="cpu").train().gradient_checkpointing_enable()
     with torch.no_grad():
         for tensor in (*(param.to_local() for param in model.parameters()), *model.buffers()):
-            tensor.copy_(torch.randn(tensor.shape, dtype=tensor.dtype).mul_(0.02))
+            tensor.normal_(0, 0.02)
     optimizer = torch.optim.AdamW(model.parameters())
     optimizer = recipe.convert(optimizer) if recipe else optimizer
     if recipe and recipe.gradients:
@@ -67,4 +68,5 @@ def rows() -> Iterator[list[object]]:
 
 
 if __name__ == "__main__":
+    os.environ |= WITHOUT_KERNEL_CACHE
     print_table("The highest rank's peak, and how far the plan is from it", ["Model", "Ranks", "Tokens", *ROWS], rows())

@@ -41,7 +41,7 @@ def folder_of(name: str, **sizes: Any) -> str:
     return str(folder)
 
 
-def fine_tune(name: str, tokenizer: Any, optim: str, accumulation: int) -> int:
+def fine_tune(name: str, tokenizer: Any, optim: str, accumulation: int, clips: bool) -> int:
     """Returns the number of parameters."""
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16)
     rows = datasets.Dataset.from_dict({"input_ids": torch.randint(model.config.vocab_size, (8, TOKENS)).tolist()})
@@ -52,6 +52,7 @@ def fine_tune(name: str, tokenizer: Any, optim: str, accumulation: int) -> int:
             max_steps=2,
             per_device_train_batch_size=1,
             gradient_accumulation_steps=accumulation,
+            max_grad_norm=float(clips),
             eval_strategy="steps",
             eval_steps=2,
             save_steps=2,
@@ -68,13 +69,13 @@ def fine_tune(name: str, tokenizer: Any, optim: str, accumulation: int) -> int:
     return model.num_parameters()
 
 
-def measure(name: str, optim: str, accumulation: int) -> str:
+def measure(name: str, optim: str, accumulation: int, clips: bool) -> str:
     bf16_products.install()
     tokenizer, results = transformers.AutoTokenizer.from_pretrained(SMOLLM2), []
     tiny = MODELS["SmolLM2-135M"] | {"num_hidden_layers": 1, "vocab_size": 1024}
-    fine_tune(folder_of("tiny", **tiny), tokenizer, optim, accumulation)  # loads libraries and compiles kernels
+    fine_tune(folder_of("tiny", **tiny), tokenizer, optim, accumulation, clips)  # loads libraries and compiles kernels
     before = bytes_in_use()
-    peak = peak_anonymous_bytes(lambda: results.append(fine_tune(name, tokenizer, optim, accumulation))) - before
+    peak = peak_anonymous_bytes(lambda: results.append(fine_tune(name, tokenizer, optim, accumulation, clips))) - before
     return f"{peak / results[0]:.2f}|{peak / 1e9:.2f} GB"
 
 
@@ -82,18 +83,20 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", choices=MODELS, default="SmolLM2-135M", help="the others have random weights")
     parser.add_argument("--accumulation", type=int, default=2)
+    parser.add_argument("--clipping", action=argparse.BooleanOptionalAction, default=True)
     parser.add_argument("--only", nargs="+", choices=ROWS, metavar="ROW", default=list(ROWS))
     parser.add_argument("--here", metavar="OPTIM", help="measure in this process")
     arguments = parser.parse_args()
     name = SMOLLM2 if SMOLLM2.endswith(arguments.model) else folder_of(arguments.model, **MODELS[arguments.model])
     if arguments.here:
-        print(measure(name, arguments.here, arguments.accumulation))
+        print(measure(name, arguments.here, arguments.accumulation, arguments.clipping))
         return
 
     def row(label: str) -> list[str]:
         optim, recipe = ROWS[label]
         launcher = ["-m", "lowbit", "run", "--recipe", recipe] if recipe else []
         options = ["--here", optim, "--model", arguments.model, "--accumulation", str(arguments.accumulation)]
+        options += ["--no-clipping"] * (not arguments.clipping)
         environment = os.environ | {"MALLOC_MMAP_THRESHOLD_": "65536"}  # so that memory follows live tensors
         command = [sys.executable, *launcher, "-m", __spec__.name, *options]
         return [label, *subprocess.check_output(command, text=True, env=environment).splitlines()[-1].split("|")]

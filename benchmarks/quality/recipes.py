@@ -27,9 +27,9 @@ from benchmarks.quality import finetune
 from lowbit.integrations.transformers import LowbitCallback
 from lowbit.recipes import RECIPES
 
-BASELINE, STOCK, ORDINARY_CLIPPING = "FP32 weights", "stock BF16", "smallest, ordinary clipping"
-ROWS = [BASELINE, STOCK, *RECIPES, ORDINARY_CLIPPING]
-CLIPPING = [ORDINARY_CLIPPING, "smallest"], torch.float32, 16  # the rows, the dtype and the number of seeds
+BASELINE, STOCK, IN_BACKWARD = "FP32 weights", "stock BF16", "smallest, clipping in backward"
+ROWS = [BASELINE, STOCK, *RECIPES, IN_BACKWARD]
+CLIPPING = ["smallest", IN_BACKWARD], torch.float32, 16  # the rows, the dtype and the number of seeds
 RATE, ADAPTER_RATE = 2e-5, 2e-4  # TRL's, for all weights and for LoRA
 
 
@@ -68,11 +68,11 @@ def train(row: str, dtype: torch.dtype, seed: int) -> float:
             report_to=[],
             disable_tqdm=True,
         )
-        callbacks = [LowbitCallback("gradients")] if row == ORDINARY_CLIPPING else []
+        callbacks = [LowbitCallback("backward")] if row == IN_BACKWARD else []
         trainer = transformers.Trainer(model_for(row, dtype), args, train_dataset=data, callbacks=callbacks)
         trainer.remove_callback(transformers.PrinterCallback)
         if row not in (BASELINE, STOCK):
-            lowbit.apply_recipe(trainer, "smallest" if row == ORDINARY_CLIPPING else row)
+            lowbit.apply_recipe(trainer, "smallest" if row == IN_BACKWARD else row)
         trainer.train()
     return next(entry["loss"] for entry in reversed(trainer.state.log_history) if "loss" in entry)
 

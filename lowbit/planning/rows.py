@@ -188,16 +188,9 @@ def _row(variant: Variant, recipe: Recipe | None, settings: Settings) -> Row:
     weights = sizes["weights"] // devices + bytes_of(model.buffers())
     state = (sizes["state"] + sizes["masters"]) // devices
     format, accumulates = recipe and recipe.gradients, settings.accumulation_steps > 1
-    is_freed = (
-        format
-        and not accumulates
-        and devices == 1
-        and not (recipe and recipe.needs_adapter)
-        and not trains_adapter(model)
-    )
-    held = {name: 0 if is_freed else _gradient_bytes(param, format) // devices for name, param in trained.items()}
+    held = {name: _gradient_bytes(param, format) // devices for name, param in trained.items()}
     host = 0
-    if recipe and recipe.offloads:  # the first step holds its gradients there in any case
+    if recipe and recipe.offloads:
         host = weights - served + state + sum(_gradient_bytes(param, None) for param in trained.values()) // devices
         weights, state, held = served, 0, {}
     gradients = sum(held.values())

@@ -29,18 +29,16 @@ def with_recipe(recipe, *args, **options):
     return trainer
 
 
-@pytest.mark.parametrize("accumulation", [1, 2])
+@pytest.mark.parametrize(("accumulation", "max_norm"), [(1, 0), (1, 1), (2, 1)])
 @pytest.mark.filterwarnings("ignore:lowbit's offloading")
-def test_offload_trains_int8_weights_and_resumes_exactly(accumulation, tmp_path, caplog):
-    whole, resumed = (
-        with_recipe("Offload", llama(seed), tmp_path / str(seed), gradient_accumulation_steps=accumulation)
-        for seed in (0, 1)
-    )
+def test_offload_trains_int8_weights_and_resumes_exactly(accumulation, max_norm, tmp_path, caplog):
+    options = {"gradient_accumulation_steps": accumulation, "max_grad_norm": max_norm}
+    whole, resumed = (with_recipe("Offload", llama(seed), tmp_path / str(seed), **options) for seed in (0, 1))
     whole.train()
     resumed.train(str(tmp_path / "0/checkpoint-2"))
     assert_same(values_of(resumed.model), values_of(whole.model))
     assert whole.model.lm_head.weight.format == "int8"
-    assert ("during backward" in caplog.text, ", on the host" in caplog.text) == (accumulation == 1, accumulation == 2)
+    assert ("during backward" in caplog.text, ", on the host" in caplog.text) == (not max_norm, bool(max_norm))
 
 
 def test_an_offloaded_nf4_weight_keeps_only_its_codes_on_the_device_and_the_same_bits(stepping_device):
@@ -81,13 +79,15 @@ def test_auto_takes_the_safest_that_fits_and_a_resume_keeps_it(tmp_path, monkeyp
 
 
 @pytest.mark.parametrize("place", ["subclass", "class", "instance"])
-@pytest.mark.parametrize("name", ["training_step", "_clip_grad_norm", "_get_grad_norm", "backward"])
+@pytest.mark.parametrize("name", ["training_step", "_get_grad_norm", "backward"])
 def test_a_batch_that_the_script_drops_moves_no_weight(name, place, tmp_path, monkeypatch):
     class Probe(transformers.TrainerCallback):
         def on_step_begin(self, *_, model, **__):
             self.before = values_of(model)
 
-    trainer = with_recipe("smallest", llama(), tmp_path, {"callbacks": [probe := Probe()]}, max_steps=3)
+    trainer = with_recipe(
+        "smallest", llama(), tmp_path, {"callbacks": [probe := Probe()]}, max_steps=3, max_grad_norm=0
+    )
     owner = trainer.accelerator if name == "backward" else trainer
     if place == "subclass":
         owner.__class__ = type("Own", (type(owner),), {})
@@ -111,7 +111,9 @@ def test_a_callbacks_own_backward_pass_moves_no_weight(tmp_path):
             model(tokens := torch.arange(8)[None], labels=tokens).loss.backward()
             model.zero_grad()
 
-    trainers = [with_recipe("smallest", llama(), tmp_path, {"callbacks": each}) for each in ([Probe()], [])]
+    trainers = [
+        with_recipe("smallest", llama(), tmp_path, {"callbacks": each}, max_grad_norm=0) for each in ([Probe()], [])
+    ]
     assert_same(*((each.train(), values_of(each.model))[1] for each in trainers))
 
 

@@ -58,7 +58,8 @@ def test_each_option_moves_the_right_figure():
     assert row(batch_size=2).activations == pytest.approx(2 * usual.activations, rel=0.05)
     assert row(activation_checkpointing=False).activations > 2 * usual.activations
     assert row(chunked_loss=True).activations < usual.activations / 2
-    assert usual.gradients == 0 < row(accumulation_steps=2).gradients
+    assert 0.5 < usual.gradients / row("balanced").gradients < 0.55  # 8 bits and their scales, for 16
+    assert row(accumulation_steps=2).peak > usual.peak
     assert row(devices=4).state == usual.state // 4
     offload = row("offload", accumulation_steps=2)
     assert offload.state == offload.gradients == 0

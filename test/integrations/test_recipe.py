@@ -51,9 +51,10 @@ def assert_follows(ours, stock, start):
 
 
 @pytest.mark.parametrize("recipe", ["safest", "balanced", "smallest"])
-@pytest.mark.parametrize("accumulation", [1, 2])
-def test_it_follows_the_stock_run_and_resumes_exactly(recipe, accumulation, tmp_path, caplog):
+@pytest.mark.parametrize(("accumulation", "max_norm"), [(1, 0), (1, 1), (2, 1)])
+def test_it_follows_the_stock_run_and_resumes_exactly(recipe, accumulation, max_norm, tmp_path, caplog):
     options = {"gradient_accumulation_steps": accumulation, "weight_decay": 20.0, "adam_beta1": 0.7, "warmup_steps": 2}
+    options["max_grad_norm"] = max_norm
     stock = trained(trainer_for(llama(dtype=torch.bfloat16).float(), tmp_path / "stock", **options))
     trainer = with_recipe(recipe, llama(dtype=torch.bfloat16), tmp_path, **options)
     with caplog.at_level(logging.INFO, "lowbit"):
@@ -62,8 +63,7 @@ def test_it_follows_the_stock_run_and_resumes_exactly(recipe, accumulation, tmp_
     assert f'applied the recipe "{recipe}"' in caplog.text
     assert "AdamW with 4bit state" in caplog.text
     assert ("int12" in caplog.text, "master" in caplog.text) == (recipe == "smallest", recipe == "safest")
-    assert ("during backward" in caplog.text) == (recipe == "smallest" and accumulation == 1)
-    assert trainer.args.max_grad_norm == 1
+    assert ("during backward" in caplog.text) == (recipe == "smallest" and not max_norm)
     resumed = with_recipe(recipe, llama(1, torch.bfloat16), tmp_path / "again", **options)
     assert_same(trained(resumed, tmp_path / "checkpoint-2"), ours)
 
@@ -228,8 +228,9 @@ class Masking(transformers.Trainer):
 
 @pytest.mark.parametrize("cls", [TwoPasses, Masking])
 def test_a_loop_that_needs_its_gradients_keeps_them(cls, tmp_path):
-    stock = trained(trainer_for(llama(), tmp_path, cls=cls))
-    assert_follows(trained(with_recipe("smallest", llama(), tmp_path, cls=cls)), stock, values_of(llama()))
+    options = {"cls": cls, "max_grad_norm": 0}
+    stock = trained(trainer_for(llama(), tmp_path, **options))
+    assert_follows(trained(with_recipe("smallest", llama(), tmp_path, **options)), stock, values_of(llama()))
 
 
 def test_a_callback_sees_the_gradients_and_the_users_own_mode_counts(tmp_path):
@@ -237,12 +238,12 @@ def test_a_callback_sees_the_gradients_and_the_users_own_mode_counts(tmp_path):
         def on_pre_optimizer_step(self, *_, model, **__):
             seen.append(type(model.lm_head.weight.grad))
 
-    for callbacks, kind in [
-        ([Reader()], lowbit.QuantizedGradient),
-        ([LowbitCallback("backward"), Reader()], type(None)),
+    for callbacks, max_norm, kind in [
+        ([Reader()], 0, lowbit.QuantizedGradient),
+        ([LowbitCallback("backward"), Reader()], 1, type(None)),
     ]:
         seen = []
-        with_recipe("smallest", llama(), tmp_path, {"callbacks": callbacks}).train()
+        with_recipe("smallest", llama(), tmp_path, {"callbacks": callbacks}, max_grad_norm=max_norm).train()
         assert seen == [kind] * 6
 
 
@@ -404,17 +405,18 @@ def test_exact_weights_that_an_earlier_run_left_in_the_folder_are_not_used(secon
 
 
 @pytest.mark.parametrize("step", [0, 2])
-def test_an_interrupted_run_leaves_the_model_and_the_arguments_free(step, tmp_path):
+def test_an_interrupted_run_leaves_the_model_free(step, tmp_path):
     class Interrupted(transformers.Trainer):
         def training_step(self, *args):
             if self.state.global_step == step:
                 raise KeyboardInterrupt
             return super().training_step(*args)
 
-    first = with_recipe("smallest", model := llama(), tmp_path, cls=Interrupted)
+    first = with_recipe(
+        "smallest", model := llama(), tmp_path, {"callbacks": [LowbitCallback("backward")]}, cls=Interrupted
+    )
     with pytest.raises(KeyboardInterrupt):
         first.train()
-    assert first.args.max_grad_norm == 1
     before = values_of(model)
     assert_same(trained(trainer_for(model, tmp_path, learning_rate=0, gradient_accumulation_steps=2)), before)
 

@@ -53,8 +53,7 @@ class LowbitCallback(TrainerCallback):
         self._figures: dict[str, float] = {}
         self._gradients: GradientQuantizer | None = None
         self._stepping: StepInBackward | None = None
-        self._hidden_norm: tuple[TrainingArguments, float] | None = None
-        self._is_first_step = self._is_sending = self._is_under_ddp = False
+        self._is_sending = self._is_under_ddp = False
 
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **parts: Any
@@ -73,12 +72,11 @@ class LowbitCallback(TrainerCallback):
 
     def _set_up_gradients(self, args: TrainingArguments, model: nn.Module, optimizer: Any) -> None:
         clips, accumulates = (args.max_grad_norm or 0) > 0, args.gradient_accumulation_steps > 1
-        is_free = not accumulates and (not clips or self._may_clip_in_backward())
+        is_free = not accumulates and not clips
         if self.mode == "backward" or (
             self.mode == "auto" and is_free and _allows_stepping_in_backward(args, optimizer)
         ):
             self._stepping = step_in_backward(optimizer, max_norm=args.max_grad_norm if clips else math.inf)
-            self._is_first_step = True
             if self.mode == "auto":
                 self._stepping.fall_back_silently()
         if self.communicate and quantizes_gradients(model):
@@ -96,9 +94,6 @@ class LowbitCallback(TrainerCallback):
     def _hold_gradients(self, model: nn.Module, optimizer: Any) -> None:
         self._gradients = quantize_gradients_(model, "8bit", communicate=self._is_sending)
 
-    def _may_clip_in_backward(self) -> bool:
-        return False
-
     def describe(self, args: TrainingArguments) -> str:
         """What happens to the gradients, in a few words."""
         clipping = f", clipped to {args.max_grad_norm}" * ((args.max_grad_norm or 0) > 0)
@@ -106,20 +101,6 @@ class LowbitCallback(TrainerCallback):
             return "applied and freed during backward" + (clipping and f"{clipping} by the norms of the steps before")
         held = "held in 8 bits" if self._gradients and not self._is_under_ddp else "plain"
         return held + ", sent in 8 bits" * self._is_sending + clipping
-
-    def on_step_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        """The first step shows whether the loop changes the gradients. The Trainer's own clipping must not count."""
-        if self._is_first_step and self.mode == "auto":
-            self._hidden_norm, args.max_grad_norm = (args, args.max_grad_norm), 0.0
-        self._is_first_step = False
-
-    def on_pre_optimizer_step(self, *_: Any, **__: Any) -> None:
-        self._restore_norm()
-
-    def _restore_norm(self) -> None:
-        if self._hidden_norm:
-            args, norm = self._hidden_norm
-            args.max_grad_norm, self._hidden_norm = norm, None
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **parts: Any) -> None:
         if self.mode == "auto" and self._stepping and not self._stepping.is_active:
@@ -148,7 +129,6 @@ class LowbitCallback(TrainerCallback):
         self._remove()
 
     def _remove(self) -> None:
-        self._restore_norm()
         for handle in (self._gradients, self._stepping):
             if handle:
                 handle.remove()

@@ -21,7 +21,7 @@ from lowbit.pretrained.save_pretrained import save_served_from_now_on
 from lowbit.recipes import AUTO, Recipe, log_choices, trains_adapter
 
 # The methods that run backward, and that could look at its gradients before the step or drop them.
-_LOOP = ("_inner_training_loop", "_run_epoch", "training_step", "_clip_grad_norm", "_get_grad_norm")
+_LOOP = ("_inner_training_loop", "_run_epoch", "training_step", "_get_grad_norm")
 _ACCELERATOR = ("backward", "clip_grad_norm_")
 
 
@@ -149,9 +149,6 @@ class _RecipeCallback(LowbitCallback):
 
     def _go_first(self) -> None:
         """It is first from the start."""
-
-    def _may_clip_in_backward(self) -> bool:
-        return True
 
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **parts: Any
