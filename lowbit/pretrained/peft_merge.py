@@ -91,12 +91,21 @@ def _settle(weight: QuantizedWeight, before: QuantizedWeight, record: _Merged | 
             "lowbit rounds quantized weights again when an adapter is merged into them, which adds noise. Use "
             "lowbit.merge_adapter, call lowbit.dequantize_(model) first, or keep the adapter apart."
         )
-        if access.master_of(before) is None:  # stochastically, since rounding to nearest would erase the adapter
-            values = access.take_master(weight)
-            weight.copy_(before)
-            access.round_into(weight, values)
+        _round_again(weight, before)
     if record:
         record.checksum = _checksum(weight)
+
+
+def _round_again(weight: QuantizedWeight, before: QuantizedWeight) -> None:
+    """Stochastically, since rounding to nearest would erase the adapter. Only a master that was there before stays."""
+    exact = access.take_master(weight)
+    if access.master_of(before) is None:
+        weight.copy_(before)
+        access.round_into(weight, exact)
+        return
+    weight.copy_(access.served_alias(before, before.dtype))  # what the adapter was trained on
+    access.round_into(weight, before.dequantize(torch.float32) + (exact - access.exact_values(before)))
+    access.give_master(weight, exact)
 
 
 def _base_weights(layer: Any) -> dict[str, nn.Parameter]:

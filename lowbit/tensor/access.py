@@ -147,6 +147,12 @@ def take_master(weight: QuantizedWeight) -> Tensor:
     return values
 
 
+def give_master(weight: QuantizedWeight, values: Tensor) -> None:
+    """Make these its exact values, and leave the served ones as they are."""
+    weight._payload.start_master(values.dtype, values.device)
+    weight._payload.write_master(weight._window.region, weight._in_region(values))
+
+
 def new_weight(
     values: Tensor, storage: Storage, noise_key: int, residual_bits: int, preserve_init: bool
 ) -> QuantizedWeight:

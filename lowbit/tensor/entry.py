@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from lowbit import compat
+from lowbit.tensor import pickling
 from lowbit.tensor.weight import QuantizedWeight
 
 # Entries of one weight share their decoded values, so that a saver sees a tie. The key is the payload's id.
@@ -46,3 +47,9 @@ class StateDictEntry(QuantizedWeight):
         array = self._exact().to("cpu", self.dtype).numpy()
         array.flags.writeable = False
         return array
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return pickling.rebuild, (pickling.fields_of(self) | {pickling.ENTRY: True},)
+
+
+pickling.CLASSES[pickling.ENTRY] = StateDictEntry

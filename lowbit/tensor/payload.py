@@ -97,11 +97,11 @@ class Payload:
 
     def _write(self, region: Region, values: Tensor, stochastic: bool) -> None:
         if self.master is not None:
-            self._write_master(region, values)
+            self.write_master(region, values)
         noise = self.next_noise(region) if stochastic and self.master is None else None
         convert(self.exact.region(region), values, noise)
 
-    def _write_master(self, region: Region, values: Tensor) -> None:
+    def write_master(self, region: Region, values: Tensor) -> None:
         assert self.master is not None
         if self.master.dtype not in (values.dtype, torch.float32):
             self.master = self.master.float()
@@ -124,7 +124,7 @@ class Payload:
         if not region.layout.numel:
             return
         if self.master is not None and values is not None:
-            self._write_master(region, values)
+            self.write_master(region, values)
         elif self.master is not None:
             # The model's file of an older release has no master, so one that was loaded first stays where it fits.
             values = self.exact_in(region).float().to(blocks.device)
@@ -180,7 +180,7 @@ class Payload:
                     buffer.zero_()
 
     def set_master(self, values: Tensor | None) -> None:
-        """It takes the residual's place. `values` must be flat, and round to the codes."""
+        """It takes the residual's place. `values` must be flat."""
         self.with_residual = self.with_residual if values is None else None
         self.master, self.optimizers_master, self.master_is_new = values, None, False
 

@@ -17,7 +17,7 @@ from lowbit.kernels.packed import Packed
 from lowbit.tensor.payload import Payload
 
 CLASSES: dict[str, Any] = {}  # the subclasses of `QuantizedTensor`, by the kind that files name
-MASTER = "unrounded"  # its key
+MASTER, ENTRY = "unrounded", "is_entry"  # keys. The second also names its class
 
 
 def fields_of(tensor: Any) -> dict[str, Any]:
@@ -54,7 +54,8 @@ def rebuild(fields: dict[str, Any]) -> Tensor:
         for name in fields.keys() & {"layout", "noise", "shape", "strides", "offset", "grid", "transposed"}:
             if not are_counts([fields[name]] if name == "offset" else fields[name]):
                 raise ValueError(f"its {name} is {fields[name]!r}")
-        cls, payload, dtype = CLASSES[fields["kind"]], _payload_of(fields), dtype_named(fields["dtype"])
+        cls = CLASSES[ENTRY if fields.get(ENTRY) else fields["kind"]]
+        payload, dtype = _payload_of(fields), dtype_named(fields["dtype"])
         if payload.packed.encoding.codec not in cls._codecs or not dtype.is_floating_point:
             raise ValueError(f"no {cls._kind} is in {fields['codec']} and appears as {dtype}")
         tensor = cls(payload, fields["shape"], dtype, fields["strides"], fields["offset"])

@@ -85,6 +85,23 @@ def test_unmerging_keeps_what_was_written_to_the_merged_weight():
     assert relative_error(layer.base_layer.weight + layer.get_delta_weight("default"), written) < 2e-3
 
 
+@pytest.mark.filterwarnings("ignore:lowbit rounds quantized weights again")
+@pytest.mark.parametrize("format", ["nf4", "int4", "q4_k"])
+@pytest.mark.parametrize("master", ["original", "on the levels"])
+def test_a_small_adapter_reaches_the_layers_of_a_base_that_has_masters(format, master):
+    base = lowbit.quantize_(torch.nn.Sequential(torch.nn.Linear(512, 512)), format, preserve_init=master == "original")
+    weight = base[0].weight
+    weight.data[0, 0] = 0.001
+    model = peft.get_peft_model(base, peft.LoraConfig(target_modules=["0"]))
+    base[0].lora_B["default"].weight.data.normal_(std=0.003)
+    update, served, exact = base[0].get_delta_weight("default").detach(), weight.dequantize(), weight + 0
+    model.merge_adapter()
+    assert ((weight.dequantize() - served) * update).sum() / update.square().sum() == pytest.approx(1, abs=0.2)
+    assert_same(weight + 0, exact + update)
+    model.unmerge_adapter()
+    assert_same([weight.dequantize(), weight + 0], [served, exact])
+
+
 def served_weights(model):
     return [each.dequantize(torch.float32) for each in model.parameters() if isinstance(each, lowbit.QuantizedWeight)]
 

@@ -54,6 +54,9 @@ SAVERS = {
     "torch.save": lambda model, _: through_file(model.state_dict()),
     "numpy": lambda model, _: {k: torch.tensor(np.array(x.float())) for k, x in model.state_dict().items()},
     "save_file": lambda model, at: safetensors.torch.save_file(untied(model.state_dict()), at / "model.safetensors"),
+    "a pickle, converted": lambda model, at: safetensors.torch.save_file(
+        untied(through_file(model.state_dict())), at / "model.safetensors"
+    ),
     "save_model": lambda model, at: safetensors.torch.save_model(model, at / "model.safetensors"),
     "hub": lambda model, at: huggingface_hub.save_torch_model(model, at),
     "save_pretrained": lambda model, at: model.save_pretrained(at),
