@@ -16,6 +16,7 @@ from expecttest import assert_expected_inline
 from helpers import ROOT, run_python
 
 import lowbit
+from lowbit.formats import catalog, elements
 
 ORDER = [
     "compat interrupts notices released_paths",
@@ -247,8 +248,8 @@ def test_the_documented_steps_add_a_format(tmp_path):
     file, line = re.findall(r"```py\n(.*?)```", text, re.DOTALL)[:2]
     shutil.copytree(ROOT / "lowbit", tmp_path / "lowbit", ignore=shutil.ignore_patterns("__pycache__"))
     (tmp_path / "lowbit/formats/apot4.py").write_text(file)
-    catalog = tmp_path / "lowbit/formats/catalog.py"
-    catalog.write_text(catalog.read_text().replace("_TABLE = {\n", "_TABLE = {\n" + line))
+    table, other_scales = tmp_path / "lowbit/formats/catalog.py", '"apot4mx": ("apot4.APOT4", "e8m0", 32),\n'
+    table.write_text(table.read_text().replace("_TABLE = {\n", "_TABLE = {\n" + line + other_scales))
     code = """
         import torch, lowbit
         from helpers import assert_same, drift, exact, through_file, train
@@ -263,9 +264,21 @@ def test_the_documented_steps_add_a_format(tmp_path):
         levels = layer(torch.eye(256)).t().reshape(64, 4, 64) / layer.weight.scales
         assert (levels.abs()[..., None] - torch.tensor(APOT4_LEVELS)).abs().amin(-1).max() < 1e-6
         assert_same(through_file(layer.weight), layer.weight)
-        print(layer.weight.format, layer.weight.stored_bytes)
+        print(layer.weight.format, layer.weight.stored_bytes, lowbit.quantize(start, "apot4mx").format)
     """
-    assert run_python(code, cwd=tmp_path) == f"apot4 {64 * 256 * 25 // 16}\n"
+    assert run_python(code, cwd=tmp_path) == f"apot4 {64 * 256 * 25 // 16} apot4mx\n"
+
+
+@pytest.mark.parametrize("levels", [range(1, 9), range(-1, 7), range(16), range(7), [0, 1, 1, 2, 3, 4, 5, 6]])
+def test_a_table_that_would_train_wrong_is_refused(levels):
+    with pytest.raises(ValueError, match="needs 16 ascending levels"):
+        elements.Table("new", levels, version=4)
+
+
+def test_a_format_whose_files_would_not_load_is_refused(monkeypatch):
+    monkeypatch.setattr(elements.NF4, "version", catalog.FORMAT_VERSION + 1)
+    with pytest.raises(ValueError, match="Raise FORMAT_VERSION"):
+        catalog._element_at("elements.NF4")
 
 
 @pytest.mark.parametrize(

@@ -72,7 +72,10 @@ _TABLE = {
 
 def _element_at(path: str) -> Element:
     module, _, name = path.rpartition(".")
-    return getattr(importlib.import_module(f"{__package__}.{module}"), name)
+    element: Element = getattr(importlib.import_module(f"{__package__}.{module}"), name)
+    if element.version > FORMAT_VERSION:
+        raise ValueError(f"{path} has version {element.version}, whose files would not load. Raise FORMAT_VERSION.")
+    return element
 
 
 PUBLISHED_FORMATS = {name: (_element_at(path).name, scale, size) for name, (path, scale, size) in _TABLE.items()}
@@ -97,11 +100,10 @@ GRADIENT_FORMATS = {"8bit": Encoding(GradientCodec("gradient8", bits=8), block_s
 
 def _format_of(codec: PublishedCodec) -> str:
     element, scale_type = codec.element.name, codec.scale_type.name
-    if element == "e4m3":
-        return "mxfp8" if scale_type == "e8m0" and not codec.is_shared else "fp8"
-    if element == "e2m1":
-        return "nvfp4" if codec.has_tensor_scale else "mxfp4"
-    return next((name for name, (own, *_) in PUBLISHED_FORMATS.items() if own == element), element)
+    if element == "e4m3" and (scale_type != "e8m0" or codec.is_shared):
+        return "fp8"
+    names = {scale: name for name, (own, scale, _) in reversed(PUBLISHED_FORMATS.items()) if own == element}
+    return names.get("e4m3" if codec.has_tensor_scale else scale_type) or names.get(None, element)
 
 
 FORMAT_NAMES = {codec: name for name, format in STATE_FORMATS.items() for codec in format.codecs.values()}

@@ -89,12 +89,13 @@ class Float(Element):
 class Table(Element):
     """Sixteen ascending levels on both sides of zero, or eight magnitudes from zero up and a sign."""
 
-    def __init__(self, name: str, levels: Sequence[float], version: int = 3) -> None:
+    def __init__(self, name: str, levels: Sequence[float], version: int) -> None:
         gaps = [float(high - low) for low, high in pairwise(levels)]
         self.is_sign_and_magnitude, self.version = len(levels) == 8, version
         ends = float(-levels[-1] if self.is_sign_and_magnitude else levels[0]), float(levels[-1])
-        if len(levels) not in (8, 16) or min(gaps) <= 0 or not ends[0] < 0 < ends[1]:
-            raise ValueError(f"{name!r} needs 16 ascending levels on both sides of zero, or 8 ascending magnitudes.")
+        starts_right = levels[0] == 0 if self.is_sign_and_magnitude else ends[0] < 0 < ends[1]
+        if len(levels) not in (8, 16) or min(gaps) <= 0 or not starts_right:
+            raise ValueError(f"{name!r} needs 16 ascending levels on both sides of zero, or 8 from zero up.")
         super().__init__(name, 4, ends, (gaps[-1] if self.is_sign_and_magnitude else gaps[0], gaps[-1]))
         self._levels, self._gaps = [*map(float, levels)], [*gaps, gaps[-1]]
 
@@ -130,7 +131,7 @@ def _rounded(position: Expr, first: int, last: int, extra: int, rounding: Roundi
 INT4, INT8 = Integer(4), Integer(8)
 E2M1 = Float("e2m1", 4, E2M1Codec.magnitudes, top=6.0, top_code=7, gap=2.0)
 E4M3 = Float("e4m3", 8, E4M3Codec.magnitudes, top=448.0, top_code=126, gap=32.0)
-NF4 = Table("nf4", NF4_LEVELS)
+NF4 = Table("nf4", NF4_LEVELS, version=3)
 # bitsandbytes' FP4 differs from E2M1 in its smallest level above zero.
 BNB_FP4_LEVELS = (0.0, 0.0625 / 12, 2 / 12, 3 / 12, 4 / 12, 6 / 12, 8 / 12, 1.0)
-BNB_FP4 = Table("bnb-fp4", BNB_FP4_LEVELS)
+BNB_FP4 = Table("bnb-fp4", BNB_FP4_LEVELS, version=3)

@@ -184,7 +184,8 @@ class _Export:
             config = self.source.quantization or {}
         elif self.layout:
             unused = [name.removesuffix(".weight") for name in self._unused if name.endswith(".weight")]
-            config = self.layout.config_for(self.schemes, self.skeleton.plain_layers(self.plan) + unused, dtype)
+            config = {"quant_method": self.layout.name}
+            config |= self.layout.config_for(self.schemes, self.skeleton.plain_layers(self.plan) + unused, dtype)
             for name, content in self.layout.other_files(config).items():
                 (folder / name).write_text(json.dumps(content, indent=2))
         self.skeleton.save_configs(folder, config, self.layout.dtype_for(self.schemes, dtype) if self.layout else dtype)

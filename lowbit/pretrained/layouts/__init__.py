@@ -18,6 +18,6 @@ LAYOUTS: dict[str, type[PublishedLayout]] = {
 def layout_for(config: Config) -> PublishedLayout:
     """`config` is a folder's `quantization_config`."""
     method = str(config.get("quant_method", "bitsandbytes" if "load_in_8bit" in config else None)).lower()
-    if method not in LAYOUTS:
+    if not (layout := next((each for name, each in LAYOUTS.items() if name.lower() == method), None)):
         refuse(f"a checkpoint in {method.upper()}'s layout (quant_method={method!r})")
-    return LAYOUTS[method](config)
+    return layout(config)

@@ -80,7 +80,6 @@ class BitsAndBytes(PublishedLayout):
 
     def config_for(self, schemes: Mapping[str, Scheme], plain_layers: list[str], dtype: torch.dtype) -> Config:
         return {
-            "quant_method": "bitsandbytes",
             "load_in_4bit": True,
             "load_in_8bit": False,
             "bnb_4bit_quant_type": _TYPES[next(iter(schemes.values())).element],

@@ -159,7 +159,6 @@ class CompressedTensors(PublishedLayout):
         groups = [_group(*key, ["Linear"] if key == usual else _patterns(names)) for key, names in layers.items()]
         formats = {group["format"] for group in groups}
         return {
-            "quant_method": "compressed-tensors",
             "format": formats.pop() if len(formats) == 1 else "mixed-precision",
             "quantization_status": "compressed",
             "config_groups": {f"group_{number}": group for number, group in enumerate(groups)},

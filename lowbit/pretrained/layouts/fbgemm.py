@@ -36,4 +36,4 @@ class FbgemmFP8(PublishedLayout):
         return {name: x if x._replace(scale_type="fp32") == by_row else by_row for name, x in own.items()}
 
     def config_for(self, schemes: Mapping[str, Scheme], plain_layers: list[str], dtype: torch.dtype) -> Config:
-        return {"quant_method": self.name, "activation_scale_ub": 1200.0, "modules_to_not_convert": plain_layers}
+        return {"activation_scale_ub": 1200.0, "modules_to_not_convert": plain_layers}

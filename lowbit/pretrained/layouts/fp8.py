@@ -70,7 +70,6 @@ class FineGrainedFP8(PublishedLayout):
 
     def config_for(self, schemes: Mapping[str, Scheme], plain_layers: list[str], dtype: torch.dtype) -> Config:
         return {
-            "quant_method": "fp8",
             "fmt": "e4m3",
             "activation_scheme": "dynamic",
             "weight_block_size": list(next(iter(schemes.values())).tile),

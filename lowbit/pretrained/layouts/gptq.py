@@ -125,7 +125,6 @@ class GPTQ(_WordLayout):
     def config_for(self, schemes: Mapping[str, Scheme], plain_layers: list[str], dtype: torch.dtype) -> Config:
         scheme = next(iter(schemes.values()))
         return {
-            "quant_method": "gptq",
             "checkpoint_format": "gptq",
             "bits": int(scheme.element[3:]),
             "group_size": scheme.tile[1] or -1,
@@ -170,7 +169,7 @@ class AWQ(_WordLayout):
         scheme = next(iter(schemes.values()))
         sizes = {"bits": int(scheme.element[3:]), "group_size": scheme.tile[1] or -1}
         others = {"zero_point": True, "version": "gemm", "modules_to_not_convert": plain_layers}
-        return {"quant_method": "awq", **sizes, **others}
+        return {**sizes, **others}
 
     def readers_of(self, schemes: Mapping[str, Scheme]) -> str:
         is_usual = all(each.element == "int4" for each in schemes.values())

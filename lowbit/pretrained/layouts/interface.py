@@ -65,7 +65,7 @@ class PublishedLayout(ABC):
 
     @abstractmethod
     def config_for(self, schemes: Mapping[str, Scheme], plain_layers: list[str], dtype: torch.dtype) -> Config:
-        """The `quantization_config`. `schemes` is by each layer's name in the file."""
+        """The `quantization_config`, without its `quant_method`. `schemes` is by each layer's name in the file."""
 
     @abstractmethod
     def quantize_options(self) -> Config:

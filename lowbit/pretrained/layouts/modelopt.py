@@ -69,7 +69,6 @@ class ModelOpt(PublishedLayout):
         """Weights only, since scales for the activations would need calibration."""
         weights = {"dynamic": False, "num_bits": 4, "type": "float", "group_size": 16}
         return {
-            "quant_method": "modelopt",
             "quant_algo": "W4A16_NVFP4",
             "group_size": 16,
             "config_groups": {"group_0": {"weights": weights, "targets": ["Linear"]}},

@@ -33,4 +33,4 @@ class GptOssMXFP4(PublishedLayout):
         return {name: MXFP4 for name, each in candidates.items() if each.columns % 32 == 0}
 
     def config_for(self, schemes: Mapping[str, Scheme], plain_layers: list[str], dtype: torch.dtype) -> Config:
-        return {"quant_method": "mxfp4", "modules_to_not_convert": plain_layers}
+        return {"modules_to_not_convert": plain_layers}
