@@ -119,20 +119,6 @@ def check_data_assignments(check: Callable[[Tensor, Tensor], None]) -> None:
     _LIBRARY.impl("_has_compatible_shallow_copy_type", are_alike, key.name)
 
 
-def override_flattening(flatten: Callable[[list[Tensor]], Tensor | None]) -> None:
-    """Let `flatten` join tensors for communication, if one is a subclass with its own operators. None declines.
-
-    PyTorch breaks this operator down into `view` and `cat` before a subclass could see it.
-    """
-    key, op = torch._C.DispatchKey.PythonTLSSnapshot, torch.ops.aten.flatten_dense_tensors.default
-
-    def joined(tensors: list[Tensor]) -> Tensor:
-        result = flatten(tensors)
-        return op.decompose(tensors) if result is None else result
-
-    _LIBRARY.impl("flatten_dense_tensors", joined, key.name)
-
-
 def as_parameter_becomes(other: type) -> Callable[[Any], Any]:
     """Decorates a tensor subclass, whose instances take another class as `nn.Parameter` marks them."""
 

@@ -4,12 +4,11 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
-from torch import Tensor
 
 from lowbit import compat
 from lowbit.notices import warn_once
 from lowbit.tensor.ops import views
-from lowbit.tensor.quantized import QuantizedTensor, plain, widened
+from lowbit.tensor.quantized import QuantizedTensor, plain
 from lowbit.tensor.weight import QuantizedWeight
 from lowbit.tensor.writes import parts_of_replica
 
@@ -37,13 +36,6 @@ def communicate(op: compat.Op, first: Any, /, *args: Any, **kwargs: Any) -> Any:
     return result
 
 
-def _flatten(tensors: list[Tensor]) -> Tensor | None:
-    """PyTorch joins tensors with this before it broadcasts them, as DDP does when it starts."""
-    if not any(isinstance(each, QuantizedWeight) for each in tensors):
-        return None
-    return torch.cat([widened(each).flatten() for each in tensors])
-
-
 def split(op: compat.Op, tensor: QuantizedTensor, *args: Any) -> Any:
     """`distribute_tensor` scatters the pieces in a nested list, which PyTorch reads without asking a subclass."""
     return op(plain(tensor), *args) if compat.is_within(compat.Need.PLAIN_PIECES) else views.view(op, tensor, *args)
@@ -57,7 +49,6 @@ def _refuse_flattening() -> NoReturn:
 
 
 compat.on_fsdp1_inspection(QuantizedTensor, _refuse_flattening)
-compat.override_flattening(_flatten)
 compat.broadcast_in_ddp_as(QuantizedWeight, parts_of_replica)
 compat.replicate_by_moving(QuantizedTensor)
 
