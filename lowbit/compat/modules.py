@@ -85,6 +85,10 @@ def set_state_dict_hooks(module: nn.Module, on_save: Any, on_load: Any, present:
         module._register_load_state_dict_pre_hook(on_load, with_module=True)
 
 
+def has_state_dict_hook(module: nn.Module, on_save: Any) -> bool:
+    return on_save in module._state_dict_hooks.values()
+
+
 def remove_forward_hooks(module: nn.Module, function: Any) -> None:
     for hooks in (module._forward_pre_hooks, module._forward_hooks):
         for key in [key for key, hook in hooks.items() if hook is function]:

@@ -1,7 +1,7 @@
 """The codecs of GGUF's types, which all decode to `scale * level - offset` for each 16 or 32 values.
 
 In a K-quant, the scale and the offset are small integers times FP16 numbers that 256 values share. Scales may be
-negative. A block keeps its scale until a value outgrows it, as in the other published formats.
+negative. A block keeps its scale while its values suit it, as in the other published formats.
 """
 
 import math
@@ -13,6 +13,7 @@ from lowbit.formats import floats
 from lowbit.formats.codec import Buffer, Codec, Encoded, Encoding, Items
 from lowbit.formats.elements import Element, Table, Unsigned
 from lowbit.formats.noise import NEAREST, Rounding
+from lowbit.formats.published import LEAST_USE
 from lowbit.formats.residual import ResidualCodec
 from lowbit.formats.scale_types import SCALE_TYPES
 from lowbit.ir import (
@@ -101,7 +102,8 @@ class AffineCodec(Codec):
         raise TypeError(f"{self} encodes only over the block that is held.")
 
     def encode_over(self, held: Encoded, value: Expr, block_size: int, rounding: Rounding) -> Encoded:
-        old, (low, high) = _Scales(*held.scales), self.element.reach(self.residual_bits)
+        name, span = ("super_scales", SUPER_BLOCK) if self.kind.largest_factor else ("scales", block_size)
+        old, (low, high) = self._unless_too_wide(held.scales, value, span), self.element.reach(self.residual_bits)
         position = self._position(old, value)
         has_no_range = (self._scale(old) == 0.0) & (value + self._offset(old) != 0.0)
         is_outside = (position < low - _SLACK) | (position > high + _SLACK) | has_no_range
@@ -110,13 +112,19 @@ class AffineCodec(Codec):
             is_outgrown |= block_any(is_outside, SUPER_BLOCK) & (floats.decode_float16(old.super_scales) < 0.0)
         new = self._fitted(old, is_outgrown, value, block_size)
         # These types have no code for a value that is not finite, so its scale shows it.
-        name, span = ("super_scales", SUPER_BLOCK) if self.kind.largest_factor else ("scales", block_size)
         all_finite = block_max(magnitude_bits(value), span) < INFINITY_BITS
         new = new._replace(**{name: where(all_finite, getattr(new, name), _FP16.nan_code)})
         return Encoded(self.element.code_of(self._position(new, value), self.residual_bits, rounding), new, all_finite)
 
     def encode_under(self, held: Encoded, value: Expr) -> Encoded:
         return held._replace(code=self.element.code_of(self._position(held.scales, value), self.residual_bits, NEAREST))
+
+    def _unless_too_wide(self, items: tuple[Expr, ...], value: Expr, span: int) -> _Scales:
+        """Zeros, which are fitted again, where no block of a span uses enough of its range."""
+        scale, offset = self._scale(items), self._offset(items) if self.kind.has_offset else 0.0
+        reach = maximum(*(abs(scale * end - offset) for end in (self.element.lowest, self.element.highest)))
+        is_used = block_any(abs(value) > reach * LEAST_USE, span)
+        return _Scales(*(where(is_used, each, 0) for each in items))
 
     def _position(self, items: tuple[Expr, ...], value: Expr) -> Expr:
         """Among the levels. It is zero where that is not finite, as each vendor's NaN would give another code."""

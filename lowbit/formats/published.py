@@ -34,7 +34,7 @@ from lowbit.ir import (
 TENSOR_SCALE_SPAN = 256  # each run of this many elements has a copy of NVFP4's scale for the tensor
 UNSET_TENSOR_SCALE = 2.0**-20  # stands for one that is zero
 _SLACK = 1 + 2.0**-20  # a value that was decoded at the end of the range must still fit
-_LEAST_USE = 0.4  # a block that uses less of its range gets a smaller scale. Published ones use half or more
+LEAST_USE = 0.4  # a block that uses less of its range gets a smaller scale. Published ones use half or more
 
 
 class PublishedCodec(Codec):
@@ -89,7 +89,7 @@ class PublishedCodec(Codec):
         above, below = self._extremes(value, block_size)
         fitted, is_kept = self._fitted(held.scales, above, below), self._fits(held.scales, above, below)
         if not self.is_shared:
-            is_small = self._span(above, below) < self._scale(held.scales) * _LEAST_USE
+            is_small = self._span(above, below) < self._scale(held.scales) * LEAST_USE
             is_kept &= ~is_small | (above + below == 0.0)
         scales = [where(is_kept, old, new) for old, new in zip(held.scales, fitted)]
         largest = block_max(magnitude_bits(value), block_size)

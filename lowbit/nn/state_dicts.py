@@ -20,6 +20,12 @@ def update_hooks(module: nn.Module, is_quantized: bool) -> None:
     compat.set_state_dict_hooks(module, _make_entries, _round_incoming_weights, is_needed)
 
 
+def _on_new_parameter(module: nn.Module, name: str, param: nn.Parameter | None) -> None:
+    """A quantized weight brings the hooks to a module that `quantize_` never saw."""
+    if isinstance(param, QuantizedWeight) and not compat.has_state_dict_hook(module, _make_entries):
+        compat.set_state_dict_hooks(module, _make_entries, _round_incoming_weights, True)
+
+
 def _own_parameters(module: nn.Module) -> list[tuple[str, nn.Parameter]]:
     """A parametrization that is added later moves a weight into a child, which has no hooks."""
     parametrizations = getattr(module, "parametrizations", None)
@@ -45,7 +51,7 @@ def _round_incoming_weights(module: nn.Module, state: dict[str, Any], prefix: st
         if fits and isinstance(shard, QuantizedWeight) and compat.placements(value) == compat.placements(param):
             new = compat.local(value)
             dtype = param.dtype if isinstance(new, QuantizedWeight) else new.dtype
-            new = new if access.has_same_format(shard, new) else access.in_format_of(shard, new)
+            new = new if access.has_same_format(shard, new) else access.in_format_of(shard, new, param.requires_grad)
             rounded = compat.shard_like(
                 param, access.appearing_as(new, dtype if dtype.is_floating_point else param.dtype)
             )
@@ -87,4 +93,5 @@ def _shared(replaced: Tensor, value: Tensor) -> Tensor:
     return vars(replaced)["_lowbit_replacement"]
 
 
+nn.modules.module.register_module_parameter_registration_hook(_on_new_parameter)
 _decode_for_hugging_face = _make_entries  # its name in released pickles

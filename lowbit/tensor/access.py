@@ -171,9 +171,9 @@ def new_gradient(values: Tensor, encoding: Encoding, noise_key: int) -> Quantize
     return QuantizedGradient._from_values(values, encoding, noise_key)
 
 
-def in_format_of(weight: QuantizedWeight, values: Tensor) -> QuantizedWeight:
+def in_format_of(weight: QuantizedWeight, values: Tensor, is_trainable: bool = False) -> QuantizedWeight:
     """`values`, rounded to nearest, continuing the weight's stream of noise."""
-    return weight._like_self(values)
+    return weight._like_self(values, is_trainable)
 
 
 def master_of(tensor: Tensor) -> Tensor | None:

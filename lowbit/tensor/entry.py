@@ -48,7 +48,9 @@ class StateDictEntry(QuantizedWeight):
         array.flags.writeable = False
         return array
 
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        if self.format == "fp32":  # it was computed from entries, and has nothing to pack
+            return self._exact().__reduce_ex__(protocol)
         return pickling.rebuild, (pickling.fields_of(self) | {pickling.ENTRY: True},)
 
 

@@ -99,7 +99,7 @@ class QuantizedWeight(QuantizedTensor, kind="weight"):
         values = values if values.dtype in FLOAT_DTYPES else values.float()
         writes.load(self._payload, self._window.region, self._in_region(values))
 
-    def _like_self(self, values: Tensor) -> QuantizedWeight:
+    def _like_self(self, values: Tensor, is_trainable: bool = False) -> QuantizedWeight:
         """A new weight in this one's format, with `values` loaded into it. A master or FP32 codes stay whole."""
         own, source = self._payload, values.detach()
         is_whole = isinstance(source, QuantizedTensor) and (
@@ -119,6 +119,8 @@ class QuantizedWeight(QuantizedTensor, kind="weight"):
             payload.start_master(exact.dtype if exact.dtype in FLOAT_DTYPES else torch.float32, own.master.device)
         elif own.with_residual or (isinstance(source, QuantizedTensor) and source._payload.has_exact_value):
             payload.start_residual()
+        elif is_trainable and exact.dtype == torch.float32 and own.packed.encoding.codec.keeps_scales:
+            payload.start_residual()  # once its scales have grown, a trained weight's values look like any others
         weight._load(exact)
         return weight
 

@@ -64,10 +64,7 @@ def before_update(payload: Payload) -> None:
 
 def update(payload: Payload, region: Region, values: Tensor, stochastic: bool, is_copy: bool = False) -> None:
     """For arithmetic in place, and with `is_copy` for `copy_`, which must not round what it can hold."""
-    is_meta = values.is_meta or payload.packed.codes.is_meta
-    if payload.packed.encoding.codec.keeps_scales and not is_meta and (is_copy or not payload.has_had_gradient):
-        _forget_wide_scales(payload, region, values)
-    if payload.master is not None or is_meta:
+    if payload.master is not None or values.is_meta or payload.packed.codes.is_meta:
         payload.write(region, values, stochastic=False)
     elif payload.has_had_gradient or payload.is_captured:
         tried = _roundings(payload, region, values, [payload.residual_bits]) if is_copy else []
@@ -82,13 +79,6 @@ def update(payload: Payload, region: Region, values: Tensor, stochastic: bool, i
         payload.write(region, values, stochastic=False)
 
 
-def _forget_wide_scales(payload: Payload, region: Region, values: Tensor) -> None:
-    """Such a format keeps its scales. Values of less than half the size would use too few of the levels."""
-    held = decode(payload.packed.region(region), torch.float32)
-    if held.numel() and all(2 * values.norm(p).item() < held.norm(p).item() for p in (2, torch.inf)):
-        payload.forget_scales(region)
-
-
 def load(payload: Payload, region: Region, values: Tensor) -> None:
     """Round to nearest. The plain values of a quantized weight, exact or served, bring its codes and residual back."""
     if values.is_meta or payload.packed.codes.is_meta:
@@ -96,7 +86,7 @@ def load(payload: Payload, region: Region, values: Tensor) -> None:
     widths = [0, payload.residual_bits * (values.dtype == torch.float32)]
     tried = _roundings(payload, region, values, widths)
     best = min(tried, key=lambda each: each.misses)
-    # A scale that has grown since cannot be found again from plain values, so a few blocks may miss.
+    # A scale that has grown since cannot be found again from plain values, so its block misses.
     rounded = best.payload if 2 * best.misses <= values.count_nonzero() else tried[1].payload
     if best.misses and payload.has_exact_value:
         payload.packed.region(region).copy_(rounded.packed)

@@ -8,7 +8,7 @@ import pytest
 import safetensors.torch
 import torch
 import torch.nn.functional as F
-from helpers import PUBLISHED_FORMATS, WEIGHT_FORMATS, assert_same, exact, gradient, relative_error, through_file
+from helpers import PUBLISHED_FORMATS, WEIGHT_FORMATS, assert_same, exact, gradient, relative_error, through_file, train
 from torch import nn
 
 import lowbit
@@ -194,3 +194,70 @@ def test_a_weight_is_what_was_assigned_however_near_that_was(format, write):
     if format in WEIGHT_FORMATS:  # their scales can be found again
         write(weight, held)
         assert_same(exact(weight), held)
+
+
+def trained_layer(format, bits=None, steps=2, rate=RATE):
+    torch.manual_seed(0)
+    layer = lowbit.quantize_(nn.Linear(256, 16, bias=False), format, preserve_init=bool(bits and steps))
+    return layer, train(lowbit.optim.AdamW8bit(layer.parameters(), lr=rate, master_weight_bits=bits), steps)
+
+
+@pytest.mark.parametrize("format", ["nf4", "int4", "nvfp4", "q4_k"])
+def test_plain_values_bring_the_residual_back_after_most_scales_have_changed(format):
+    layer, _ = trained_layer(format, steps=8, rate=1e-2)
+    saved = safetensors.torch.load(safetensors.torch.save(layer.state_dict()))
+    (resumed := trained_layer(format, steps=0)[0]).load_state_dict(saved)
+    assert relative_error(exact(resumed.weight), exact(layer.weight)) < 1e-3
+
+
+def test_a_frozen_weight_loads_plain_values_without_a_residual():
+    layer = trained_layer("int4", steps=0)[0].requires_grad_(False)
+    size = layer.weight.stored_bytes
+    layer.load_state_dict({"weight": torch.randn(16, 256)})
+    assert layer.weight.stored_bytes == size
+
+
+@pytest.mark.parametrize("format", ["int8", "q4_k"])
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_master_from_another_moment_leaves_the_weight_as_it_was_loaded(format, order):
+    layer, optimizer = trained_layer(format, 32)
+    best, expected = through_file(layer.state_dict()), exact(layer.weight)
+    last = through_file(train(optimizer, 2, 2).state_dict())
+    layer, optimizer = trained_layer(format, 32, steps=0)
+    for owner, state in [(layer, best), (optimizer, last)][::order]:
+        owner.load_state_dict(state)
+    assert_same(exact(layer.weight), expected)
+    optimizer.param_groups[0]["lr"] = 0
+    train(optimizer, 1)
+    assert_same(exact(layer.weight), expected)
+
+
+@pytest.mark.parametrize("format", ["int4", "q4_0", "q4_1", "q4_k", "q6_k"])
+def test_a_trained_weight_that_shrinks_gets_finer_scales(format):
+    layer, _ = trained_layer(format, 32)
+    values = exact(layer.weight.data.mul_(0.02))
+    found, fresh = (relative_error(x.dequantize(), values) for x in (layer.weight, lowbit.quantize(values, format)))
+    assert found == pytest.approx(fresh, rel=0.01)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("format", ["int8", "nvfp4"])
+def test_an_average_that_goes_through_load_state_dict_follows_the_weight(format, dtype):
+    layer, optimizer = trained_layer(format)
+    average, shadow = copy.deepcopy(layer.to(dtype)).requires_grad_(False), exact(layer.weight)
+    for step in range(2, 8):
+        train(optimizer, 1, step)
+        mixed = 0.99 * average.state_dict()["weight"] + 0.01 * layer.state_dict()["weight"]
+        average.load_state_dict({"weight": mixed})
+        shadow.lerp_(exact(layer.weight), 0.01)
+    assert relative_error(exact(average.weight), shadow) < 1e-6
+    assert (average.weight.format, average.weight.dtype, type(through_file(mixed))) == (format, dtype, torch.Tensor)
+    assert_same(safetensors.torch.load(safetensors.torch.save({"weight": mixed}))["weight"], exact(average.weight))
+
+
+def test_a_weight_can_be_saved_from_a_module_that_was_never_converted():
+    layer, assigned, loaded = trained_layer("nf4")[0], nn.Linear(256, 16, False), nn.Linear(256, 16, False)
+    assigned.weight = layer.weight
+    loaded.load_state_dict(through_file(layer.state_dict()), assign=True)
+    for each in (assigned, loaded):
+        assert_same(safetensors.torch.load(safetensors.torch.save(each.state_dict()))["weight"], exact(layer.weight))

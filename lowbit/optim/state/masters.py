@@ -153,10 +153,24 @@ def refresh(ref: ParamRef, state: dict[str, Any]) -> None:
 
 
 def link(param: Tensor, state: dict[str, Any]) -> None:
-    """Make a master that was loaded the weight's exact value."""
+    """Make a master that was loaded the weight's exact value.
+
+    One from another moment must not replace what the weight knows. It waits for the next step, as the model may be
+    loaded before that.
+    """
     weight, master = compat.local(param), compat.local(state.get(MASTER))
-    if isinstance(weight, QuantizedTensor) and master is not None and master.dtype == torch.float32:
+    is_master = isinstance(weight, QuantizedWeight) and master is not None and master.dtype == torch.float32
+    if is_master and (not _has_exact_value(weight) or _rounds_to(weight, master)):
         access.share_master(weight, master, is_loaded=True)
+
+
+def _has_exact_value(weight: QuantizedWeight) -> bool:
+    return access.has_memory(weight) and (access.has_residual(weight) or access.master_of(weight) is not None)
+
+
+def _rounds_to(weight: QuantizedWeight, master: Tensor) -> bool:
+    served = access.operand_of(access.served_alias(weight, weight.dtype))
+    return exact_values(Layout.of(weight.shape), served, master, master.device).equal(master.flatten())
 
 
 def _has_low_bits(weight: Tensor) -> bool:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from lowbit import compat
+from lowbit.tensor.entry import StateDictEntry
 from lowbit.tensor.ops.fallback import is_tracked, name_of, on_decoded_values, one_at_a_time, read_only
 from lowbit.tensor.quantized import QuantizedTensor, widened
 from lowbit.tensor.weight import QuantizedWeight
@@ -59,13 +60,15 @@ def _exactly(op: compat.Op, args: Any, kwargs: Any) -> Any:
         if _has_no_gradient(x) and (is_multiple or x._payload.master is not None or x.format == "fp32")
     ]
     is_whole = not is_tracked(tensors) and all(each.shape == floats[0].shape for each in floats)
-    stays_wide = is_whole and any(each.itemsize == 2 and each.dtype == dtype for each in wide)
+    # `load_state_dict` would round it away too. So what is computed from such a weight's entry is an entry in FP32.
+    is_entry = is_whole and any(type(x) is StateDictEntry and x.dtype == dtype and _has_no_gradient(x) for x in weights)
+    stays_wide = is_entry or (is_whole and any(each.itemsize == 2 and each.dtype == dtype for each in wide))
     # Optimizers compute a new moment with `lerp`, and store it later.
     if not (stays_wide or any(each._payload.has_exact_value for each in weights) or (name_of(op) == "lerp" and dtype)):
         return read_only(op, *args, **kwargs)
     assert dtype is not None
     args, kwargs = compat.map_tensors(widened, (args, kwargs))
-    narrow = QuantizedWeight._unrounded if stays_wide else Tensor.to
+    narrow = (StateDictEntry if is_entry else QuantizedWeight)._unrounded if stays_wide else Tensor.to
     return compat.map_tensors(lambda result: narrow(result, dtype), op(*args, **kwargs))
 
 
