@@ -141,7 +141,7 @@ def test_under_auto_no_model_reaches_the_device_plain_and_a_resume_keeps_the_cho
 def test_a_rounded_reference_has_a_cache_of_its_own_and_a_late_freeze_is_refused(tmp_path):
     pytest.importorskip("trl")
     code = """if True:
-        import datasets, math, os, pytest, trl
+        import datasets, math, os, pytest, torch, transformers, trl
         from tiny_trainer import TEXTS, llama, tokenizer, trainer_for
 
         if not os.path.exists("data"):  # TRL caches beside it
@@ -154,6 +154,8 @@ def test_a_rounded_reference_has_a_cache_of_its_own_and_a_late_freeze_is_refused
         if "LOWBIT_RUN_RECIPE" in os.environ:
             (trainer := trainer_for(llama(), "out")).model.lm_head.requires_grad_(False)
             pytest.raises(RuntimeError, trainer.train).match("Freeze it before")
+            evaluator = transformers.Trainer(llama(), trainer.args, eval_dataset=trainer.eval_dataset)
+            assert type(evaluator.model.lm_head.weight) is torch.nn.Parameter
     """
     for launcher in ([*RUN[:-1], "offload"], [sys.executable]):
         assert (result := run(tmp_path, code, launcher=launcher)).returncode == 0, result.stderr

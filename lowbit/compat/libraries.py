@@ -8,7 +8,8 @@ from torch import nn
 
 TRANSPOSED_LINEARS = {("transformers", "Conv1D")}  # layers that compute `x @ weight + bias`, by package and name
 TRANSPOSED_EXPERTS = ("Llama4TextExperts",)  # those of transformers that do not say so with `is_transposed`
-ADAPTER_NAMES = frozenset(["modules_to_save", "lora_A", "lora_B"])  # under which PEFT adds the layers that it trains
+# Under these PEFT holds the layers that it trains, and those of which it trains a copy that must start equal.
+ADAPTER_NAMES = frozenset(["modules_to_save", "lora_A", "lora_B", "original_module", "token_adapter"])
 ADAPTER_MARK = "peft_config"  # an attribute of a model that has such layers
 
 # The releases that work, by library and by what lowbit uses it for.

@@ -1,7 +1,7 @@
 """How `lowbit run` reaches the Trainers of a script. Its choices travel in the environment, to any child process."""
 
 import os
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -17,12 +17,14 @@ def environment(recipe: str, mark: str) -> dict[str, str]:
     return {**os.environ, _RECIPE: recipe, _MARK: mark, "PYTHONPATH": os.pathsep.join(paths)}
 
 
-def building(trainer: Any, train_dataset: Any) -> AbstractContextManager[None]:
-    """Around `Trainer.__init__`."""
+def building(trainer: Any, given: dict[str, Any]) -> AbstractContextManager[None]:
+    """Around `Trainer.__init__`, with its arguments. One without training data may only evaluate."""
+    if given.get("train_dataset") is None:
+        return nullcontext()
     compat.require_library("transformers", "trainers")
     from lowbit.integrations.transformers.construction import quantizing_first
 
-    return quantizing_first(trainer, recipe_named(os.environ[_RECIPE]), train_dataset)
+    return quantizing_first(trainer, recipe_named(os.environ[_RECIPE]), given)
 
 
 def apply_to(trainer: Any, resume_from_checkpoint: Any = None, *_: Any, **__: Any) -> None:

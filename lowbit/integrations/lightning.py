@@ -4,9 +4,7 @@ from typing import Any
 
 from lightning.pytorch import Callback
 
-from lowbit.formats.catalog import MIN_QUANTIZED_SIZE
 from lowbit.nn.gradients import GradientQuantizer, quantize_gradients_, quantizes_gradients
-from lowbit.optim.step.offloaded_gradients import HostGradients, host_gradients_of
 from lowbit.recipes import AUTO, log_choices, recipe_named
 
 
@@ -44,10 +42,9 @@ class LowbitRecipe(Callback):
         for scheduler in (config.scheduler for config in trainer.lr_scheduler_configs):
             scheduler.optimizer = optimizers[scheduler.optimizer]
         gradients = "plain"
-        if recipe.offloads and trainer.world_size == 1 and getattr(trainer.precision_plugin, "scaler", None) is None:
+        is_alone = trainer.world_size == 1 and getattr(trainer.precision_plugin, "scaler", None) is None
+        if is_alone and sum(map(recipe.offload_gradients, trainer.optimizers)):
             gradients = "on the host"
-            for optimizer in (each for each in trainer.optimizers if not host_gradients_of(each)):
-                HostGradients(optimizer, MIN_QUANTIZED_SIZE)
         elif recipe.gradients:
             gradients = "held in 8 bits"
             if not quantizes_gradients(pl_module):

@@ -1,4 +1,4 @@
-"""When nothing fits: the smallest change to the run that would."""
+"""Searches other settings of a run: the longest sequence that fits, or the smallest change with which it would."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -6,11 +6,37 @@ from typing import Any
 
 from lowbit.planning.rows import Settings
 
-_SHORTEST_SEQUENCE, _MOST_DOUBLINGS = 128, 6
+_SHORTEST_SEQUENCE, _MOST_DOUBLINGS, _REFINEMENTS, _LONGEST_SEQUENCE = 128, 6, 2, 1 << 20
+Needed = Callable[[Settings], int]  # in bytes. Each call is a trace, which takes seconds
 
 
-def smallest_change(settings: Settings, fits: Callable[[Settings], bool], can_chunk: bool) -> str | None:
+def longest_sequence(settings: Settings, size: int, needed: Needed, limit: int, most: int | None) -> int:
+    """Up to `most`, the model's own limit. `settings` needs `size`, which fits. Attention may grow with the square."""
+    low, most = settings.sequence_length, most or _LONGEST_SEQUENCE
+    while low < most:
+        high = min(4 * low, most)
+        if (too_much := needed(replace(settings, sequence_length=high))) > limit:
+            break
+        low, size = high, too_much
+    else:
+        return low
+    for _ in range(_REFINEMENTS):
+        middle = low + (high - low) * (limit - size) // (too_much - size) * 49 // 50
+        if middle == low:
+            break
+        if (found := needed(replace(settings, sequence_length=middle))) <= limit:
+            low, size = middle, found
+        else:
+            high, too_much = middle, found
+    return low
+
+
+def smallest_change(settings: Settings, needed: Needed, limit: int, can_chunk: bool) -> str | None:
     """It first adds up the changes that leave the result as it is. Then it tries shorter sequences, or more devices."""
+
+    def fits(own: Settings) -> bool:
+        return needed(own) <= limit
+
     made: list[str] = []
     for description, changes in _harmless_changes(settings, can_chunk):
         made, settings = [*made, description], replace(settings, **changes)

@@ -6,6 +6,7 @@ import functools
 import itertools
 import os
 import re
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -20,7 +21,7 @@ from lowbit.insight.sizes import parse_size
 from lowbit.nn import filters
 from lowbit.nn.convert import choose_weights
 from lowbit.nn.loss import linear_cross_entropy
-from lowbit.planning.advice import smallest_change
+from lowbit.planning.advice import longest_sequence, smallest_change
 from lowbit.planning.rows import Plan, Settings, Variant, rows_for
 from lowbit.planning.timeline import Timeline, trace
 from lowbit.pretrained import gguf
@@ -110,25 +111,33 @@ def plan(
     )
     lines = {name: _ADAPT.format(lora_rank) * x.needs_adapter + _APPLY.format(name) for name, x in RECIPES.items()}
     found = Plan(description, settings, limit, rows, lines, failures[0] if failures else None)
-    if limit is None or failures or found.recommended:
+    if limit is None or failures:
         return found
-    names = sorted(lines, key=found.peak_bytes.__getitem__)
-    changes = ((name, x) for name in names if (x := _change_to_fit(name, variants[name].model, settings, limit)))
-    return replace(found, smallest_change=next(changes, None))
+    if best := found.recommended:
+        config = own.config.get_text_config()  # type: ignore[operator, union-attr]
+        most, needed = getattr(config, "max_position_embeddings", None), _needed_by(best, variants[best].model, limit)
+        return replace(found, longest_sequence=longest_sequence(settings, rows[best].needed, needed, limit, most))
+    can_chunk = not _has_encoder(own) and trainer is None
+    for name in sorted(lines, key=found.peak_bytes.__getitem__):
+        if change := smallest_change(settings, _needed_by(name, variants[name].model, limit), limit, can_chunk):
+            return replace(found, smallest_change=(name, change))
+    return found
 
 
-def _change_to_fit(name: str, model: nn.Module, settings: Settings, limit: int) -> str | None:
+def _needed_by(name: str, model: nn.Module, limit: int) -> Callable[[Settings], int]:
+    """The bytes that a row needs with other settings. If its resting sizes are over the limit, it gives those."""
+
     @functools.cache
     def timeline(own: Settings) -> Timeline:
         twin = _meta_copy(model)
         return trace(twin, lambda: _loss(twin, own))
 
-    def fits(own: Settings) -> bool:
-        """If the resting sizes are too large, there is no need for a trace."""
-        variants = (Variant(model, timeline(replace(own, devices=1)) if traces else None) for traces in (False, True))
-        return all(rows_for({name: each}, own)[name].needed <= limit for each in variants)
+    def needed(own: Settings) -> int:
+        if (resting := rows_for({name: Variant(model, None)}, own)[name].needed) > limit:
+            return resting
+        return rows_for({name: Variant(model, timeline(replace(own, devices=1)))}, own)[name].needed
 
-    return smallest_change(settings, fits, not _has_encoder(model) and settings.trainer is None)
+    return needed
 
 
 def _has_encoder(model: nn.Module) -> bool:
@@ -140,7 +149,10 @@ def _meta_copy(model: nn.Module) -> nn.Module:
     memo |= {id(x): nn.Parameter(x.detach().to("meta").clone(), x.requires_grad) for x in model.parameters()}
     if not memo:
         raise ValueError("This module has no parameters. Pass a model, its name or its config.")
-    return copy.deepcopy(model, memo)
+    twin = copy.deepcopy(model, memo)
+    for module in (each for each in twin.modules() if hasattr(type(each), "main_input_name")):
+        vars(module).pop("forward", None)  # a trainer's wrapper would still call the real model
+    return twin
 
 
 def _built_from(source: Any) -> nn.Module:

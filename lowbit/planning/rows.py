@@ -61,6 +61,7 @@ class Plan:
     lines: dict[str, str]  # that apply each of lowbit's rows, from the safest down
     why_untraced: str | None = None
     smallest_change: tuple[str, str] | None = None  # if nothing fits: a row, and the change with which it would
+    longest_sequence: int | None = None  # that was traced, and fits with the recommended row
 
     @property
     def peak_bytes(self) -> dict[str, int]:
@@ -70,14 +71,6 @@ class Plan:
     def needed_bytes(self) -> dict[str, int]:
         """The peak, with room for the CUDA context and for fragmentation."""
         return {name: row.needed for name, row in self.rows.items()}
-
-    @property
-    def longest_sequence(self) -> int | None:
-        """That surely fits with the recommended row. It takes all of a step's own memory to grow with the length."""
-        if not (name := self.recommended) or self.memory is None:
-            return None
-        row, spare = self.rows[name], (self.memory - self.needed_bytes[name]) / (1 + _FRAGMENTATION)
-        return int(self.settings.sequence_length * (1 + spare / max(row.activations + row.transient, row.rollouts, 1)))
 
     @property
     def fits(self) -> dict[str, bool | None]:
@@ -99,7 +92,7 @@ class Plan:
 
     def to_dict(self) -> dict[str, Any]:
         """For JSON."""
-        derived = ("peak_bytes", "needed_bytes", "fits", "recommended", "longest_sequence")
+        derived = ("peak_bytes", "needed_bytes", "fits", "recommended")
         return asdict(self) | {name: getattr(self, name) for name in derived}
 
     def table(self) -> str:
@@ -134,7 +127,9 @@ class Plan:
         limit = format_size(self.memory)
         if self.recommended:
             name, spare = self.recommended, format_size(self.memory - self.needed_bytes[self.recommended])
-            spare += f" to spare, or sequences of {self.longest_sequence:,} tokens"
+            spare += (
+                f" to spare, or sequences of {self.longest_sequence:,} tokens" if self.longest_sequence else " to spare"
+            )
             return f'The safest that fits in {limit} is "{name}", with {spare}:\n    {self.lines[name]}'
         if None in self.fits.values():
             return f"Whether a row fits in {limit} depends on its activations."

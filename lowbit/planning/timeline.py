@@ -98,6 +98,8 @@ class _Tracker(compat.TorchDispatchMode):
             shape, strides, dtype, rise = known
             self.peak = max(self.peak, self.live + rise)
             return torch.empty_strided(shape, strides, dtype=dtype, device="meta")
+        if op.__name__.startswith("_grouped_mm") and args[0].dtype != torch.bfloat16:  # the meta device has only that
+            return op(args[0].bfloat16(), args[1].bfloat16(), *args[2:], **kwargs).to(args[0].dtype)
         before, earlier_peak, self.peak = self.live, self.peak, self.live
         with self if subclass else nullcontext():
             result = subclass.__torch_dispatch__(op, [subclass], args, kwargs) if subclass else op(*args, **kwargs)

@@ -17,6 +17,7 @@ from lowbit.nn.matmul import matmul_of
 from lowbit.pretrained import peft_merge, save_pretrained
 from lowbit.pretrained.methods import replace_method
 from lowbit.tensor import QuantizedWeight
+from lowbit.tensor.ops.layers import served
 
 
 @contextmanager
@@ -24,10 +25,30 @@ def adapting(model: nn.Module) -> Iterator[None]:
     """Around a conversion. After an interrupt too, the weights that were converted must still save and load."""
     if any(hasattr(module, compat.ADAPTER_MARK) for module in model.modules()):
         compat.require_library("peft", "adapters")
+    untrained = [(layer, x) for layer, x, norms in _dora_magnitudes(model) if x.allclose(norms, rtol=2**-7)]
     try:
         yield
     finally:
         adapt(model)
+    for layer, magnitudes in untrained:  # or the adapter would change the model before any training
+        magnitudes.data.copy_(_row_norms(layer, magnitudes))
+
+
+def _dora_magnitudes(model: nn.Module) -> Iterator[tuple[nn.Module, Tensor, Tensor]]:
+    """With their layer, and the norms of its base, which they start from."""
+    for layer in model.modules():
+        for each in getattr(layer, "lora_magnitude_vector", nn.Module()).parameters():
+            base = getattr(layer.get_base_layer(), "weight", None)  # type: ignore[operator]
+            if base is not None and base.is_floating_point() and not (base.is_meta or compat.is_dtensor(base)):
+                yield layer, each, _row_norms(layer, each)
+
+
+@torch.no_grad()
+def _row_norms(layer: Any, like: Tensor) -> Tensor:
+    base = layer.get_base_layer()
+    weight = served(base.weight).float()
+    weight = weight.T if getattr(layer, "fan_in_fan_out", False) or isinstance(base, nn.Embedding) else weight
+    return weight.flatten(1).norm(dim=1).view_as(like).to(like)
 
 
 def adapt(model: nn.Module) -> None:

@@ -19,8 +19,10 @@ from lowbit.nn.convert import choose_weights
 from lowbit.notices import warn_once
 from lowbit.optim.converted import quantize_optimizer_
 from lowbit.optim.counterparts import counterpart_of
+from lowbit.optim.hooks.backward import can_step_alone
 from lowbit.optim.params import param_refs
 from lowbit.optim.step.base import LowBitOptimizer
+from lowbit.optim.step.offloaded_gradients import HostGradients, host_gradients_of
 from lowbit.tensor import QuantizedWeight, access
 
 
@@ -69,6 +71,8 @@ class Recipe(NamedTuple):
         chosen, is_adapted = choose_weights(model, *choice), trains_adapter(model)
         heads = filters.heads_of(model) if "cut_cross_entropy" in sys.modules else ()  # its kernels read their memory
         plain = {x for head in heads for x in head.parameters()} | {x for x in params if x.numel() < MIN_QUANTIZED_SIZE}
+        named = model.named_parameters(remove_duplicate=False)
+        plain |= {x for name, x in named if not compat.ADAPTER_NAMES.isdisjoint(name.split("."))}
         return {name: x for name, x in chosen.items() if x.requires_grad != is_adapted and x not in plain}
 
     def quantize_weights(self, model: nn.Module, weights: dict[str, nn.Parameter]) -> None:
@@ -84,6 +88,20 @@ class Recipe(NamedTuple):
         for group in (optimizer.defaults, *optimizer.param_groups) if self.offloads else ():
             group["offload"] = True
         return optimizer
+
+    def offload_gradients(self, optimizer: torch.optim.Optimizer) -> bool:
+        """Returns whether they are on the host. From there they are stepped one at a time."""
+        if not self.offloads or host_gradients_of(optimizer):
+            return self.offloads
+        if can_step_alone(optimizer):
+            HostGradients(optimizer, MIN_QUANTIZED_SIZE)
+            return True
+        warn_once(
+            f"lowbit cannot tell whether {type(optimizer).__name__} treats each parameter on its own, so gradients "
+            "stay on the device, at one byte each. If it does, give the trainer "
+            "lowbit.quantize_optimizer_(optimizer, '4bit', granularity='parameter')."
+        )
+        return False
 
     def _in_low_bit(self, optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
         if isinstance(optimizer, LowBitOptimizer):
@@ -126,7 +144,7 @@ def _is_quantized(weight: Tensor) -> bool:
 
 def _matrices_and_embeddings(module: nn.Module, name: str) -> bool:
     is_table = isinstance(module, nn.Embedding) and not module.sparse and module.max_norm is None
-    return filters.matrices(module, name) or (is_table and compat.ADAPTER_NAMES.isdisjoint(name.split(".")))
+    return filters.matrices(module, name) or is_table
 
 
 def log_choices(recipe: Recipe, model: nn.Module, optimizer: torch.optim.Optimizer, gradients: str) -> None:

@@ -15,6 +15,7 @@ from tiny_trainer import TEXTS, llama, tokenizer, trainer_for
 
 import lowbit
 from lowbit.integrations.transformers import auto
+from lowbit.integrations.transformers.lengths import longest_sequence
 from lowbit.tensor import access
 
 OPTIONS = {"max_steps": 1, "logging_steps": 1, "use_cpu": True, "bf16": False, "save_strategy": "no", "report_to": []}
@@ -57,6 +58,22 @@ def test_an_offloaded_nf4_weight_keeps_only_its_codes_on_the_device_and_the_same
     assert_same([each.cpu() for each in buffers], trained("cpu", False))
 
 
+@pytest.mark.parametrize("granularity", [None, "parameter"])
+def test_offload_steps_each_parameter_once_with_a_class_that_lowbit_does_not_know(granularity, tmp_path, recwarn):
+    def moved(recipe):
+        optimizer = transformers.Adafactor((model := llama()).parameters(), 1e-3, relative_step=False)
+        if recipe and granularity:
+            lowbit.quantize_optimizer_(optimizer, "4bit", granularity=granularity)
+        trainer = trainer_for(model, tmp_path, {"optimizers": (optimizer, None)}, max_steps=1)
+        if recipe:
+            lowbit.apply_recipe(trainer, recipe)
+        trainer.train()
+        return (model.model.norm.weight - 1).abs().max().item()
+
+    assert moved("offload") == pytest.approx(moved(None), rel=1e-3)
+    assert any("stay on the device" in str(each.message) for each in recwarn) == (granularity is None)
+
+
 def test_qlora_needs_the_scripts_own_adapter(tmp_path):
     with pytest.raises(ValueError, match="peft.get_peft_model"):
         with_recipe("qlora", llama(), tmp_path)
@@ -76,6 +93,59 @@ def test_auto_takes_the_safest_that_fits_and_a_resume_keeps_it(tmp_path, monkeyp
     assert_same(values_of(resumed.model), values_of(whole.model))
     with_recipe("auto", llama(), tmp_path / "new").train()
     assert '"auto" chose "safest"' in caplog.text
+
+
+def pairs(prompt="1 2"):
+    return datasets.Dataset.from_list([{"prompt": prompt, "chosen": " " + TEXTS[0], "rejected": " " + TEXTS[20]}] * 2)
+
+
+def trl_trainer(kind, folder, prompt="1 2"):
+    parts = {"train_dataset": pairs(prompt), "processing_class": tokenizer()}
+    if kind == "dpo":
+        return trl.DPOTrainer(llama(), llama(), trl.DPOConfig(folder, max_length=None, **OPTIONS), **parts)
+    args = trl.GRPOConfig(folder, num_generations=2, max_completion_length=9, **OPTIONS)
+    return trl.GRPOTrainer(llama(), lambda completions, **_: [0.0] * len(completions), args, **parts)
+
+
+@pytest.mark.parametrize("kind", ["dpo", "grpo"])
+def test_auto_traces_a_model_whose_forward_trl_has_replaced(kind, tmp_path):
+    assert auto.choose(trl_trainer(kind, tmp_path), None).name == "safest"
+
+
+@pytest.mark.parametrize("kind", ["dpo", "grpo", "padded", "streamed", "text"])
+def test_auto_plans_for_the_length_of_the_real_batches(kind, tmp_path):
+    trainer = trl_trainer(kind, tmp_path, " ".join(["7"] * 2991)) if "po" in kind else trainer_for(llama(), tmp_path)
+    data, collator = trainer.train_dataset, trainer.data_collator
+    if kind == "padded":
+        collator = transformers.DataCollatorForSeq2Seq(tokenizer(), padding="max_length", max_length=3000)
+    elif kind == "streamed":
+        data = datasets.Dataset.from_dict({"input_ids": [[1] * 5] * 20 + [[1] * 3000]}).to_iterable_dataset()
+    elif kind == "text":
+        data, collator = [{"text": "7 " * 3000}], lambda rows: tokenizer()([rows[0]["text"]], return_tensors="pt")
+    assert longest_sequence(trainer.args, data, collator, tokenizer()) == 3000
+
+
+def test_auto_leaves_a_stream_unread_and_says_what_it_assumes(tmp_path):
+    stream = iter([{"input_ids": [1]}])
+    with pytest.warns(UserWarning, match="plans for 2,048 tokens"):
+        longest_sequence(transformers.TrainingArguments(tmp_path, use_cpu=True), stream, None, None)
+    assert list(stream) == [{"input_ids": [1]}]
+
+
+def test_a_batch_that_ran_out_of_memory_in_backward_moves_no_weight(tmp_path):
+    def run_out(_):
+        raise RuntimeError("CUDA out of memory.")
+
+    def watch(module, args, result):
+        seen.append(values_of(trainer.model))
+        if len(seen) == 2:
+            result.register_hook(run_out)
+
+    options = {"auto_find_batch_size": True, "max_grad_norm": 0, "max_steps": 2, "per_device_train_batch_size": 3}
+    trainer, seen = with_recipe("smallest", llama(), tmp_path, **options), []
+    trainer.model.model.embed_tokens.register_forward_hook(watch)
+    trainer.train()
+    assert_same(seen[2], seen[1])
 
 
 @pytest.mark.parametrize("place", ["subclass", "class", "instance"])
@@ -132,8 +202,7 @@ def test_dpo_starts_at_its_reference_whoever_quantized_the_policy(format, precom
 
 
 def dpo_rewards(model, reference, recipe, folder, peft_config=None, **options):
-    rows = [{"prompt": "1 2", "chosen": " " + TEXTS[0], "rejected": " " + TEXTS[20]}] * 2
-    parts = {"train_dataset": datasets.Dataset.from_list(rows), "processing_class": tokenizer()}
+    parts = {"train_dataset": pairs(), "processing_class": tokenizer()}
     args = trl.DPOConfig(folder, learning_rate=1e-3, **OPTIONS | options)
     lowbit.apply_recipe(trainer := trl.DPOTrainer(model, reference, args, peft_config=peft_config, **parts), recipe)
     trainer.train()
@@ -143,6 +212,23 @@ def dpo_rewards(model, reference, recipe, folder, peft_config=None, **options):
 def test_a_reference_follows_a_policy_that_has_an_adapter(tmp_path):
     config = peft.LoraConfig(target_modules="all-linear")
     assert dpo_rewards(llama(), llama(), "qlora", tmp_path, config) == pytest.approx([0], abs=1e-6)
+
+
+@pytest.mark.filterwarnings("ignore:.*tie", "ignore:lowbit's offloading")
+@pytest.mark.parametrize(
+    ("recipe", "options"),
+    [
+        ("qlora", {"use_dora": True}),
+        ("offload", {"use_dora": True, "target_modules": ["embed_tokens"]}),
+        ("qlora", {"modules_to_save": ["down_proj"]}),
+        ("offload", {"modules_to_save": ["lm_head"]}),
+        ("offload", {"trainable_token_indices": [1, 2]}),
+    ],
+)
+def test_an_adapter_that_starts_from_the_bases_values_still_changes_nothing(recipe, options, tmp_path):
+    config = peft.LoraConfig(**{"target_modules": ["q_proj", "up_proj"]} | options)
+    model = llama(tie_word_embeddings="modules_to_save" in options)
+    assert dpo_rewards(model, None, recipe, tmp_path, config) == pytest.approx([0], abs=1e-6)
 
 
 @pytest.mark.parametrize("format", ["nf4", "int4", "nvfp4", "q4_0"])

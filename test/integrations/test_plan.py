@@ -127,6 +127,22 @@ def test_the_longest_sequence_fits(trainer):
     assert lowbit.plan(LLAMA, sequence_length=found.longest_sequence, **options).fits[found.recommended]
 
 
+def test_the_longest_sequence_follows_attention_that_grows_with_the_square_and_the_models_own_limit():
+    config = transformers.BloomConfig(vocab_size=256, n_layer=2, hidden_size=64, n_head=4)
+    found = lowbit.plan(config, sequence_length=128, memory="2GB")
+    lengths = (found.longest_sequence, found.longest_sequence * 5 // 4)
+    needed = [lowbit.plan(config, sequence_length=each).needed_bytes[found.recommended] for each in lengths]
+    assert needed[0] <= 2e9 < needed[1]
+    config = transformers.GPT2Config(n_layer=1, n_positions=300)
+    assert lowbit.plan(config, sequence_length=128, memory="24GB").longest_sequence == 300
+
+
+def test_experts_are_traced_in_fp32_too():
+    with torch.device("meta"):
+        model = transformers.MixtralForCausalLM(transformers.MixtralConfig(num_hidden_layers=1))
+    assert lowbit.plan(model, sequence_length=64).why_untraced is None
+
+
 def test_when_no_change_would_do_it_names_the_memory():
     assert str(lowbit.plan(LLAMA, memory="1GB")).endswith("which needs 1.0 GB.")
 

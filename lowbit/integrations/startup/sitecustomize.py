@@ -19,8 +19,7 @@ def _patch_trainer(module: Any) -> None:
     def initialise_quantized(self: Any, *args: Any, **kwargs: Any) -> None:
         from lowbit.integrations import launcher
 
-        given = inspect.signature(initialise).bind(self, *args, **kwargs).arguments
-        with launcher.building(self, given.get("train_dataset")):
+        with launcher.building(self, inspect.signature(initialise).bind(self, *args, **kwargs).arguments):
             initialise(self, *args, **kwargs)
 
     @functools.wraps(train)

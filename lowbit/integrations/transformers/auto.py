@@ -1,8 +1,8 @@
 """The recipe "auto": the safest one that fits this device, for this trainer's batches."""
 
-import itertools
 import logging
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,14 +11,12 @@ from transformers.trainer_utils import get_last_checkpoint
 
 from lowbit.integrations import trl
 from lowbit.integrations.transformers.checkpoints import CHOSEN_RECIPE
+from lowbit.integrations.transformers.lengths import longest_sequence
 from lowbit.notices import warn_once
 from lowbit.planning.models import plan
 from lowbit.recipes import RECIPES, Recipe, recipe_named, trains_adapter
 
-CHOSEN_EARLY = (
-    "_lowbit_early_choice"  # on a trainer: the recipe for which it was built, and whether that rounded weights
-)
-_SAMPLED_ROWS = 10_000
+CHOSEN_EARLY = "_lowbit_early_choice"  # on a trainer: the recipe it was built for, and whether that rounded weights
 
 
 def choose(trainer: Any, resume_from_checkpoint: Any) -> Recipe:
@@ -30,7 +28,7 @@ def choose(trainer: Any, resume_from_checkpoint: Any) -> Recipe:
             f'This checkpoint was trained under "{saved.name}", and "auto" has already rounded the model for '
             f'"{early.name}". To resume it, run with --recipe {saved.name}.'
         )
-    return saved or early or safest_that_fits(trainer, trainer.model, trainer.train_dataset)
+    return saved or early or safest_that_fits(trainer, trainer.model, vars(trainer))
 
 
 def saved_choice(args: Any, resume_from_checkpoint: Any) -> Recipe | None:
@@ -39,19 +37,19 @@ def saved_choice(args: Any, resume_from_checkpoint: Any) -> Recipe | None:
     return recipe_named(path.read_text()) if path and path.exists() else None
 
 
-def safest_that_fits(trainer: Any, model: Any, data: Any) -> Recipe:
-    """It never takes an adapter's recipe for a full fine-tune."""
+def safest_that_fits(trainer: Any, model: Any, parts: dict[str, Any]) -> Recipe:
+    """It never takes an adapter's recipe for a full fine-tune. `parts` has the Trainer's data, by its own names."""
     args = trainer.args
     found = plan(
         model,
         args.per_device_train_batch_size,
-        _longest_sequence(model, data, args),
-        args.gradient_accumulation_steps,
-        device_memory(args.device),
-        args.world_size if trainer.is_fsdp_enabled else 1,
+        longest_sequence(args, *map(parts.get, ("train_dataset", "data_collator", "processing_class"))),
+        max(args.gradient_accumulation_steps, getattr(args, "steps_per_generation", None) or 1),
+        devices=args.world_size if trainer.is_fsdp_enabled else 1,
         activation_checkpointing=bool(getattr(args, "activation_checkpointing", False) or args.gradient_checkpointing),
         trainer=trl.kind_of(trainer),
     )
+    found = replace(found, memory=device_memory(args.device))  # given that, `plan` would also search for advice
     names = [name for name, recipe in RECIPES.items() if trains_adapter(model) or not recipe.needs_adapter]
     if (name := next((name for name in names if found.fits[name]), None)) is None:
         name = "smallest" if found.fits["smallest"] is None else min(names, key=found.peak_bytes.__getitem__)
@@ -65,14 +63,3 @@ def device_memory(device: torch.device) -> int:
     if device.type == "cuda":
         return int(torch.cuda.get_device_properties(device).total_memory)
     return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-
-
-def _longest_sequence(model: Any, data: Any, args: Any) -> int:
-    """Of the first rows, where those are tokens already. Otherwise the trainer's limit, or the model's."""
-    rows = itertools.islice(data, _SAMPLED_ROWS) if hasattr(data, "__len__") else ()
-    lengths = [len(row["input_ids"]) for row in rows if hasattr(row, "keys") and "input_ids" in row]
-    config = getattr(model, "config", None)
-    limit = getattr(args, "max_length", None) or 2 * (getattr(args, "max_completion_length", None) or 0)
-    if lengths and (len(data) <= _SAMPLED_ROWS or not limit):
-        return max(lengths)
-    return limit or min(getattr(config, "max_position_embeddings", 2048), 2048)

@@ -142,7 +142,8 @@ class LowbitCallback(TrainerCallback):
 
 def _allows_stepping_in_backward(args: TrainingArguments, optimizer: torch.optim.Optimizer) -> bool:
     is_alone = args.world_size == 1 and getattr(optimizer, "scaler", None) is None
-    return is_alone and not args.torch_compile and can_step_alone(unwrapped(optimizer))
+    may_drop_batch = args.auto_find_batch_size  # after part of its backward pass
+    return is_alone and not (args.torch_compile or may_drop_batch) and can_step_alone(unwrapped(optimizer))
 
 
 def _savings_of_fsdp2(model: nn.Module, optimizer: Any, ranks: int) -> str:

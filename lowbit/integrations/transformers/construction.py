@@ -15,8 +15,8 @@ _ROUNDED = "_lowbit_rounded_early"  # on a trainer: the trained weights that wer
 
 
 @contextmanager
-def quantizing_first(trainer: Any, recipe: Recipe, train_dataset: Any) -> Iterator[None]:
-    """Around `Trainer.__init__`. A subclass prepares its reference after that."""
+def quantizing_first(trainer: Any, recipe: Recipe, given: dict[str, Any]) -> Iterator[None]:
+    """Around `Trainer.__init__`, whose arguments are `given`. A subclass prepares its reference after that."""
     move = trainer._move_model_to_device
 
     def quantize(model: nn.Module, own: Recipe) -> bool:
@@ -28,7 +28,7 @@ def quantizing_first(trainer: Any, recipe: Recipe, train_dataset: Any) -> Iterat
     def quantize_and_move(model: nn.Module, *args: Any, **kwargs: Any) -> None:
         if recipe is AUTO:
             chosen = auto.saved_choice(trainer.args, trainer.args.resume_from_checkpoint)
-            chosen = chosen or auto.safest_that_fits(trainer, model, train_dataset)
+            chosen = chosen or auto.safest_that_fits(trainer, model, given)
             vars(trainer)[auto.CHOSEN_EARLY] = chosen, quantize(model, chosen)
         else:
             quantize(model, recipe)

@@ -9,13 +9,12 @@ from torch import nn
 from transformers import Trainer, TrainerControl, TrainerState, TrainingArguments
 
 from lowbit import compat
-from lowbit.formats.catalog import MIN_QUANTIZED_SIZE
 from lowbit.integrations import references, trl
 from lowbit.integrations.transformers import auto, checkpoints, construction
 from lowbit.integrations.transformers.callback import LowbitCallback
 from lowbit.optim.converted.traits import check_supported
 from lowbit.optim.step.base import unwrapped
-from lowbit.optim.step.offloaded_gradients import HostGradients, host_gradients_of
+from lowbit.optim.step.offloaded_gradients import host_gradients_of
 from lowbit.pretrained.methods import replaced
 from lowbit.pretrained.save_pretrained import save_served_from_now_on
 from lowbit.recipes import AUTO, Recipe, log_choices, trains_adapter
@@ -142,10 +141,9 @@ class _RecipeCallback(LowbitCallback):
         super()._set_up_gradients(args, model, optimizer)
 
     def _hold_gradients(self, model: nn.Module, optimizer: Any) -> None:
-        if not self._recipe.offloads or self._stepping or self._is_sending or getattr(optimizer, "scaler", None):
+        is_needed_here = self._stepping or self._is_sending or getattr(optimizer, "scaler", None)
+        if is_needed_here or not self._recipe.offload_gradients(unwrapped(optimizer)):
             super()._hold_gradients(model, optimizer)
-        elif not host_gradients_of(unwrapped(optimizer)):
-            HostGradients(unwrapped(optimizer), MIN_QUANTIZED_SIZE)
 
     def _go_first(self) -> None:
         """It is first from the start."""

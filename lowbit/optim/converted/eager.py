@@ -43,7 +43,9 @@ def _step_together(step: Step, sources: list[ParamState]) -> None:
             "during its step. Leave out one of the two."
         )
     chunks = {each.ref.param: Fp32Chunk(each, each.stored, step.control.multiplier) for each in sources}
-    shown = [[chunks[param].param if param in chunks else param for param in group["params"]] for group in groups]
+    # A parameter that has a gradient and no chunk takes its step in another call.
+    due = [[x for x in group["params"] if x in chunks or x.grad is None] for group in groups]
+    shown = [[chunks[param].param if param in chunks else param for param in params] for params in due]
     others = {key: state for key, state in states.items() if key not in chunks}
     others = _call_step(store, list(chunks.values()), groups, shown, others)
     states.update({key: value for key, value in others.items() if value})
