@@ -161,6 +161,22 @@ def test_a_rounded_reference_has_a_cache_of_its_own_and_a_late_freeze_is_refused
         assert (result := run(tmp_path, code, launcher=launcher)).returncode == 0, result.stderr
 
 
+def test_trl_can_load_the_reference_of_a_gguf_policy(tmp_path):
+    pytest.importorskip("trl"), pytest.importorskip("gguf")
+    code = """if True:
+        import datasets, gguf_files, lowbit, math, pathlib, pytest, trl
+        from tiny_trainer import tokenizer
+
+        gguf_files.write(path := pathlib.Path("model.gguf"))
+        rows = datasets.Dataset.from_list([{"prompt": "1 2", "chosen": " 3 4", "rejected": " 5 6"}] * 2)
+        args = trl.DPOConfig("out", max_steps=1, use_cpu=True, bf16=False, report_to=[], save_strategy="no")
+        policy = lowbit.load_pretrained(path)
+        trainer = trl.DPOTrainer(policy, args=args, train_dataset=rows, processing_class=tokenizer())
+        assert trainer.train().training_loss == pytest.approx(math.log(2), abs=1e-4)
+    """
+    assert (result := run(tmp_path, code)).returncode == 0, result.stderr
+
+
 def test_under_fsdp2(tmp_path):
     pytest.importorskip("datasets")
     code = """if True:

@@ -24,7 +24,7 @@ ORDER = [
     "formats",
     "kernels",
     "tensor",
-    "tracing",
+    "tracing released_shapes",
     "nn optim",
 ]
 ORDER += ["checkpoint insight", "pretrained", "conversion", "recipes", "planning", "integrations", "cli"]

@@ -21,8 +21,9 @@ from lowbit.optim.state import masters
 from lowbit.optim.state.loader import KEPT_OPTIONS, Loader
 from lowbit.optim.state.store import LowBitStore
 from lowbit.optim.step.base import LowBitOptimizer, store_of
+from lowbit.released_shapes import are_saved_swapped
 from lowbit.tensor import QuantizedWeight, access
-from lowbit.tensor.transposed import are_saved_swapped, transposition_of
+from lowbit.tensor.transposed import transposition_of
 
 
 def load(path: str | os.PathLike[str], model: nn.Module, optimizers: Optimizers, group: Any) -> Any:

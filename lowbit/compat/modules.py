@@ -95,6 +95,10 @@ def remove_forward_hooks(module: nn.Module, function: Any) -> None:
             del hooks[key]
 
 
+def remove_forward_pre_hooks(module: nn.Module) -> None:
+    module._forward_pre_hooks.clear()
+
+
 def is_compiled(module: nn.Module) -> bool:
     """Whether this is the wrapper that `torch.compile` puts around a module."""
     return "_orig_mod" in module._modules

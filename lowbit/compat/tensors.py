@@ -133,6 +133,28 @@ def as_parameter_becomes(other: type) -> Callable[[Any], Any]:
     return decorate
 
 
+@as_parameter_becomes(torch.nn.Parameter)
+class MarkedTensor(Tensor):
+    """An ordinary tensor, whose class passes on to what is computed from it. A pickle or a parameter has no mark."""
+
+    @classmethod
+    def of(cls, value: Any) -> Any:
+        """It marks only a plain tensor of floats that is no scalar."""
+        return value.as_subclass(cls) if type(value) is Tensor and value.dim() and value.is_floating_point() else value
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with without_subclass_functions():
+            result = func(*args, **kwargs or {})
+            return result if any(result is each for each in args) else cls.of(result)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.as_subclass(Tensor).__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return self.of(self.as_subclass(Tensor).__deepcopy__(memo))
+
+
 class _Absent:
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         raise AttributeError

@@ -123,7 +123,7 @@ class AffineCodec(Codec):
         """Zeros, which are fitted again, where no block of a span uses enough of its range."""
         scale, offset = self._scale(items), self._offset(items) if self.kind.has_offset else 0.0
         reach = maximum(*(abs(scale * end - offset) for end in (self.element.lowest, self.element.highest)))
-        is_used = block_any(abs(value) > reach * LEAST_USE, span)
+        is_used = block_any(abs(value) > reach * LEAST_USE, span) | (block_max(magnitude_bits(value), span) == 0)
         return _Scales(*(where(is_used, each, 0) for each in items))
 
     def _position(self, items: tuple[Expr, ...], value: Expr) -> Expr:

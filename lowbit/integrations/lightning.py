@@ -1,10 +1,14 @@
 """Recipes in Lightning."""
 
+import functools
+from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 from lightning.pytorch import Callback
 
 from lowbit.nn.gradients import GradientQuantizer, quantize_gradients_, quantizes_gradients
+from lowbit.pretrained.methods import replaced
 from lowbit.recipes import AUTO, log_choices, recipe_named
 
 
@@ -26,13 +30,22 @@ class LowbitRecipe(Callback):
                 '"auto" needs to know the batches, which Lightning does not show. Choose with lowbit.plan.'
             )
         self._gradients: GradientQuantizer | None = None
+        self._patches = ExitStack()
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if type(trainer.strategy).__name__.startswith(("DeepSpeed", "FSDP")):
             raise ValueError(f"{type(trainer.strategy).__name__} keeps the parameters itself, so no recipe can act.")
         if stage == "fit":
-            self._recipe.check(pl_module)
-            self._recipe.quantize_weights(pl_module, self._recipe.weights_of(pl_module))
+            # The module may build its layers in its own `setup` or `configure_model`, and no hook follows those.
+            for name in ("load_model_state_dict", "setup"):
+                later = functools.partial(self._quantize_and_call, pl_module, getattr(trainer.strategy, name))
+                self._patches.enter_context(replaced(trainer.strategy, name, later))
+
+    def _quantize_and_call(self, pl_module: Any, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._patches.close()
+        self._recipe.check(pl_module)
+        self._recipe.quantize_weights(pl_module, self._recipe.weights_of(pl_module))
+        return method(*args, **kwargs)
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
         """The optimizers exist by now, and a checkpoint's state is not in them yet."""

@@ -1,5 +1,7 @@
 """Keeps a TRL trainer's reference model rounded as its policy is, so that the two differ only by what was learnt."""
 
+import copy
+import sys
 import zlib
 from typing import Any
 
@@ -8,7 +10,10 @@ from torch import nn
 
 from lowbit import compat
 from lowbit.conversion import quantize_like_
+from lowbit.pretrained.save_pretrained import is_packed, is_sharded
 from lowbit.tensor import QuantizedWeight, access
+
+_ROUNDED = "-lowbit-"  # in the name of a cache
 
 
 def references_of(trainer: Any) -> list[nn.Module]:
@@ -20,9 +25,38 @@ def references_of(trainer: Any) -> list[nn.Module]:
 
 def round_like_policy(trainer: Any, reference: nn.Module) -> bool:
     """Returns whether anything changed."""
+    is_sharded(reference)  # which gives up what FSDP2 has left gathered
     if is_changed := quantize_like_(reference, trainer.model):
         _rename_cache(trainer)
     return is_changed
+
+
+def copy_policy_over_packed(trainer: Any) -> bool:
+    """TRL loads a reference from the policy's folder. Another library then holds it, and computes otherwise."""
+    policy: Any = trainer.model
+    reference: Any = getattr(trainer, "ref_model", None)
+    is_foreign = hasattr(reference, "hf_quantizer") and not is_packed(reference) and is_packed(policy)
+    if not is_foreign or type(reference) is not type(policy) or reference.name_or_path != policy.name_or_path:
+        return False
+    is_trained = any(access.has_residual(x) or access.master_of(x) is not None for x in policy.parameters())
+    if is_trained or is_sharded(policy) or is_sharded(reference):
+        return False
+    device = reference.device
+    for name, child in copy.deepcopy(dict(policy.named_children())).items():
+        setattr(reference, name, child)
+    compat.remove_forward_pre_hooks(reference)  # compressed-tensors would unpack it before its first pass
+    del reference.hf_quantizer
+    nn.Module.to(reference.requires_grad_(False).eval(), device)
+    return True
+
+
+def has_stale_log_probs(trainer: Any) -> bool:
+    """Whether the script has quantized the policy since DPO or KTO took them from it."""
+    taken_from = getattr(trainer, "_precompute_model_hash", None)
+    is_quantized = any(isinstance(x, QuantizedWeight) for x in trainer.model.parameters())
+    if not (taken_from and is_quantized) or _ROUNDED in taken_from or trainer.state.global_step or trainer.ref_model:
+        return False
+    return bool(taken_from != sys.modules["trl.trainer.utils"].hash_module(trainer.model))
 
 
 def _rename_cache(trainer: Any) -> None:
@@ -30,7 +64,7 @@ def _rename_cache(trainer: Any) -> None:
     if getattr(trainer, "_precompute_model_hash", None):
         shards = {name: compat.local(param) for name, param in trainer.model.named_parameters()}
         formats = {name: access.storage_of(x) for name, x in shards.items() if isinstance(x, QuantizedWeight)}
-        trainer._precompute_model_hash += f"-lowbit-{zlib.crc32(repr(formats).encode())}"
+        trainer._precompute_model_hash += f"{_ROUNDED}{zlib.crc32(repr(formats).encode())}"
 
 
 def precompute_again(trainer: Any) -> None:

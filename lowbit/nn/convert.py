@@ -11,8 +11,9 @@ from lowbit import compat
 from lowbit.formats.catalog import residual_bits_for
 from lowbit.formats.noise import noise_key
 from lowbit.formats.schemes import WeightFormat
+from lowbit.kernels.library.conversions import FLOAT_DTYPES
 from lowbit.nn import filters
-from lowbit.nn.matmul import choose_products, set_matmul
+from lowbit.nn.matmul import choose_products, choose_recorded_products, matmul_of, set_matmul
 from lowbit.nn.printing import update_description
 from lowbit.nn.state_dicts import update_hooks
 from lowbit.notices import warn_once
@@ -73,14 +74,37 @@ def dequantize_weights(model: nn.Module, exact: bool = True) -> None:
     _replace(model, weights, lambda _, weight: plain_as_before(weight, exact), dict.fromkeys(model.modules()))
 
 
+@torch.no_grad()
 def quantize_weights_like(model: nn.Module, other: nn.Module) -> bool:
-    """Give each plain weight the format of the one with its name in `other`. Returns whether there was any."""
-    found = {compat.name_in_base(name): x for name, x in other.named_parameters() if isinstance(x, QuantizedWeight)}
-    plain = {name: x for name, x in model.named_parameters() if type(x) is nn.Parameter and x.is_floating_point()}
-    theirs = {name: found[key] for name in plain if (key := compat.name_in_base(name)) in found}
-    weights = {name: x for name, x in plain.items() if name in theirs and theirs[name].shape == x.shape}
-    _replace(model, weights, lambda name, x: access.in_format_of(theirs[name], x), {})
-    return bool(weights)
+    """Give each plain weight the format and the product of the one with its name in `other`.
+
+    Returns whether there was any. A sharded weight cannot change its type, and takes the rounded values.
+    """
+    found = {compat.name_in_base(name): x for name, x in other.named_parameters()}
+    pairs = {name: (x, found.get(compat.name_in_base(name))) for name, x in model.named_parameters()}
+    theirs = {
+        name: shard
+        for name, (own, their) in pairs.items()
+        if isinstance(shard := compat.local(their), QuantizedWeight) and _can_be_rounded(own, their)
+    }
+    weights = {name: pairs[name][0] for name in theirs}
+    for name in [name for name, x in weights.items() if compat.is_dtensor(x)]:
+        whole = compat.gathered(weight := weights.pop(name))
+        compat.local(weight).copy_(compat.local(compat.placed_like(weight, _served_as(theirs[name], whole))))
+    matmuls = {compat.name_in_base(name): matmul for name, x in other.named_modules() if (matmul := matmul_of(x))}
+    products = choose_recorded_products(model, matmuls, "") if weights else {}
+    _replace(model, weights, lambda name, x: access.in_format_of(theirs[name], x), products)
+    return bool(theirs)
+
+
+def _can_be_rounded(weight: Tensor, model: Any) -> bool:
+    """FP8 parameters are another library's codes."""
+    is_plain = type(compat.local(weight)) in (nn.Parameter, Tensor) and weight.dtype in FLOAT_DTYPES
+    return is_plain and weight.shape == model.shape
+
+
+def _served_as(weight: QuantizedWeight, values: Tensor) -> Tensor:
+    return access.in_format_of(weight, values).dequantize()
 
 
 def loaded_weight(values: Tensor, name: str, format: WeightFormat | None, options: Mapping[str, Any]) -> Tensor:

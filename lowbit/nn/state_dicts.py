@@ -1,15 +1,14 @@
 """The hooks through which a module that owns a quantized weight saves and loads it."""
 
-import functools
 from typing import Any, cast
 
-import torch
 from torch import Tensor, nn
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from lowbit import compat
+from lowbit.released_shapes import are_saved_swapped, expect_older_optimizer_state
 from lowbit.tensor import QuantizedWeight, access, serial
-from lowbit.tensor.transposed import are_saved_swapped, in_shape_of_weights, swapped, transposition_of
+from lowbit.tensor.entry import ShardEntry, StateDictEntry
+from lowbit.tensor.transposed import swapped, transposition_of
 
 
 def update_hooks(module: nn.Module, is_quantized: bool) -> None:
@@ -38,7 +37,8 @@ def _make_entries(module: nn.Module, state: dict[str, Any], prefix: str, metadat
     for name, weight in _own_parameters(module):
         shard = compat.local(weight)
         if isinstance(shard, QuantizedWeight) and state.get(prefix + name, weight) is not weight:  # no `keep_vars`
-            state[prefix + name] = compat.shard_like(weight, access.as_entry(shard))
+            entry = access.as_entry(shard, StateDictEntry if shard is weight else ShardEntry)
+            state[prefix + name] = compat.shard_like(weight, entry)
 
 
 def _round_incoming_weights(module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any, *_: Any) -> None:
@@ -71,18 +71,6 @@ def _swap_older_weights(module: nn.Module, state: dict[str, Any], prefix: str) -
     if are_saved_swapped((weights[key], value) for key, value in values.items()):
         state.update({key: swapped(value) for key, value in values.items()})
         expect_older_optimizer_state()
-
-
-@functools.cache
-def expect_older_optimizer_state() -> None:
-    """A stock optimizer has no hook of lowbit's when it loads, so its state is put right before its next step."""
-    register_optimizer_step_pre_hook(_swap_older_state)
-
-
-@compat.outside_compile
-@torch.no_grad()
-def _swap_older_state(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-    optimizer.state.update(in_shape_of_weights(optimizer.state))
 
 
 def _shared(replaced: Tensor, value: Tensor) -> Tensor:

@@ -43,12 +43,14 @@ def counterpart_of(
         new = cls(groups, state_format=state_format, master_weight_bits=master_weight_bits)
     if optimizer.state:
         new.load_state_dict(optimizer.state_dict())
+    optimizer.__dict__ = vars(new)  # so that a scheduler or a callback which holds the old one still sets the rate
     return new
 
 
 def _group_for(cls: Any, group: dict[str, Any]) -> dict[str, Any]:
     own = {name: value for name, value in group.items() if name in inspect.signature(cls).parameters}
-    own |= {name: float(group[name]) for name in ("lr", "initial_lr") if name in group}  # torchao's are tensors
+    # The rate is a tensor in torchao. Schedulers keep the other keys here.
+    own |= {name: float(x) for name, x in group.items() if name == "lr" or name.endswith(("_lr", "_momentum"))}
     if cls in _FIRST_BETAS:
         own[_FIRST_BETAS[cls]] = group["betas"][0]
     return own

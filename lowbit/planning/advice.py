@@ -6,15 +6,15 @@ from typing import Any
 
 from lowbit.planning.rows import Settings
 
-_SHORTEST_SEQUENCE, _MOST_DOUBLINGS, _REFINEMENTS, _LONGEST_SEQUENCE = 128, 6, 2, 1 << 20
+_SHORTEST_SEQUENCE, _MOST_DOUBLINGS, _REFINEMENTS, _GROWTH = 128, 6, 2, 4
 Needed = Callable[[Settings], int]  # in bytes. Each call is a trace, which takes seconds
 
 
 def longest_sequence(settings: Settings, size: int, needed: Needed, limit: int, most: int | None) -> int:
     """Up to `most`, the model's own limit. `settings` needs `size`, which fits. Attention may grow with the square."""
-    low, most = settings.sequence_length, most or _LONGEST_SEQUENCE
+    low, most = settings.sequence_length, most or _GROWTH * settings.sequence_length
     while low < most:
-        high = min(4 * low, most)
+        high = min(_GROWTH * low, most)
         if (too_much := needed(replace(settings, sequence_length=high))) > limit:
             break
         low, size = high, too_much

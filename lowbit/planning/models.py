@@ -135,7 +135,10 @@ def _needed_by(name: str, model: nn.Module, limit: int) -> Callable[[Settings], 
     def needed(own: Settings) -> int:
         if (resting := rows_for({name: Variant(model, None)}, own)[name].needed) > limit:
             return resting
-        return rows_for({name: Variant(model, timeline(replace(own, devices=1)))}, own)[name].needed
+        try:
+            return rows_for({name: Variant(model, timeline(replace(own, devices=1)))}, own)[name].needed
+        except (RuntimeError, ValueError, IndexError):  # the model refuses so long a sequence
+            return 2 * limit
 
     return needed
 

@@ -25,7 +25,7 @@ def adapting(model: nn.Module) -> Iterator[None]:
     """Around a conversion. After an interrupt too, the weights that were converted must still save and load."""
     if any(hasattr(module, compat.ADAPTER_MARK) for module in model.modules()):
         compat.require_library("peft", "adapters")
-    untrained = [(layer, x) for layer, x, norms in _dora_magnitudes(model) if x.allclose(norms, rtol=2**-7)]
+    untrained = list(_untrained_dora_magnitudes(model))
     try:
         yield
     finally:
@@ -34,13 +34,17 @@ def adapting(model: nn.Module) -> Iterator[None]:
         magnitudes.data.copy_(_row_norms(layer, magnitudes))
 
 
-def _dora_magnitudes(model: nn.Module) -> Iterator[tuple[nn.Module, Tensor, Tensor]]:
-    """With their layer, and the norms of its base, which they start from."""
-    for layer in model.modules():
-        for each in getattr(layer, "lora_magnitude_vector", nn.Module()).parameters():
-            base = getattr(layer.get_base_layer(), "weight", None)  # type: ignore[operator]
-            if base is not None and base.is_floating_point() and not (base.is_meta or compat.is_dtensor(base)):
-                yield layer, each, _row_norms(layer, each)
+def _untrained_dora_magnitudes(model: nn.Module) -> Iterator[tuple[nn.Module, Tensor]]:
+    """With their layer. They are the norms of its base, and its low-rank update is zero."""
+    layers: list[Any] = [each for each in model.modules() if getattr(each, "lora_magnitude_vector", None)]
+    for layer in layers:
+        base = getattr(layer.get_base_layer(), "weight", None)
+        if base is None or not base.is_floating_point() or base.is_meta or compat.is_dtensor(base):
+            continue
+        for adapter, dora in layer.lora_magnitude_vector.items():
+            is_new = not layer.get_delta_weight(adapter).any()
+            if is_new and dora.weight.allclose(_row_norms(layer, dora.weight), rtol=2**-7):
+                yield layer, dora.weight
 
 
 @torch.no_grad()

@@ -10,8 +10,8 @@ from typing import Any
 from torch import nn
 
 from lowbit import compat
-from lowbit.nn.state_dicts import expect_older_optimizer_state
 from lowbit.notices import warn_once
+from lowbit.released_shapes import expect_older_optimizer_state
 from lowbit.tensor.transposed import swapped
 
 

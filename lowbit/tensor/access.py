@@ -211,10 +211,12 @@ def place_residual(weight: QuantizedTensor, place: Callable[[Tensor], Tensor]) -
 def share_master(weight: QuantizedTensor, master: Tensor, is_loaded: bool = False) -> None:
     """Make an optimizer's contiguous FP32 tensor the weight's exact value. The weight keeps it afterwards."""
     writes.watch_optimizers()
-    payload = weight._payload
-    payload.set_master(master.data.view(-1))
-    payload.optimizers_master, payload.master_is_new = weakref.ref(master), is_loaded
-    payload.has_had_gradient = True
+    weight._payload.share_master(master, is_loaded)
+
+
+def offer_master(weight: QuantizedTensor, master: Tensor) -> None:
+    """The same, once the weight is loaded."""
+    weight._payload.offered_master = weakref.ref(master)
 
 
 def without_shared_master(weight: QuantizedWeight) -> QuantizedWeight:

@@ -49,9 +49,11 @@ class StateDictEntry(QuantizedWeight):
         return array
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        if self.format == "fp32":  # it was computed from entries, and has nothing to pack
-            return self._exact().__reduce_ex__(protocol)
         return pickling.rebuild, (pickling.fields_of(self) | {pickling.ENTRY: True},)
+
+
+class ShardEntry(StateDictEntry):
+    """One inside a DTensor, whose operators would drop a `MarkedTensor`'s class. So its results are entries too."""
 
 
 pickling.CLASSES[pickling.ENTRY] = StateDictEntry

@@ -37,6 +37,7 @@ class Payload:
     with_residual: Packed | None = None  # the buffers of `packed`, and the residual
     master: Tensor | None = None  # the exact values, flat. An optimizer's leaves out FSDP2's padding
     optimizers_master: weakref.ref[Tensor] | None = None  # the same memory, in an optimizer's state
+    offered_master: weakref.ref[Tensor] | None = None  # one that an optimizer has loaded, and that fits other codes
     master_is_new: bool = False  # an optimizer has just loaded it, and the codes may be loaded next
     plain_strides: tuple[int, ...] | None = None  # those of the weight before it was quantized, unless row-major
     grid: Grid | None = None  # which blocks share a scale, in the whole tensor even if this is a part of it
@@ -116,7 +117,7 @@ class Payload:
         is_whole, blocks = region == self.whole, other.exact.region(theirs)
         values = None if other.master is None else other.exact_in(theirs)
         if is_whole and not self.shares_master:
-            self.set_master(None)
+            self.share_master(self.offered_master() if self.offered_master else None, is_loaded=True)
         if values is not None and self.master is None and not self.is_captured:
             self.start_master(values.dtype if is_whole else torch.float32, values.device)
         self.packed.region(region).copy_(other.packed.region(theirs), non_blocking)
@@ -182,7 +183,12 @@ class Payload:
     def set_master(self, values: Tensor | None) -> None:
         """It takes the residual's place. `values` must be flat."""
         self.with_residual = self.with_residual if values is None else None
-        self.master, self.optimizers_master, self.master_is_new = values, None, False
+        self.master, self.optimizers_master, self.offered_master, self.master_is_new = values, None, None, False
+
+    def share_master(self, master: Tensor | None, is_loaded: bool) -> None:
+        self.set_master(None if master is None else master.data.view(-1))
+        if master is not None:
+            self.optimizers_master, self.master_is_new, self.has_had_gradient = weakref.ref(master), is_loaded, True
 
     def start_master(self, dtype: torch.dtype, device: torch.device) -> None:
         """On the CPU if `device` is that, and otherwise beside the codes."""

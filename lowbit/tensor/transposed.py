@@ -3,11 +3,8 @@
 Such a weight has its layer's shape, and its payload stores each matrix transposed: see `Encoding.transposed`.
 """
 
-from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
-
-from torch import Tensor
 
 from lowbit import compat
 from lowbit.tensor.payload import Payload
@@ -50,20 +47,3 @@ def in_stored_order(tensor: Any) -> Any:
 def _relabelled(old: Payload, transposed: tuple[int, int] | None) -> Payload:
     exact = old.with_residual and old.with_residual.relabelled(transposed)
     return replace(old, packed=old.packed.relabelled(transposed), with_residual=exact, plain_strides=None)
-
-
-def are_saved_swapped(pairs: Iterable[tuple[Tensor, Any]]) -> bool:
-    """Format 3 gave these weights, and their state, the shape (outputs, inputs). Each pair is a weight and its value.
-
-    A square matrix does not show that, but the others in its model do.
-    """
-    return any(value.shape[-2:] == weight.shape[:-3:-1] != weight.shape[-2:] for weight, value in pairs)
-
-
-def in_shape_of_weights(states: Mapping[Any, Mapping[str, Any]]) -> dict[Tensor, dict[str, Any]]:
-    """The states that an optimizer saved in format 3 for transposed weights, in today's shape. Both are by weight."""
-    own = {weight: state for weight, state in states.items() if transposition_of(weight)}
-    full = {w: {key: x for key, x in own[w].items() if getattr(x, "ndim", 0) == w.dim()} for w in own}
-    if not are_saved_swapped((weight, x) for weight in full for x in full[weight].values()):
-        return {}
-    return {weight: {**own[weight], **{key: swapped(x) for key, x in full[weight].items()}} for weight in own}

@@ -100,12 +100,12 @@ class QuantizedWeight(QuantizedTensor, kind="weight"):
         writes.load(self._payload, self._window.region, self._in_region(values))
 
     def _like_self(self, values: Tensor, is_trainable: bool = False) -> QuantizedWeight:
-        """A new weight in this one's format, with `values` loaded into it. A master or FP32 codes stay whole."""
+        """A new weight in this one's format, with `values` loaded into it. A master or an average stays whole."""
         own, source = self._payload, values.detach()
-        is_whole = isinstance(source, QuantizedTensor) and (
-            source._payload.master is not None or source.format == "fp32"
-        )
-        exact = source._exact() if isinstance(source, QuantizedTensor) else source
+        is_whole = isinstance(source, compat.MarkedTensor)
+        if isinstance(source, QuantizedTensor):
+            is_whole = source._payload.master is not None or source.format == "fp32"
+        exact = source._exact() if isinstance(source, QuantizedTensor) else source.as_subclass(Tensor)
         weight = self._zeros_like_self(
             exact.shape, values.dtype if values.is_floating_point() else self.dtype, exact.device
         )

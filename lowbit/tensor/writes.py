@@ -13,6 +13,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from lowbit import compat
 from lowbit.formats.layout import Region
+from lowbit.formats.published import LEAST_USE
 from lowbit.kernels.library.conversions import convert_under_held_scales, decode
 from lowbit.kernels.library.residuals import with_residual
 from lowbit.tensor.payload import Payload
@@ -64,7 +65,13 @@ def before_update(payload: Payload) -> None:
 
 def update(payload: Payload, region: Region, values: Tensor, stochastic: bool, is_copy: bool = False) -> None:
     """For arithmetic in place, and with `is_copy` for `copy_`, which must not round what it can hold."""
-    if payload.master is not None or values.is_meta or payload.packed.codes.is_meta:
+    is_meta = values.is_meta or payload.packed.codes.is_meta
+    if payload.grid and not is_meta and (is_copy or not payload.has_had_gradient):
+        # Blocks cannot shrink a scale that they share, and small values would use too few of its levels.
+        held = decode(payload.packed.region(region), torch.float32)
+        if held.numel() and all(values.norm(p).item() < LEAST_USE * held.norm(p).item() for p in (2, torch.inf)):
+            payload.forget_scales(region)
+    if payload.master is not None or is_meta:
         payload.write(region, values, stochastic=False)
     elif payload.has_had_gradient or payload.is_captured:
         tried = _roundings(payload, region, values, [payload.residual_bits]) if is_copy else []

@@ -11,10 +11,12 @@ import torch.distributed as dist
 from distributed.common import assert_equal_on_all_ranks, build, line, push, scenario
 from distributed.communication import whole
 from distributed.wrappers import as_if_fsdp2
-from helpers import assert_same
+from helpers import assert_same, relative_error
+from torch.distributed.fsdp import fully_shard
 
 import lowbit
 from lowbit import notices
+from lowbit.conversion import quantize_like_
 
 
 def train(folder, kind, model, resume=None, recipe="smallest", callbacks=(), **options):
@@ -89,6 +91,62 @@ def a_recipe_takes_a_model_that_was_loaded_in_shards(path, kind):
 @scenario(KINDS, ["plain", "published"], worlds=[2])
 def a_recipe_resumes_and_saves(path, kind, origin):
     check_resuming_and_saving(path, kind, origin)
+
+
+@scenario(worlds=[2])
+def ranks_that_differ_make_one_choice_which_counts_ddps_gradients(path):
+    pytest.importorskip("datasets")
+    from tiny_trainer import llama, trainer_for
+
+    from lowbit.integrations.transformers import auto
+
+    alone = lowbit.plan(llama(), 2, 8, activation_checkpointing=False)
+    memory = 1 << 40 if dist.get_rank() else alone.needed_bytes["safest"]
+    with mock.patch.object(auto, "device_memory", return_value=memory), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        assert auto.choose(trainer_for(llama(), path, ddp_backend="gloo"), None).name != "safest"
+
+
+@scenario(worlds=[2])
+def a_sharded_reference_takes_the_policys_values(_):
+    pytest.importorskip("datasets")
+    from tiny_trainer import llama
+
+    policy, reference, tokens = lowbit.quantize_(llama(), "nf4"), llama(), torch.arange(8)[None]
+    fully_shard(reference, mesh=line())
+    assert quantize_like_(reference, policy)
+    torch.testing.assert_close(reference(tokens).logits, policy(tokens).logits)
+
+
+@scenario(worlds=[2])
+def an_adapter_is_saved_with_sharded_state_dicts(path):
+    peft = pytest.importorskip("peft")
+    from tiny_trainer import llama
+
+    model = peft.get_peft_model(llama(), peft.LoraConfig(target_modules=["up_proj"]))
+    trained = lowbit.full_precision_state_dict(train(path, "SHARDED_STATE_DICT", model, recipe="qlora").model)
+    if dist.get_rank() == 0:
+        saved = peft.PeftModel.from_pretrained(llama(), path / "final").state_dict()
+        assert_same(*({key: each[key] for key in saved if "lora" in key} for each in (saved, trained)))
+
+
+@scenario(["copy_", "load_state_dict"], worlds=[2])
+def an_average_of_uneven_shards_follows_the_model(_, way):
+    def sharded(seed):
+        torch.manual_seed(seed)
+        layer = lowbit.quantize_(torch.nn.Linear(256, 65, bias=False).bfloat16(), "int8").requires_grad_(False)
+        return fully_shard(layer, mesh=line())
+
+    average, model = sharded(0), sharded(1)
+    start, target = (lowbit.full_precision_state_dict(each)["weight"] for each in (average, model))
+    if way == "copy_":
+        average.weight.copy_(0.999 * average.weight + 0.001 * model.weight)
+    else:
+        average.load_state_dict(
+            {key: 0.999 * x + 0.001 * model.state_dict()[key] for key, x in average.state_dict().items()}
+        )
+    moved = lowbit.full_precision_state_dict(average)["weight"] - start
+    assert relative_error(moved, 0.001 * (target - start)) < 0.01
 
 
 @scenario(worlds=[2])

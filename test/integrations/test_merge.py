@@ -7,7 +7,7 @@ import warnings
 
 import pytest
 import torch
-from helpers import ROOT, assert_same, relative_error
+from helpers import ROOT, assert_same, relative_error, train
 from pretrained_models import TOKENS, logits, new_model
 
 import lowbit
@@ -98,8 +98,18 @@ def test_a_small_adapter_reaches_the_layers_of_a_base_that_has_masters(format, m
     model.merge_adapter()
     assert ((weight.dequantize() - served) * update).sum() / update.square().sum() == pytest.approx(1, abs=0.2)
     assert_same(weight + 0, exact + update)
+    twin = copy.deepcopy(weight).requires_grad_()
+    train(lowbit.optim.AdamW8bit([twin], lr=0, master_weight_bits=32), 1)
+    assert_same(twin.detach() + 0, exact + update)
     model.unmerge_adapter()
     assert_same([weight.dequantize(), weight + 0], [served, exact])
+
+
+def test_a_conversion_leaves_trained_dora_magnitudes_as_they_are():
+    model = with_random_adapter("nf4", use_dora=True, init_lora_weights=True)
+    train(torch.optim.AdamW([x for x in model.parameters() if x.requires_grad], 1e-4), 2).zero_grad()
+    expected = logits(model)
+    assert_same(logits(lowbit.dequantize_(model)), expected)
 
 
 def served_weights(model):

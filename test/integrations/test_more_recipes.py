@@ -14,6 +14,7 @@ from helpers import assert_same, exact, relative_error
 from tiny_trainer import TEXTS, llama, tokenizer, trainer_for
 
 import lowbit
+from lowbit.conversion import quantize_like_
 from lowbit.integrations.transformers import auto
 from lowbit.integrations.transformers.lengths import longest_sequence
 from lowbit.tensor import access
@@ -112,14 +113,14 @@ def test_auto_traces_a_model_whose_forward_trl_has_replaced(kind, tmp_path):
     assert auto.choose(trl_trainer(kind, tmp_path), None).name == "safest"
 
 
-@pytest.mark.parametrize("kind", ["dpo", "grpo", "padded", "streamed", "text"])
+@pytest.mark.parametrize("kind", ["dpo", "grpo", "padded", "with notes", "text"])
 def test_auto_plans_for_the_length_of_the_real_batches(kind, tmp_path):
     trainer = trl_trainer(kind, tmp_path, " ".join(["7"] * 2991)) if "po" in kind else trainer_for(llama(), tmp_path)
     data, collator = trainer.train_dataset, trainer.data_collator
     if kind == "padded":
         collator = transformers.DataCollatorForSeq2Seq(tokenizer(), padding="max_length", max_length=3000)
-    elif kind == "streamed":
-        data = datasets.Dataset.from_dict({"input_ids": [[1] * 5] * 20 + [[1] * 3000]}).to_iterable_dataset()
+    elif kind == "with notes":
+        data = [{"input_ids": [1] * 5, "notes": "long " * 900}] * 20 + [{"input_ids": [1] * 3000, "notes": ""}]
     elif kind == "text":
         data, collator = [{"text": "7 " * 3000}], lambda rows: tokenizer()([rows[0]["text"]], return_tensors="pt")
     assert longest_sequence(trainer.args, data, collator, tokenizer()) == 3000
@@ -252,7 +253,51 @@ def test_weights_that_another_library_has_packed_are_refused(tmp_path):
     with pytest.raises(ValueError, match="would not train. Load it with model = lowbit.load_pretrained"):
         dpo_rewards(str(folder), None, "offload", tmp_path)
     with pytest.raises(ValueError, match="cannot follow it"):
-        dpo_rewards(lowbit.load_pretrained(folder), None, "smallest", tmp_path, sync_ref_model=True)
+        dpo_rewards(llama(), load(folder), "smallest", tmp_path, sync_ref_model=True)
+
+
+def load(folder):
+    return transformers.AutoModelForCausalLM.from_pretrained(folder)
+
+
+@pytest.mark.parametrize(("format", "converted"), [("int4", None), ("int4", "nf4"), ("nf4", None)])
+def test_the_reference_that_trl_loads_from_a_published_folder_equals_the_policy(format, converted, tmp_path):
+    layout = "bitsandbytes" if format == "nf4" else "compressed-tensors"
+    lowbit.export_pretrained(lowbit.quantize_(llama(initializer_range=0.1), format), tmp_path / "base", layout)
+    options = {"sync_ref_model": True, "ref_model_sync_steps": 1, "ref_model_mixup_alpha": 1.0, "max_steps": 2}
+    policy = lowbit.load_pretrained(tmp_path / "base", converted)
+    assert dpo_rewards(policy, None, "balanced", tmp_path, **options) == pytest.approx([0, 0], abs=1e-6)
+
+
+@pytest.mark.filterwarnings("ignore:lowbit has no fast fp8")
+def test_a_reference_gets_the_policys_products_and_keeps_another_librarys_codes():
+    policy, reference, tokens = lowbit.quantize_(llama(), "fp8", matmul="fp8"), llama(), torch.arange(8)[None]
+    quantize_like_(reference, policy)
+    assert_same(reference(tokens).logits, policy(tokens).logits)
+    quantize_like_(packed := llama().to(torch.float8_e4m3fn), policy)
+    assert {type(each) for each in packed.parameters()} == {torch.nn.Parameter}
+
+
+def test_log_probabilities_follow_a_policy_that_the_script_quantizes_late(tmp_path):
+    llama(initializer_range=0.1).save_pretrained(tmp_path / "base")
+    args = trl.DPOConfig(tmp_path, precompute_ref_log_probs=True, **OPTIONS)
+    trainer = trl.DPOTrainer(load(tmp_path / "base"), args=args, train_dataset=pairs(), processing_class=tokenizer())
+    lowbit.quantize_(trainer.model, "nf4")
+    lowbit.apply_recipe(trainer, "balanced")
+    assert trainer.train().training_loss == pytest.approx(math.log(2), abs=1e-5)
+
+
+def test_nested_schedulers_still_set_the_rate_of_an_optimizer_that_was_replaced(tmp_path):
+    class Rates(transformers.TrainerCallback):
+        def on_step_begin(self, *_, optimizer, **__):
+            rates.append(optimizer.param_groups[0]["lr"])
+
+    optimizer = pytest.importorskip("bitsandbytes").optim.AdamW8bit((model := llama()).parameters(), 1e-3)
+    kinds, rates = torch.optim.lr_scheduler, []
+    parts = [kinds.LinearLR(optimizer, 0.5, total_iters=2), kinds.ExponentialLR(optimizer, 0.5)]
+    given = {"optimizers": (optimizer, kinds.SequentialLR(optimizer, parts, [2])), "callbacks": [Rates()]}
+    with_recipe("balanced", model, tmp_path, given, max_steps=4).train()
+    assert rates == pytest.approx([5e-4, 7.5e-4, 1e-3, 5e-4])
 
 
 def test_grpo_starts_at_its_reference_and_learns(tmp_path):

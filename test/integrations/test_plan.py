@@ -129,12 +129,14 @@ def test_the_longest_sequence_fits(trainer):
 
 def test_the_longest_sequence_follows_attention_that_grows_with_the_square_and_the_models_own_limit():
     config = transformers.BloomConfig(vocab_size=256, n_layer=2, hidden_size=64, n_head=4)
-    found = lowbit.plan(config, sequence_length=128, memory="2GB")
+    found = lowbit.plan(config, sequence_length=1024, memory="2GB")
     lengths = (found.longest_sequence, found.longest_sequence * 5 // 4)
     needed = [lowbit.plan(config, sequence_length=each).needed_bytes[found.recommended] for each in lengths]
     assert needed[0] <= 2e9 < needed[1]
     config = transformers.GPT2Config(n_layer=1, n_positions=300)
     assert lowbit.plan(config, sequence_length=128, memory="24GB").longest_sequence == 300
+    config = transformers.MptConfig(n_layers=1, d_model=64, max_seq_len=300)
+    assert 128 <= lowbit.plan(config, sequence_length=128, memory="24GB").longest_sequence <= 300
 
 
 def test_experts_are_traced_in_fp32_too():

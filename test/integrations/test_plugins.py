@@ -66,8 +66,7 @@ def test_each_recipe_in_lightning_follows_plain_training(recipe):
     from lowbit.integrations.lightning import LowbitRecipe
 
     class Module(lightning.LightningModule):
-        def __init__(self):
-            super().__init__()
+        def configure_model(self):  # which comes after a callback's setup
             torch.manual_seed(0)
             self.net, self.losses = torch.nn.Sequential(torch.nn.Linear(128, 64)), []
             if recipe == "qlora":
@@ -93,4 +92,5 @@ def test_each_recipe_in_lightning_follows_plain_training(recipe):
 
     plain, own = fit(), fit(LowbitRecipe(recipe))
     assert (own.gradient is HostGradient) == (recipe == "offload")
+    assert isinstance(next(own.parameters()), lowbit.QuantizedWeight) == (recipe not in ("safest", "balanced"))
     assert own.losses[0] - own.losses[-2] == pytest.approx(plain.losses[0] - plain.losses[-2], rel=0.1)

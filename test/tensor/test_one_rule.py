@@ -215,6 +215,9 @@ def test_a_frozen_weight_loads_plain_values_without_a_residual():
     size = layer.weight.stored_bytes
     layer.load_state_dict({"weight": torch.randn(16, 256)})
     assert layer.weight.stored_bytes == size
+    layer.requires_grad_().load_state_dict({"weight": torch.randn(16, 256)})
+    with pytest.warns(UserWarning, match="frozen weight that holds a master or a residual"):
+        layer.requires_grad_(False)(torch.ones(256, requires_grad=True))
 
 
 @pytest.mark.parametrize("format", ["int8", "q4_k"])
@@ -230,6 +233,21 @@ def test_a_master_from_another_moment_leaves_the_weight_as_it_was_loaded(format,
     optimizer.param_groups[0]["lr"] = 0
     train(optimizer, 1)
     assert_same(exact(layer.weight), expected)
+
+
+def test_a_master_that_is_loaded_first_waits_for_codes_that_come_without_one():
+    layer, optimizer = trained_layer("int8", 32)
+    codes, expected = lowbit.quantize(layer.weight.dequantize(), "int8"), exact(layer.weight)
+    other, own = trained_layer("int8", 32, rate=5 * RATE)
+    own.load_state_dict(through_file(optimizer.state_dict()))
+    other.load_state_dict({"weight": codes})
+    assert_same(exact(other.weight), expected)
+
+
+def test_small_rows_get_a_finer_scale_than_the_one_that_their_blocks_shared():
+    weight, rows = lowbit.quantize(torch.randn(16, 512), "int4", block_size="row"), 0.02 * torch.randn(4, 512)
+    weight[-4:] = rows
+    assert_same(weight[-4:].dequantize(), lowbit.quantize(rows, "int4", block_size="row").dequantize())
 
 
 @pytest.mark.parametrize("format", ["int4", "q4_0", "q4_1", "q4_k", "q6_k"])
@@ -253,6 +271,8 @@ def test_an_average_that_goes_through_load_state_dict_follows_the_weight(format,
     assert relative_error(exact(average.weight), shadow) < 1e-6
     assert (average.weight.format, average.weight.dtype, type(through_file(mixed))) == (format, dtype, torch.Tensor)
     assert_same(safetensors.torch.load(safetensors.torch.save({"weight": mixed}))["weight"], exact(average.weight))
+    (plain := nn.Linear(256, 16, False)).load_state_dict({"weight": mixed.half()}, assign=True)
+    assert (type(plain.weight), through_file(mixed.half()).dtype) == (nn.Parameter, torch.half)
 
 
 def test_a_weight_can_be_saved_from_a_module_that_was_never_converted():

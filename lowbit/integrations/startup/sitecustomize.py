@@ -33,9 +33,18 @@ def _patch_trainer(module: Any) -> None:
 
 
 def _patch_trl(module: Any) -> None:
-    """TRL would load a model that is given by its name straight onto the device."""
-    if create := getattr(module, "create_model_from_path", None):
-        module.create_model_from_path = functools.partial(create, device_map=None)
+    """TRL would load a model that is given by its name straight onto the device. It cannot load a GGUF file."""
+    create: Any = getattr(module, "create_model_from_path", None)
+
+    def create_on_host(model_id: str, *args: Any, **kwargs: Any) -> Any:
+        from lowbit.pretrained import gguf, load
+
+        if gguf.is_gguf_name(model_id):
+            return load.load_pretrained(model_id, **kwargs | {"device_map": None})
+        return create(model_id, *args, **{"device_map": None} | kwargs)
+
+    if create:
+        module.create_model_from_path = create_on_host
 
 
 _PATCHES = {"transformers.trainer": _patch_trainer, "trl.trainer.utils": _patch_trl}

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from accelerate.utils import gather_object
 from transformers.trainer_utils import get_last_checkpoint
 
 from lowbit.integrations import trl
@@ -50,6 +51,13 @@ def safest_that_fits(trainer: Any, model: Any, parts: dict[str, Any]) -> Recipe:
         trainer=trl.kind_of(trainer),
     )
     found = replace(found, memory=device_memory(args.device))  # given that, `plan` would also search for advice
+    if args.world_size > 1 and not trainer.is_fsdp_enabled:  # DDP holds plain gradients, and a copy in its buckets
+        held = 2 * found.rows["stock"].gradients
+        rows = {name: replace(x, gradients=held, peak=x.peak + held - x.gradients) for name, x in found.rows.items()}
+        found = replace(found, rows=rows)
+    if args.world_size > 1:  # ranks may differ in their data and their memory, and must all make one choice
+        plans = gather_object([found])
+        found = max(plans, key=lambda each: each.needed_bytes["smallest"] - each.memory)
     names = [name for name, recipe in RECIPES.items() if trains_adapter(model) or not recipe.needs_adapter]
     if (name := next((name for name in names if found.fits[name]), None)) is None:
         name = "smallest" if found.fits["smallest"] is None else min(names, key=found.peak_bytes.__getitem__)

@@ -50,6 +50,8 @@ def save_model(trainer: Any, original: Callable[..., Any], *args: Any, **kwargs:
             # The Trainer would now gather the whole model on one rank, to write it again.
             patches.enter_context(replaced(trainer.accelerator, "get_state_dict", lambda *_, **__: {}))
             patches.enter_context(replaced(model, "save_pretrained", lambda *_, **__: None))
+        elif has_shards and hasattr(model, "get_base_model") and not (is_checkpoint or _has_full(trainer)):
+            _save_sharded_adapter(model, root, writes)
         original(*args, **kwargs)
     if is_checkpoint and writes and vars(trainer).get(WAS_CHOSEN):
         (root / CHOSEN_RECIPE.parent).mkdir(parents=True, exist_ok=True)
@@ -67,6 +69,13 @@ def save_model(trainer: Any, original: Callable[..., Any], *args: Any, **kwargs:
         save_safetensors({name: small.get(x, x).detach() for name, x in state.items()}, root / EXACT_WEIGHTS)
     if writes:
         (root / _FINGERPRINT).write_text(_fingerprint_of(root))
+
+
+def _save_sharded_adapter(model: Any, root: Path, writes: bool) -> None:
+    """With sharded state dicts the Trainer would write nothing."""
+    trained = {name: x for name, x in model.state_dict(keep_vars=True).items() if x.requires_grad}
+    state = {name: compat.gathered(x.detach()).cpu() for name, x in trained.items()}
+    model.save_pretrained(root, state_dict=state, save_embedding_layers=False, is_main_process=writes)
 
 
 def _fingerprint_of(root: Path) -> str:

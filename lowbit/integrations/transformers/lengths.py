@@ -16,22 +16,24 @@ _SAMPLED_ROWS, _MEASURED_ROWS, _ASSUMED_LENGTH = 10_000, 8, 2048
 
 
 def longest_sequence(args: Any, data: Any, collator: Any, tokenizer: Any) -> int:
-    """Of the first rows. If there are more, the trainer's limit counts too."""
-    # Reading any other stream might use it up.
-    is_repeatable = hasattr(data, "__len__") or type(data).__module__.startswith("datasets.")
-    completion = getattr(args, "max_completion_length", None)
+    """Of the first rows. If there are more, the trainer's limit counts too. Reading a stream might use it up."""
+    count, completion = len(data) if hasattr(data, "__len__") else 0, getattr(args, "max_completion_length", None) or 0
     with torch.random.fork_rng([]):  # a collator may mask tokens at random
-        rows = heapq.nlargest(_MEASURED_ROWS, itertools.islice(data, _SAMPLED_ROWS) if is_repeatable else (), key=_size)
-        rows = [copy.deepcopy(row) for row in rows if isinstance(row, Mapping)]
-        lengths = [_prompt_length(x, tokenizer) + completion if completion else _length(x, collator) for x in rows]
-    is_whole = any(lengths) and hasattr(data, "__len__") and len(data) <= _SAMPLED_ROWS
-    if found := max([0 if is_whole else getattr(args, "max_length", None) or 0, *lengths]):
-        return found
-    warn_once(
-        f'"auto" cannot see how long this trainer\'s sequences are, and plans for {_ASSUMED_LENGTH:,} tokens. If they '
-        "are longer, choose a recipe with lowbit plan."
-    )
-    return _ASSUMED_LENGTH
+        sample = itertools.islice(data, min(count, _SAMPLED_ROWS)) if count else ()
+        rows = heapq.nlargest(_MEASURED_ROWS, (row for row in sample if isinstance(row, Mapping)), key=_row_size)
+        lengths = [_prompt_length(x, tokenizer) if completion else _length(copy.deepcopy(x), collator) for x in rows]
+    limit = 0 if any(lengths) and count <= _SAMPLED_ROWS else getattr(args, "max_length", None) or 0
+    if not (found := max([limit, *lengths])):
+        warn_once(
+            f'"auto" cannot see how long this trainer\'s sequences are, and plans for {_ASSUMED_LENGTH + completion:,} '
+            "tokens. If they are longer, choose a recipe with lowbit plan."
+        )
+    return (found or _ASSUMED_LENGTH) + completion
+
+
+def _row_size(row: Mapping[str, Any]) -> int:
+    """That of its tokens, or else of its prompt, or else of all its columns."""
+    return _size([x for name, x in row.items() if name.endswith("_ids")] or row.get("prompt") or row)
 
 
 def _size(value: Any) -> int:

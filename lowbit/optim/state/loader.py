@@ -17,9 +17,9 @@ from lowbit.optim.peers import torchao_offload
 from lowbit.optim.state import masters, storage
 from lowbit.optim.state.spec import MASTER, ROUNDING_STEP, STEP, StateSpec
 from lowbit.optim.state.store import LowBitStore
+from lowbit.released_shapes import in_shape_of_weights
 from lowbit.tensor import QuantizedTensor, access
 from lowbit.tensor.quantized import has_negatives
-from lowbit.tensor.transposed import in_shape_of_weights
 
 # These say how this optimizer holds and computes things, so a state dict does not change them.
 KEPT_OPTIONS = (

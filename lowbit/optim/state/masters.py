@@ -134,7 +134,7 @@ def _share_with_weight(ref: ParamRef, state: dict[str, Any]) -> None:
         earlier = master if is_usable else torch.tensor(math.nan).expand(weight.shape)  # which rounds to no weight
         master = exact_shard(ref.param, {MASTER: earlier}, device)
         state[MASTER] = for_state(ref.param, master)
-        if access.has_residual(weight):  # its scales may not be those that the master's rounding has
+        if _has_exact_value(weight):  # its codes and scales may not be those that the master rounds to
             access.share_master(weight, master)
             convert(access.operand_of(weight), master)
     state[MASTER] = pinned(ref, state[MASTER])
@@ -146,21 +146,20 @@ def refresh(ref: ParamRef, state: dict[str, Any]) -> None:
     weight, master = compat.local(ref.param), shard_of(state.get(MASTER))
     if master is None or master.dtype != torch.float32 or weight.is_meta or not access.has_memory(weight):
         return
-    if not isinstance(weight, QuantizedTensor):
+    if not isinstance(weight, QuantizedTensor) or not access.has_as_master(weight, master):
         compat.copy_across(master, exact_shard(ref.param, state))
-    elif not access.has_as_master(weight, master):
-        _share_with_weight(ref, state)
 
 
 def link(param: Tensor, state: dict[str, Any]) -> None:
     """Make a master that was loaded the weight's exact value.
 
-    One from another moment must not replace what the weight knows. It waits for the next step, as the model may be
-    loaded before that.
+    One from another moment must not replace what the weight knows. It waits for the model's load, or the next step.
     """
     weight, master = compat.local(param), compat.local(state.get(MASTER))
     is_master = isinstance(weight, QuantizedWeight) and master is not None and master.dtype == torch.float32
-    if is_master and (not _has_exact_value(weight) or _rounds_to(weight, master)):
+    if is_master and _has_exact_value(weight) and not _rounds_to(weight, master):
+        access.offer_master(weight, master)
+    elif is_master:
         access.share_master(weight, master, is_loaded=True)
 
 

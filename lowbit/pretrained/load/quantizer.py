@@ -12,11 +12,11 @@ from lowbit import compat
 from lowbit.formats.schemes import WeightFormat
 from lowbit.nn import convert, filters
 from lowbit.nn.matmul import choose_products, choose_recorded_products, set_matmul
-from lowbit.nn.state_dicts import expect_older_optimizer_state
 from lowbit.notices import warn_once
 from lowbit.pretrained.adapt import adapt, adapting
 from lowbit.pretrained.load.config import METHOD, LowbitConfig
 from lowbit.pretrained.save_pretrained import packed_state_dict
+from lowbit.released_shapes import expect_older_optimizer_state
 from lowbit.tensor import QuantizedWeight, access, serial
 from lowbit.tensor.quantized import plain
 from lowbit.tensor.transposed import swapped

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from lowbit import compat
-from lowbit.tensor.entry import StateDictEntry
+from lowbit.tensor.entry import ShardEntry, StateDictEntry
 from lowbit.tensor.ops.fallback import is_tracked, name_of, on_decoded_values, one_at_a_time, read_only
 from lowbit.tensor.quantized import QuantizedTensor, widened
 from lowbit.tensor.weight import QuantizedWeight
@@ -41,7 +41,9 @@ def elementwise(op: compat.Op, /, *args: Any, **kwargs: Any) -> Any:
     """Computed from the exact values in FP32, and rounded once."""
     if isinstance(args[0], list | tuple):
         return [_exactly(op, *own)[0] for own in one_at_a_time(op, args, kwargs)]
-    return _exactly(op, args, kwargs)
+    result = _exactly(op, args, kwargs)
+    is_average = any(isinstance(each, StateDictEntry) and _has_no_gradient(each) for each in args)
+    return compat.MarkedTensor.of(result) if is_average else result  # or `load_state_dict` would round its step away
 
 
 def _exactly(op: compat.Op, args: Any, kwargs: Any) -> Any:
@@ -60,20 +62,20 @@ def _exactly(op: compat.Op, args: Any, kwargs: Any) -> Any:
         if _has_no_gradient(x) and (is_multiple or x._payload.master is not None or x.format == "fp32")
     ]
     is_whole = not is_tracked(tensors) and all(each.shape == floats[0].shape for each in floats)
-    # `load_state_dict` would round it away too. So what is computed from such a weight's entry is an entry in FP32.
-    is_entry = is_whole and any(type(x) is StateDictEntry and x.dtype == dtype and _has_no_gradient(x) for x in weights)
-    stays_wide = is_entry or (is_whole and any(each.itemsize == 2 and each.dtype == dtype for each in wide))
+    is_shard = any(isinstance(each, ShardEntry) and _has_no_gradient(each) for each in weights)
+    stays_wide = is_whole and (is_shard or any(each.itemsize == 2 and each.dtype == dtype for each in wide))
     # Optimizers compute a new moment with `lerp`, and store it later.
     if not (stays_wide or any(each._payload.has_exact_value for each in weights) or (name_of(op) == "lerp" and dtype)):
         return read_only(op, *args, **kwargs)
     assert dtype is not None
     args, kwargs = compat.map_tensors(widened, (args, kwargs))
-    narrow = (StateDictEntry if is_entry else QuantizedWeight)._unrounded if stays_wide else Tensor.to
+    narrow = (ShardEntry if is_shard else QuantizedWeight)._unrounded if stays_wide else Tensor.to
     return compat.map_tensors(lambda result: narrow(result, dtype), op(*args, **kwargs))
 
 
 def _has_no_gradient(weight: QuantizedWeight) -> bool:
-    return not weight._payload.has_had_gradient and weight._window.region == weight._payload.whole
+    own = weight._payload
+    return not own.has_had_gradient and (weight._window.region == own.whole or own.is_padded)
 
 
 HANDLERS: dict[compat.Op, Callable[..., Any]] = {
