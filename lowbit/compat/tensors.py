@@ -3,6 +3,7 @@
 import functools
 import itertools
 import operator
+import re
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
@@ -86,7 +87,7 @@ def tensors_in(value: Any) -> list[Tensor]:
 
 def is_transparent(cls: type) -> bool:
     """Whether tensors of this class can be treated as plain ones, as those that the compiler traces with can."""
-    return cls in (Tensor, torch.nn.Parameter) or cls.__module__.startswith("torch._subclasses")
+    return cls in (*_PLAIN_CLASSES, MarkedTensor) or cls.__module__.startswith("torch._subclasses")
 
 
 def is_traced(tensor: Tensor) -> bool:
@@ -133,26 +134,31 @@ def as_parameter_becomes(other: type) -> Callable[[Any], Any]:
     return decorate
 
 
+_KEEPS_MARK = re.compile(r"r?(add|sub|mul|div|truediv)|lerp|to|cpu|cuda|float|type_as|clone|detach|contiguous")
+
+
 @as_parameter_becomes(torch.nn.Parameter)
 class MarkedTensor(Tensor):
-    """An ordinary tensor, whose class passes on to what is computed from it. A pickle or a parameter has no mark."""
+    """An ordinary tensor, whose class passes on to its sums, multiples and copies. A pickle or a parameter has none."""
 
     @classmethod
     def of(cls, value: Any) -> Any:
-        """It marks only a plain tensor of floats that is no scalar."""
-        return value.as_subclass(cls) if type(value) is Tensor and value.dim() and value.is_floating_point() else value
+        """It marks only a plain, dense matrix of floats."""
+        is_matrix = type(value) is Tensor and value.dim() >= 2 and value.layout == torch.strided
+        return value.as_subclass(cls) if is_matrix and value.is_floating_point() else value
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with without_subclass_functions():
             result = func(*args, **kwargs or {})
-            return result if any(result is each for each in args) else cls.of(result)
+            is_new = not any(result is each for each in (*args, *(kwargs or {}).values()))
+            return cls.of(result) if is_new and _KEEPS_MARK.fullmatch(func.__name__.strip("_")) else result
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.as_subclass(Tensor).__reduce_ex__(protocol)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        return self.of(self.as_subclass(Tensor).__deepcopy__(memo))
+        return self.detach().clone().requires_grad_(self.requires_grad)
 
 
 class _Absent:

@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from lightning.pytorch import Callback
+from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from lowbit.nn.gradients import GradientQuantizer, quantize_gradients_, quantizes_gradients
 from lowbit.pretrained.methods import replaced
@@ -35,17 +36,26 @@ class LowbitRecipe(Callback):
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if type(trainer.strategy).__name__.startswith(("DeepSpeed", "FSDP")):
             raise ValueError(f"{type(trainer.strategy).__name__} keeps the parameters itself, so no recipe can act.")
-        if stage == "fit":
-            # The module may build its layers in its own `setup` or `configure_model`, and no hook follows those.
-            for name in ("load_model_state_dict", "setup"):
-                later = functools.partial(self._quantize_and_call, pl_module, getattr(trainer.strategy, name))
-                self._patches.enter_context(replaced(trainer.strategy, name, later))
+        self._patches.close()  # an earlier run may have failed
+        if stage != "fit":
+            return
+        if not any(is_overridden(name, pl_module) for name in ("setup", "configure_model")):
+            self._quantize(pl_module)
+            return
 
-    def _quantize_and_call(self, pl_module: Any, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        self._patches.close()
+        def quantize_and_call(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            self._patches.close()
+            self._quantize(pl_module)
+            return method(*args, **kwargs)
+
+        # Those two may build its layers, and no hook follows them. So this waits for the strategy's next call.
+        for name in ("load_model_state_dict", "setup"):
+            later = functools.partial(quantize_and_call, getattr(trainer.strategy, name))
+            self._patches.enter_context(replaced(trainer.strategy, name, later))
+
+    def _quantize(self, pl_module: Any) -> None:
         self._recipe.check(pl_module)
         self._recipe.quantize_weights(pl_module, self._recipe.weights_of(pl_module))
-        return method(*args, **kwargs)
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
         """The optimizers exist by now, and a checkpoint's state is not in them yet."""

@@ -1,6 +1,5 @@
 """Keeps a TRL trainer's reference model rounded as its policy is, so that the two differ only by what was learnt."""
 
-import copy
 import sys
 import zlib
 from typing import Any
@@ -10,6 +9,8 @@ from torch import nn
 
 from lowbit import compat
 from lowbit.conversion import quantize_like_
+from lowbit.pretrained.load import load_pretrained
+from lowbit.pretrained.load.source import ATTRIBUTE
 from lowbit.pretrained.save_pretrained import is_packed, is_sharded
 from lowbit.tensor import QuantizedWeight, access
 
@@ -31,22 +32,29 @@ def round_like_policy(trainer: Any, reference: nn.Module) -> bool:
     return is_changed
 
 
-def copy_policy_over_packed(trainer: Any) -> bool:
-    """TRL loads a reference from the policy's folder. Another library then holds it, and computes otherwise."""
+def take_over_packed(trainer: Any) -> bool:
+    """TRL loads a reference from the policy's folder. Another library then holds its layers, and computes otherwise."""
     policy: Any = trainer.model
     reference: Any = getattr(trainer, "ref_model", None)
     is_foreign = hasattr(reference, "hf_quantizer") and not is_packed(reference) and is_packed(policy)
     if not is_foreign or type(reference) is not type(policy) or reference.name_or_path != policy.name_or_path:
         return False
-    is_trained = any(access.has_residual(x) or access.master_of(x) is not None for x in policy.parameters())
-    if is_trained or is_sharded(policy) or is_sharded(reference):
+    if is_sharded(reference) or not getattr(vars(policy).get(ATTRIBUTE), "layout", None):
         return False
-    device = reference.device
-    for name, child in copy.deepcopy(dict(policy.named_children())).items():
-        setattr(reference, name, child)
+    config, theirs = reference.config, dict(policy.named_parameters(remove_duplicate=False))
+    loaded = load_pretrained(
+        config.name_or_path, None, type(reference), dtype=policy.dtype, revision=getattr(config, "_commit_hash", None)
+    )
+    for name, layer in loaded.requires_grad_(False).named_modules():
+        weights = {key: x for key, x in layer.named_parameters(name, recurse=False) if isinstance(x, QuantizedWeight)}
+        for key, weight in weights.items():
+            own = compat.local(theirs.get(key))
+            if isinstance(own, QuantizedWeight) and not access.has_same_format(own, weight):
+                weight.data = access.in_format_of(access.served_alias(own, own.dtype), weight)
+        if weights:
+            reference.set_submodule(name, layer.to(reference.device))
     compat.remove_forward_pre_hooks(reference)  # compressed-tensors would unpack it before its first pass
     del reference.hf_quantizer
-    nn.Module.to(reference.requires_grad_(False).eval(), device)
     return True
 
 

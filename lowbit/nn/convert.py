@@ -18,6 +18,7 @@ from lowbit.nn.printing import update_description
 from lowbit.nn.state_dicts import update_hooks
 from lowbit.notices import warn_once
 from lowbit.tensor import access
+from lowbit.tensor.all_gather import gather_whole
 from lowbit.tensor.quantized import CONTENT_ATTRIBUTES
 from lowbit.tensor.transposed import swapped, transposition_of
 from lowbit.tensor.weight import QuantizedWeight, checked_storage, plain_as_before
@@ -82,29 +83,29 @@ def quantize_weights_like(model: nn.Module, other: nn.Module) -> bool:
     """
     found = {compat.name_in_base(name): x for name, x in other.named_parameters()}
     pairs = {name: (x, found.get(compat.name_in_base(name))) for name, x in model.named_parameters()}
-    theirs = {
-        name: shard
-        for name, (own, their) in pairs.items()
-        if isinstance(shard := compat.local(their), QuantizedWeight) and _can_be_rounded(own, their)
-    }
-    weights = {name: pairs[name][0] for name in theirs}
-    for name in [name for name, x in weights.items() if compat.is_dtensor(x)]:
-        whole = compat.gathered(weight := weights.pop(name))
-        compat.local(weight).copy_(compat.local(compat.placed_like(weight, _served_as(theirs[name], whole))))
+    weights = {name: own for name, (own, their) in pairs.items() if _can_be_rounded(own, their)}
+    sharded = {name: weights.pop(name) for name in list(weights) if compat.is_dtensor(weights[name])}
+    for name, weight in sharded.items():
+        values, their = compat.gathered(weight), _whole(pairs[name][1])
+        if not their.dequantize(values.dtype).to(values.device).equal(values):
+            values = access.in_format_of(their, values).dequantize()
+        compat.local(weight).copy_(compat.local(compat.placed_like(weight, values)))
     matmuls = {compat.name_in_base(name): matmul for name, x in other.named_modules() if (matmul := matmul_of(x))}
     products = choose_recorded_products(model, matmuls, "") if weights else {}
-    _replace(model, weights, lambda name, x: access.in_format_of(theirs[name], x), products)
-    return bool(theirs)
+    _replace(model, weights, lambda name, x: access.in_format_of(_whole(pairs[name][1]), x), products)
+    return bool(weights or sharded)
+
+
+def _whole(weight: Any) -> Any:
+    """With its scales. Where it cannot be gathered so, this rank's shard stands for its format."""
+    whole = gather_whole(weight) if compat.is_dtensor(weight) else None
+    return compat.local(weight) if whole is None else whole
 
 
 def _can_be_rounded(weight: Tensor, model: Any) -> bool:
     """FP8 parameters are another library's codes."""
     is_plain = type(compat.local(weight)) in (nn.Parameter, Tensor) and weight.dtype in FLOAT_DTYPES
-    return is_plain and weight.shape == model.shape
-
-
-def _served_as(weight: QuantizedWeight, values: Tensor) -> Tensor:
-    return access.in_format_of(weight, values).dequantize()
+    return is_plain and isinstance(compat.local(model), QuantizedWeight) and weight.shape == model.shape
 
 
 def loaded_weight(values: Tensor, name: str, format: WeightFormat | None, options: Mapping[str, Any]) -> Tensor:

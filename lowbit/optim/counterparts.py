@@ -43,7 +43,8 @@ def counterpart_of(
         new = cls(groups, state_format=state_format, master_weight_bits=master_weight_bits)
     if optimizer.state:
         new.load_state_dict(optimizer.state_dict())
-    optimizer.__dict__ = vars(new)  # so that a scheduler or a callback which holds the old one still sets the rate
+    # A scheduler, a callback or the script may hold the old one, which from now on is another name for the new.
+    optimizer.__class__, optimizer.__dict__ = type(new), vars(new)
     return new
 
 

@@ -115,7 +115,10 @@ def a_sharded_reference_takes_the_policys_values(_):
     policy, reference, tokens = lowbit.quantize_(llama(), "nf4"), llama(), torch.arange(8)[None]
     fully_shard(reference, mesh=line())
     assert quantize_like_(reference, policy)
-    torch.testing.assert_close(reference(tokens).logits, policy(tokens).logits)
+    torch.testing.assert_close(reference(tokens).logits, expected := policy(tokens).logits.detach())
+    reference.reshard()
+    quantize_like_(reference, fully_shard(policy, mesh=line()))
+    torch.testing.assert_close(reference(tokens).logits, expected)
 
 
 @scenario(worlds=[2])

@@ -269,6 +269,15 @@ def test_the_reference_that_trl_loads_from_a_published_folder_equals_the_policy(
     assert dpo_rewards(policy, None, "balanced", tmp_path, **options) == pytest.approx([0, 0], abs=1e-6)
 
 
+def test_a_packed_reference_keeps_its_own_values_when_the_policy_has_changed(tmp_path):
+    lowbit.export_pretrained(lowbit.quantize_(llama(), "int4"), folder := tmp_path / "base", "compressed-tensors")
+    policy, reference, tokens = lowbit.load_pretrained(folder), load(folder), torch.arange(8)[None]
+    expected = policy(tokens).logits
+    policy.load_state_dict(llama(1).state_dict())
+    dpo_rewards(policy, reference, "balanced", tmp_path)
+    torch.testing.assert_close(reference(tokens).logits, expected)
+
+
 @pytest.mark.filterwarnings("ignore:lowbit has no fast fp8")
 def test_a_reference_gets_the_policys_products_and_keeps_another_librarys_codes():
     policy, reference, tokens = lowbit.quantize_(llama(), "fp8", matmul="fp8"), llama(), torch.arange(8)[None]
@@ -298,6 +307,7 @@ def test_nested_schedulers_still_set_the_rate_of_an_optimizer_that_was_replaced(
     given = {"optimizers": (optimizer, kinds.SequentialLR(optimizer, parts, [2])), "callbacks": [Rates()]}
     with_recipe("balanced", model, tmp_path, given, max_steps=4).train()
     assert rates == pytest.approx([5e-4, 7.5e-4, 1e-3, 5e-4])
+    assert len(optimizer.state_dict()["state"]) == len(list(model.parameters()))
 
 
 def test_grpo_starts_at_its_reference_and_learns(tmp_path):

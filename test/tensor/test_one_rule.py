@@ -12,6 +12,7 @@ from helpers import PUBLISHED_FORMATS, WEIGHT_FORMATS, assert_same, exact, gradi
 from torch import nn
 
 import lowbit
+from lowbit import notices
 from lowbit.tensor.transposed import swapped
 
 SHAPE, RATE = (32, 128), 1e-3
@@ -218,6 +219,8 @@ def test_a_frozen_weight_loads_plain_values_without_a_residual():
     layer.requires_grad_().load_state_dict({"weight": torch.randn(16, 256)})
     with pytest.warns(UserWarning, match="frozen weight that holds a master or a residual"):
         layer.requires_grad_(False)(torch.ones(256, requires_grad=True))
+    notices.forget_warnings()
+    trained_layer("int4")[0].requires_grad_(False)(torch.ones(256, requires_grad=True))  # as in a GAN, with no warning
 
 
 @pytest.mark.parametrize("format", ["int8", "q4_k"])
@@ -271,6 +274,9 @@ def test_an_average_that_goes_through_load_state_dict_follows_the_weight(format,
     assert relative_error(exact(average.weight), shadow) < 1e-6
     assert (average.weight.format, average.weight.dtype, type(through_file(mixed))) == (format, dtype, torch.Tensor)
     assert_same(safetensors.torch.load(safetensors.torch.save({"weight": mixed}))["weight"], exact(average.weight))
+    average.weight.data = mixed * 2
+    assert_same(exact(average.weight), 2 * through_file(mixed))
+    assert type(mixed.mean(1, keepdim=True)) is torch.Tensor
     (plain := nn.Linear(256, 16, False)).load_state_dict({"weight": mixed.half()}, assign=True)
     assert (type(plain.weight), through_file(mixed.half()).dtype) == (nn.Parameter, torch.half)
 

@@ -35,13 +35,13 @@ def apply(trainer: Any, recipe: Recipe) -> None:
             raise RuntimeError(f"This trainer has the recipe {earlier!r} already. Apply only one.")
         return
     _check(trainer)
-    is_copied = references.copy_policy_over_packed(trainer)
+    is_reloaded = references.take_over_packed(trainer)
     references.take_over_syncing(trainer)
     model: Any = trainer.model
     is_changed = _set_up_model(model, recipe)
     for reference in references.references_of(trainer):
         is_changed = references.round_like_policy(trainer, reference)
-    if trl.is_trainer(trainer) and (is_changed or is_copied or references.has_stale_log_probs(trainer)):
+    if trl.is_trainer(trainer) and (is_changed or is_reloaded or references.has_stale_log_probs(trainer)):
         references.precompute_again(trainer)
     trl.serve_to_vllm(trainer)
     _wrap(trainer, "call_model_init", functools.partial(_new_model, recipe))

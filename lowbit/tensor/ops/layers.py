@@ -50,8 +50,9 @@ def note_layer(*args: Any) -> None:
         if not isinstance(weight, QuantizedTensor):
             continue
         weight._note_use()
-        is_idle = weight._payload.has_exact_value and not weight.requires_grad and weight.format != "fp32"
-        if is_idle and is_tracked([each for each in args if isinstance(each, Tensor)]):
+        own = weight._payload
+        is_idle = not weight.requires_grad and own.has_exact_value and not (own.with_residual and own.has_had_gradient)
+        if is_idle and weight.format != "fp32" and is_tracked([each for each in args if isinstance(each, Tensor)]):
             warn_once(
                 "lowbit finds a frozen weight that holds a master or a residual, at up to 4 more bytes for each value. "
                 "Freeze it first and fill it with load_state_dict, or drop those with quantize_(..., residual_bits=0)."
