@@ -187,7 +187,10 @@ def test_what_peft_trains_is_plain(is_quantized_first, tmp_path):
     model = peft.get_peft_model(model, config)
     model = model if is_quantized_first else lowbit.quantize_(model, "int12")
     assert {type(param) for param in model.parameters() if param.requires_grad} == {torch.nn.Parameter}
-    assert len(quantized_names(model)) == 8
+    assert len(quantized_names(model)) == (8 if is_quantized_first else 6)  # the originals must equal their copies
+    with model.disable_adapter():
+        expected = logits(model)
+    assert_same(logits(model), expected)
 
 
 def test_a_state_dict_that_is_passed_is_what_is_saved(tmp_path):
