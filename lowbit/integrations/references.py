@@ -58,13 +58,14 @@ def take_over_packed(trainer: Any) -> bool:
     return True
 
 
-def has_stale_log_probs(trainer: Any) -> bool:
-    """Whether the script has quantized the policy since DPO or KTO took them from it."""
+def rehash_policy(trainer: Any) -> bool:
+    """Returns whether a quantized policy has changed since DPO or KTO took the log-probabilities from it."""
     taken_from = getattr(trainer, "_precompute_model_hash", None)
     is_quantized = any(isinstance(x, QuantizedWeight) for x in trainer.model.parameters())
     if not (taken_from and is_quantized) or _ROUNDED in taken_from or trainer.state.global_step or trainer.ref_model:
         return False
-    return bool(taken_from != sys.modules["trl.trainer.utils"].hash_module(trainer.model))
+    trainer._precompute_model_hash = sys.modules["trl.trainer.utils"].hash_module(trainer.model)
+    return bool(trainer._precompute_model_hash != taken_from)
 
 
 def _rename_cache(trainer: Any) -> None:

@@ -103,9 +103,9 @@ class QuantizedWeight(QuantizedTensor, kind="weight"):
         """A new weight in this one's format, with `values` loaded into it. A master or an average stays whole."""
         own, source = self._payload, values.detach()
         is_whole = isinstance(source, compat.MarkedTensor)
+        exact = source.as_subclass(Tensor) if is_whole else source
         if isinstance(source, QuantizedTensor):
-            is_whole = source._payload.master is not None or source.format == "fp32"
-        exact = source._exact() if isinstance(source, QuantizedTensor) else source.as_subclass(Tensor)
+            exact, is_whole = source._exact(), source._payload.master is not None or source.format == "fp32"
         weight = self._zeros_like_self(
             exact.shape, values.dtype if values.is_floating_point() else self.dtype, exact.device
         )

@@ -21,7 +21,10 @@ def longest_sequence(args: Any, data: Any, collator: Any, tokenizer: Any) -> int
     with torch.random.fork_rng([]):  # a collator may mask tokens at random
         sample = itertools.islice(data, min(count, _SAMPLED_ROWS)) if count else ()
         rows = heapq.nlargest(_MEASURED_ROWS, (row for row in sample if isinstance(row, Mapping)), key=_row_size)
-        lengths = [_prompt_length(x, tokenizer) if completion else _length(copy.deepcopy(x), collator) for x in rows]
+        lengths = [
+            _prompt_length(row["prompt"], tokenizer) if completion and "prompt" in row else _length(row, collator)
+            for row in copy.deepcopy(rows)
+        ]
     limit = 0 if any(lengths) and count <= _SAMPLED_ROWS else getattr(args, "max_length", None) or 0
     if not (found := max([limit, *lengths])):
         warn_once(
@@ -53,7 +56,6 @@ def _length(row: Mapping[str, Any], collator: Any) -> int:
     return len(row.get("input_ids", ()))
 
 
-def _prompt_length(row: Mapping[str, Any], tokenizer: Any) -> int:
-    prompt = row.get("prompt", "")
+def _prompt_length(prompt: Any, tokenizer: Any) -> int:
     text = prompt if isinstance(prompt, str) else tokenizer.apply_chat_template(prompt, tokenize=False)
     return len(getattr(tokenizer, "tokenizer", tokenizer).encode(text))

@@ -41,7 +41,7 @@ def apply(trainer: Any, recipe: Recipe) -> None:
     is_changed = _set_up_model(model, recipe)
     for reference in references.references_of(trainer):
         is_changed = references.round_like_policy(trainer, reference)
-    if trl.is_trainer(trainer) and (is_changed or is_reloaded or references.has_stale_log_probs(trainer)):
+    if trl.is_trainer(trainer) and (is_changed or is_reloaded or references.rehash_policy(trainer)):
         references.precompute_again(trainer)
     trl.serve_to_vllm(trainer)
     _wrap(trainer, "call_model_init", functools.partial(_new_model, recipe))
