@@ -87,7 +87,7 @@ def test_only_compat_uses_private_api_and_only_tensor_looks_inside_a_tensor():
     allowed = {"_replace", "_fields", "_make"}  # a NamedTuple's
     allowed |= {"_keep_in_fp32_modules", "_hf_peft_config_loaded", "_weight_conversions"}  # transformers'
     allowed |= {"_keep_in_fp32_modules_strict", "_init_weights", "_keys_to_ignore_on_save", "_attn_implementation"}
-    allowed |= {"_no_split_modules", "_is_hf_initialized", "_move_model_to_device"}
+    allowed |= {"_no_split_modules", "_is_hf_initialized", "_move_model_to_device", "_commit_hash"}
     allowed |= {"_precompute_model_hash", "_precompute_ref_logps", "_iter_model_params"}  # TRL's
     allowed |= {"_fix_state_dict_keys_on_load"}  # diffusers'
     allowed |= {"_exit"}  # of os
