@@ -85,8 +85,10 @@ def run_rank(folder, world, rank):
     lowbit.load_checkpoint(folder / "run", *resumed)
     assert advance(*resumed, 3) == advance(*saved, 3)
     assert_same(lowbit.full_precision_state_dict(*resumed), lowbit.full_precision_state_dict(*saved))
+    dist.barrier()
     dist.destroy_process_group()
 
 
 if __name__ == "__main__":
     run_rank(Path(sys.argv[1]), *map(int, sys.argv[2:]))
+    os._exit(0)  # a thread of gloo's that still frees a tensor while Python shuts down would abort the process
