@@ -4,6 +4,7 @@ from lowbit.compat.autograd import *
 from lowbit.compat.callers import *
 from lowbit.compat.dtensor import *
 from lowbit.compat.fsdp1 import *
+from lowbit.compat.imports import *
 from lowbit.compat.libraries import *
 from lowbit.compat.modules import *
 from lowbit.compat.openmp import *

@@ -19,18 +19,19 @@ from lowbit import notices
 from lowbit.conversion import quantize_like_
 
 
-def train(folder, kind, model, resume=None, recipe="smallest", callbacks=(), **options):
+def train(folder, kind, model, resume=None, recipe="smallest", callbacks=(), parts=(), **options):
     import transformers
     from tiny_trainer import trainer_for
 
-    parts = {"callbacks": list(callbacks)}
+    parts = {"callbacks": list(callbacks), **dict(parts)}
     trainer = trainer_for(model, folder, parts, lr_scheduler_type="constant", ddp_backend="gloo", **options)
     trainer.remove_callback(transformers.PrinterCallback)
     trainer.is_fsdp_enabled = kind != "ddp"
     with contextlib.ExitStack() as stack:
         if trainer.is_fsdp_enabled:
             stack.enter_context(as_if_fsdp2(trainer.accelerator, "", "transformer_based_wrap", state_dict_type=kind))
-        lowbit.apply_recipe(trainer, recipe)
+        if recipe:
+            lowbit.apply_recipe(trainer, recipe)
         trainer.train(resume)
         trainer.save_model(str(folder / "final"))
     dist.barrier()
@@ -91,6 +92,22 @@ def a_recipe_takes_a_model_that_was_loaded_in_shards(path, kind):
 @scenario(KINDS, ["plain", "published"], worlds=[2])
 def a_recipe_resumes_and_saves(path, kind, origin):
     check_resuming_and_saving(path, kind, origin)
+
+
+@scenario(KINDS, worlds=[2])
+def a_published_format_resumes_without_a_recipe(path, kind):
+    pytest.importorskip("datasets")
+    from tiny_trainer import llama
+
+    def run(name, resume=None):
+        model, cls = lowbit.quantize_(llama(), "int4"), lowbit.optim.AdamW8bit
+        parts = {"optimizer_cls_and_kwargs": (cls, {"lr": 1e-2})}
+        return lowbit.full_precision_state_dict(
+            train(path / name, kind, model, resume, None, parts=parts, max_steps=4).model
+        )
+
+    final = run("whole")
+    assert_same(run("resumed", str(path / "whole/checkpoint-2")), final)
 
 
 @scenario(worlds=[2])
