@@ -90,6 +90,7 @@ def test_only_compat_uses_private_api_and_only_tensor_looks_inside_a_tensor():
     allowed |= {"_no_split_modules", "_is_hf_initialized", "_move_model_to_device", "_commit_hash"}
     allowed |= {"_precompute_model_hash", "_precompute_ref_logps", "_iter_model_params"}  # TRL's
     allowed |= {"_fix_state_dict_keys_on_load"}  # diffusers'
+    allowed |= {"_models", "_load_model_state_pre_hook"}  # accelerate's
     allowed |= {"_exit"}  # of os
     allowed |= {"_cache"}  # Numba's, in kernels/cpu/cache.py
     allowed |= {

@@ -1,14 +1,18 @@
 """The hooks through which a module that owns a quantized weight saves and loads it."""
 
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, cast
 
 from torch import Tensor, nn
 
 from lowbit import compat
 from lowbit.released_shapes import are_saved_swapped, expect_older_optimizer_state
-from lowbit.tensor import QuantizedWeight, access, serial
+from lowbit.tensor import QuantizedTensor, QuantizedWeight, access, serial
 from lowbit.tensor.entry import ShardEntry, StateDictEntry
 from lowbit.tensor.transposed import swapped, transposition_of
+
+_substitutes: dict[int, Callable[[Tensor], Tensor]] = {}  # by the parameter's id
 
 
 def update_hooks(module: nn.Module, is_quantized: bool) -> None:
@@ -50,12 +54,25 @@ def _round_incoming_weights(module: nn.Module, state: dict[str, Any], prefix: st
         fits = isinstance(value, Tensor) and value.shape == param.shape
         if fits and isinstance(shard, QuantizedWeight) and compat.placements(value) == compat.placements(param):
             new = compat.local(value)
+            if id(param) in _substitutes and not isinstance(new, QuantizedTensor):
+                new = packed if access.has_same_format(shard, packed := _substitutes[id(param)](new)) else new
             dtype = param.dtype if isinstance(new, QuantizedWeight) else new.dtype
             new = new if access.has_same_format(shard, new) else access.in_format_of(shard, new, param.requires_grad)
             rounded = compat.shard_like(
                 param, access.appearing_as(new, dtype if dtype.is_floating_point else param.dtype)
             )
             state[prefix + name] = _shared(param, rounded) if is_assigned else rounded
+
+
+@contextmanager
+def substituting(functions: Mapping[Tensor, Callable[[Tensor], Tensor]]) -> Iterator[None]:
+    """When one of these parameters loads plain values, its function may return a packed weight that has them."""
+    _substitutes.update({id(param): function for param, function in functions.items()})
+    try:
+        yield
+    finally:
+        for param in functions:
+            _substitutes.pop(id(param), None)
 
 
 def _unpacked(state: dict[str, Any], key: str, param: Tensor) -> Any:

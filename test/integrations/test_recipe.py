@@ -20,9 +20,10 @@ from helpers import assert_same, exact, largest_tensor_made, relative_error, run
 from tiny_trainer import TEXTS, llama, tokenizer, trainer_for
 
 import lowbit
-from lowbit.integrations.transformers import LowbitCallback, checkpoints
+from lowbit.integrations.transformers import LowbitCallback
 from lowbit.integrations.trl import lean_loss
 from lowbit.optim.step.base import unwrapped
+from lowbit.pretrained import exact_weights
 from lowbit.tensor import QuantizedWeight
 
 ROWS = torch.arange(16).view(2, 8)
@@ -449,4 +450,9 @@ def test_a_subclass_may_have_a_save_model_of_its_own_and_gradients_may_stay_plai
 def test_the_fingerprint_of_a_checkpoint_stays_as_it_was_released(tmp_path):
     (tmp_path / "model.safetensors").write_bytes(data := bytes(range(251)) * 8192)
     samples = b"".join(data[start : start + 1024] for start in range(0, len(data), len(data) // 1024))
-    assert checkpoints._fingerprint_of(tmp_path) == str(zlib.crc32(samples))
+    (tmp_path / "lowbit").mkdir()
+    (tmp_path / "lowbit/fingerprint").write_text(str(zlib.crc32(samples)))
+    assert exact_weights.are_current(tmp_path)
+    (tmp_path / "model.safetensors").write_bytes(data[1:])
+    with pytest.warns(UserWarning, match="has changed since it was saved"):
+        assert not exact_weights.are_current(tmp_path)

@@ -1,9 +1,12 @@
-"""Without a recipe, the Trainer and accelerate resume the formats whose scales plain values do not give back."""
+"""The Trainer and accelerate resume exactly where their own files are not enough."""
+
+import zlib
 
 import accelerate
 import pytest
+import torch
 from helpers import assert_same, exact, run_python, train
-from pretrained_models import load, logits, new_model, published, trainer_for
+from pretrained_models import load, new_model, published, trainer_for
 from safetensors.torch import load_file, save_file
 from torch import nn
 
@@ -65,51 +68,93 @@ def test_a_trainer_resumes_a_module_of_the_users_own(origin, tmp_path):
     assert_same(weights(run(make(), tmp_path / "resumed", tmp_path / "whole/checkpoint-3").model), weights(whole))
 
 
-def test_the_best_model_is_the_one_that_was_evaluated(tmp_path):
-    trainer = trainer_for(int4(), tmp_path, (AdamW8bit, {"lr": 1e-2}), metric_for_best_model="loss")
+@pytest.mark.parametrize("options", [{}, MASTERS], ids=str)
+def test_the_best_model_is_the_one_that_was_evaluated(options, tmp_path):
+    model = lowbit.quantize_(new_model(), "int4", preserve_init=bool(options))
+    trainer = trainer_for(model, tmp_path, (AdamW8bit, {"lr": 1e-2, **options}), metric_for_best_model="loss")
     trainer.eval_dataset, arguments = trainer.train_dataset, trainer.args
     arguments.eval_strategy, arguments.eval_steps = "steps", 3
     arguments.load_best_model_at_end = arguments.greater_is_better = True
     trainer.train()
     assert trainer.state.best_global_step < trainer.state.global_step
     assert trainer.evaluate()["eval_loss"] == trainer.state.best_metric
+    saved = load_file(f"{trainer.state.best_model_checkpoint}/model.safetensors")
+    assert_same(lowbit.full_precision_state_dict(model), saved)
 
 
 def test_a_checkpoint_stays_a_plain_model_and_a_final_save_has_nothing_beside_it(tmp_path):
     trainer = run(int4(), tmp_path)
     assert_same(load(tmp_path / "checkpoint-8").state_dict(), lowbit.full_precision_state_dict(trainer.model))
+    name, packed = "model.layers.0.mlp.up_proj.weight", load_file(tmp_path / "checkpoint-8/lowbit/packed_0.safetensors")
+    assert packed[f"{name}.crc32"] == zlib.crc32(load_file(tmp_path / "checkpoint-8/model.safetensors")[name].numpy())
     trainer.save_model(str(tmp_path / "final"))
     assert not (tmp_path / "final/lowbit").exists()
 
 
 @pytest.mark.parametrize("kind", ["int8", "frozen", "packed", "plain"])
 def test_nothing_is_written_where_the_trainers_own_files_are_exact(kind, tmp_path):
-    run(int4(), tmp_path)  # and what an earlier run left is removed
     model = load(published(tmp_path), LowbitConfig("int4")) if kind == "packed" else new_model()
     if kind in ("int8", "frozen"):
         lowbit.quantize_(model, "int8" if kind == "int8" else "int4").model.layers.requires_grad_(kind == "int8")
     trainer = trainer_for(model, tmp_path)
     trainer.save_model(str(tmp_path / "checkpoint-3"), _internal_call=True)
-    assert list((tmp_path / "checkpoint-3/lowbit").iterdir()) == []
+    assert not (tmp_path / "checkpoint-3/lowbit").exists()
 
 
-def test_weights_that_another_program_has_replaced_are_the_ones_that_load(tmp_path):
-    run(int4(), tmp_path)
-    other, file = int4(seed=1), tmp_path / "checkpoint-8/model.safetensors"
-    save_file(lowbit.full_precision_state_dict(other), file, {"format": "pt"})
-    assert_same(logits(run(int4(seed=1), tmp_path, file.parent).model), logits(other))
+def test_edits_to_a_checkpoint_load_and_the_other_weights_stay_exact(tmp_path):
+    whole, file = run(int4(), tmp_path).model, tmp_path / "checkpoint-8/model.safetensors"
+    state, edited = {key: x.clone() for key, x in load_file(file).items()}, "model.layers.0.mlp.up_proj.weight"
+    state[edited][5], state["model.norm.weight"][3] = 0, 7
+    save_file(state, file, {"format": "pt"})
+    save_file({"other": torch.ones(4)}, file.with_name("average.safetensors"))
+    resumed = run(int4(seed=1), tmp_path, file.parent).model
+    assert (exact(resumed.get_parameter(edited))[5].any(), resumed.model.norm.weight[3]) == (False, 7)
+    assert_same(*(weights(model.model.layers[0].self_attn) for model in (resumed, whole)))
 
 
-def test_a_plain_model_resumes_from_the_masters(tmp_path):
+@pytest.mark.parametrize("quantized", ["model.layers", "model.layers.0.mlp"])
+def test_the_masters_load_without_their_optimizer_into_any_layer(quantized, tmp_path):
     run(lowbit.quantize_(new_model(), "int4", preserve_init=True), tmp_path, options=MASTERS)
-    trainer = trainer_for(new_model(), tmp_path)
-    trainer._load_from_checkpoint(str(tmp_path / "checkpoint-8"))
-    assert_same(dict(trainer.model.state_dict()), load_file(tmp_path / "checkpoint-8/model.safetensors"))
+    model = new_model()
+    lowbit.quantize_(model.get_submodule(quantized), "int4")
+    trainer_for(model, tmp_path)._load_from_checkpoint(str(tmp_path / "checkpoint-8"))
+    assert_same(lowbit.full_precision_state_dict(model), load_file(tmp_path / "checkpoint-8/model.safetensors"))
 
 
-@pytest.mark.parametrize("is_safe", [True, False])
+@pytest.mark.parametrize("origin", ["int8", "int4", "packed", "balanced", "smallest"])
+def test_a_model_that_transformers_saves_under_other_names_resumes(origin, tmp_path):
+    def trained(folder, resume=None):
+        model = load(published(tmp_path, "mixtral"), LowbitConfig("int4") if origin == "packed" else None)
+        model = lowbit.quantize_(model, origin) if origin.startswith("int") else model
+        trainer = trainer_for(model, tmp_path / folder, (AdamW8bit, {"lr": 1e-2}))
+        if origin in ("balanced", "smallest"):
+            lowbit.apply_recipe(trainer, origin)
+        trainer.train(resume)
+        return weights(model)
+
+    whole = trained("whole")
+    save_file({"other": torch.ones(4)}, tmp_path / "whole/checkpoint-3/average.safetensors")  # as a callback might
+    assert_same(trained("resumed", str(tmp_path / "whole/checkpoint-3")), whole)
+
+
+def test_a_scripts_own_hooks_in_accelerate_resume_exactly(tmp_path):
+    def save(models, states, folder):
+        states.pop(), models[0].save_pretrained(f"{folder}/own")
+
+    def prepared(seed):
+        accelerator = accelerate.Accelerator(cpu=True)
+        accelerator.register_save_state_pre_hook(save)
+        accelerator.register_load_state_pre_hook(lambda x, at: x.pop().load_state_dict(load(f"{at}/own").state_dict()))
+        return accelerator, accelerator.prepare(int4(seed))
+
+    (saver, whole), (loader, resumed) = prepared(0), prepared(1)
+    train(AdamW8bit(whole.parameters(), lr=1e-2), 3)
+    saver.save_state(tmp_path), loader.load_state(tmp_path)
+    assert_same(weights(resumed), weights(whole))
+
+
 @pytest.mark.parametrize(("format", "settings", "options"), CASES, ids=str)
-def test_accelerate_resumes_exactly(format, settings, options, is_safe, tmp_path):
+def test_accelerate_resumes_exactly(format, settings, options, tmp_path):
     def prepared(seed):
         naming = accelerate.utils.ProjectConfiguration(str(tmp_path), automatic_checkpoint_naming=True)
         accelerator = accelerate.Accelerator(cpu=True, project_config=naming)
@@ -123,7 +168,7 @@ def test_accelerate_resumes_exactly(format, settings, options, is_safe, tmp_path
 
     accelerator, whole, optimizer = prepared(0)
     train(optimizer, 3)
-    accelerator.save_state(safe_serialization=is_safe)
+    accelerator.save_state()
     train(optimizer, 3, 3)
     accelerator, resumed, optimizer = prepared(2)
     accelerator.load_state()
@@ -131,7 +176,7 @@ def test_accelerate_resumes_exactly(format, settings, options, is_safe, tmp_path
     assert_same(weights(resumed), weights(whole))
 
 
-def test_the_libraries_may_be_imported_after_quantize_and_it_imports_neither(tmp_path):
+def test_the_libraries_may_be_imported_after_lowbit_which_imports_neither(tmp_path):
     code = """
         import sys, torch, lowbit
         model = lowbit.quantize_(torch.nn.Linear(256, 64), "int4")
@@ -144,7 +189,7 @@ def test_the_libraries_may_be_imported_after_quantize_and_it_imports_neither(tmp
         trainer.save_model("checkpoint", _internal_call=True)
     """
     run_python(code, cwd=tmp_path)
-    assert {path.parts[-3] for path in tmp_path.glob("*/lowbit/weights.safetensors")} == {"state", "checkpoint"}
+    assert {path.parts[-3] for path in tmp_path.glob("*/lowbit/packed_0.safetensors")} == {"state", "checkpoint"}
 
 
 def test_a_release_that_lacks_a_function_is_named():

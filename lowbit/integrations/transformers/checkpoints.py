@@ -52,7 +52,9 @@ def save_model(trainer: Any, original: Callable[..., Any], *args: Any, **kwargs:
     if is_checkpoint and writes and vars(trainer).get(WAS_CHOSEN):
         (root / CHOSEN_RECIPE.parent).mkdir(parents=True, exist_ok=True)
         (root / CHOSEN_RECIPE).write_text(vars(trainer)[APPLIED])
-    if is_checkpoint and _trains_quantized(model) and (exports or not has_shards or has_full_state_dicts(trainer)):
+    if not is_checkpoint or (has_shards and not exports and not has_full_state_dicts(trainer)):
+        return
+    if _trains_quantized(model) or (writes and not has_shards and exact_weights.is_renamed(model, root)):
         exact_weights.save(model, root, writes)
 
 
