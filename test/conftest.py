@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 import sys
 from pathlib import Path
@@ -20,6 +21,12 @@ with contextlib.suppress(ImportError):  # test/gpu needs only pytest
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)  # the workers already fill the cores
     os.environ.setdefault("OMP_NUM_THREADS", "1")  # for the processes that tests start
+
+if os.environ.get("TRITON_INTERPRET") == "1":
+    from triton.runtime.interpreter import interpreter_builder
+
+    # lowbit launches its kernels without this check. The interpreter ignores that option, and the check is slow.
+    vars(interpreter_builder.options)["sanitize_overflow"] = False
 
 # `make test` leaves these files and folders out.
 SLOW = """
@@ -58,6 +65,10 @@ def pytest_ignore_collect(collection_path, config):
         is_listed = any(collection_path.is_relative_to(Path(__file__).parent / each) for each in listed)
         return is_listed == (tier == "quick") or None
     return None
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would walk through all the libraries that the tests have imported
 
 
 @pytest.fixture(autouse=True)
