@@ -15,7 +15,6 @@ from lowbit.nn.loss import linear_cross_entropy
 from lowbit.optim.converted import quantize_optimizer_
 from lowbit.optim.hooks.backward import step_in_backward
 from lowbit.planning.models import plan
-from lowbit.pretrained import resuming  # noqa: F401
 from lowbit.pretrained.export import export_pretrained
 from lowbit.pretrained.load import load_pretrained
 from lowbit.pretrained.merge import merge_adapter

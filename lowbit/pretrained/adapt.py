@@ -14,7 +14,7 @@ from lowbit import compat
 from lowbit.insight.report import bytes_of
 from lowbit.nn.convert import dequantize_weights, note_new_weights
 from lowbit.nn.matmul import matmul_of
-from lowbit.pretrained import peft_merge, save_pretrained
+from lowbit.pretrained import peft_merge, resuming, save_pretrained
 from lowbit.pretrained.methods import replace_method
 from lowbit.tensor import QuantizedWeight
 from lowbit.tensor.ops.layers import served
@@ -65,6 +65,7 @@ def adapt(model: nn.Module) -> None:
     for module in model.modules():
         peft_merge.watch(module, is_quantized)
     if is_quantized:
+        resuming.wrap_libraries()
         _keep_trained_copies_plain(model)
         _unmap_plain_weights(model)
 

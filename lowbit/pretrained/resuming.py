@@ -17,7 +17,14 @@ from lowbit.checkpoint.run_parts import Run
 from lowbit.notices import warn_once
 from lowbit.pretrained import exact_weights, kept_scales
 from lowbit.pretrained.save_pretrained import is_packed, is_sharded
-from lowbit.tensor import QuantizedWeight
+from lowbit.tensor import QuantizedWeight, pickling
+
+
+@functools.cache
+def wrap_libraries() -> None:
+    """For the first quantized weight. Importing lowbit alone changes neither library."""
+    compat.when_imported("transformers.trainer", _wrap_trainer)
+    compat.when_imported("accelerate.accelerator", _wrap_accelerator)
 
 
 def _wrap_trainer(module: ModuleType) -> None:
@@ -105,5 +112,4 @@ def _load_state(load: Any, accelerator: Any, *_: Any, **__: Any) -> Any:
         return load()
 
 
-compat.when_imported("transformers.trainer", _wrap_trainer)
-compat.when_imported("accelerate.accelerator", _wrap_accelerator)
+pickling.WEIGHT_HOOKS.append(wrap_libraries)

@@ -1,5 +1,6 @@
 """A quantized tensor as a dict of plain values. Every kind of file stores that dict."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from lowbit.tensor.payload import Payload
 
 CLASSES: dict[str, Any] = {}  # the subclasses of `QuantizedTensor`, by the kind that files name
 MASTER, ENTRY = "unrounded", "is_entry"  # keys. The second also names its class
+WEIGHT_HOOKS: list[Callable[[], None]] = []  # called for each weight that comes from a file
 
 
 def fields_of(tensor: Any) -> dict[str, Any]:
@@ -59,6 +61,8 @@ def rebuild(fields: dict[str, Any]) -> Tensor:
         if payload.packed.encoding.codec not in cls._codecs or not dtype.is_floating_point:
             raise ValueError(f"no {cls._kind} is in {fields['codec']} and appears as {dtype}")
         tensor = cls(payload, fields["shape"], dtype, fields["strides"], fields["offset"])
+        for hook in WEIGHT_HOOKS if issubclass(cls, CLASSES["weight"]) else ():
+            hook()
         if fields["is_parameter"]:
             return torch.nn.Parameter(tensor, fields["requires_grad"])
         return tensor.requires_grad_(fields["requires_grad"])

@@ -1,5 +1,6 @@
 """`apply_recipe` in the real trainers, against the same trainers without it."""
 
+import contextlib
 import json
 import logging
 import shutil
@@ -402,7 +403,9 @@ def test_exact_weights_that_an_earlier_run_left_in_the_folder_are_not_used(secon
 
     with_recipe("smallest", llama(1), tmp_path).train()
     whole = run()
-    assert_follows(run(tmp_path / "checkpoint-2"), whole, values_of(llama(2)))
+    with contextlib.nullcontext() if second else pytest.warns(UserWarning, match="has changed since it was saved"):
+        resumed = run(tmp_path / "checkpoint-2")
+    assert_follows(resumed, whole, values_of(llama(2)))
 
 
 @pytest.mark.parametrize("step", [0, 2])

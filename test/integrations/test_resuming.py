@@ -176,11 +176,15 @@ def test_accelerate_resumes_exactly(format, settings, options, tmp_path):
     assert_same(weights(resumed), weights(whole))
 
 
-def test_the_libraries_may_be_imported_after_lowbit_which_imports_neither(tmp_path):
-    code = """
+@pytest.mark.parametrize(
+    "source", ['lowbit.quantize_(torch.nn.Linear(256, 64), "int4")', 'torch.load("whole", weights_only=False)']
+)
+def test_the_libraries_may_be_imported_after_the_model_is_made_or_unpickled(source, tmp_path):
+    torch.save(lowbit.quantize_(nn.Linear(256, 64), "int4"), tmp_path / "whole")
+    code = f"""
         import sys, torch, lowbit
-        model = lowbit.quantize_(torch.nn.Linear(256, 64), "int4")
-        assert not {"accelerate", "transformers"} & sys.modules.keys()
+        model = {source}
+        assert "accelerate" not in sys.modules and "transformers" not in sys.modules
         import accelerate, transformers
         accelerator = accelerate.Accelerator(cpu=True)
         accelerator.prepare(model)
